@@ -1,0 +1,1 @@
+"""Turns a model into Triton kernels and runs them. Knows nothing of search or notebooks."""

@@ -1,0 +1,145 @@
+"""What it means for an answer to be right.
+
+For each output, our distance from a reference in higher precision is at most twice eager's own
+plus twice the dtype's epsilon. Non-finite values are in the same places, and integers match.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
+_NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The errors of the worst output, relative to the reference's norm."""
+
+    error: float = 0.0
+    eager_error: float = 0.0
+    problem: str | None = None
+
+    @property
+    def right(self) -> bool:
+        return self.problem is None
+
+
+def reference_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """float32 for a computation that involves 16-bit floats, and float64 for any other."""
+    narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+    return torch.float32 if narrow else torch.float64
+
+
+def judge(
+    ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]
+) -> Verdict:
+    if len(ours) != len(eager):
+        return Verdict(math.inf, 0.0, f"there are {len(ours)} outputs where eager has {len(eager)}")
+    verdicts = [_judge_output(*tensors) for tensors in zip(ours, eager, reference, strict=True)]
+    return max(verdicts, key=lambda verdict: (not verdict.right, verdict.error), default=Verdict())
+
+
+def _judge_output(ours: torch.Tensor, eager: torch.Tensor, reference: torch.Tensor) -> Verdict:
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        got, wanted = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (ours, eager))
+        return Verdict(math.inf, 0.0, f"an output is {got} where eager's is {wanted}")
+    if reference.shape != eager.shape:  # A size that depends on values can change with the precision.
+        reference = eager
+    if ours.is_complex():
+        ours, eager, reference = (torch.view_as_real(t.resolve_conj()) for t in (ours, eager, reference))
+    return (_judge_floats if ours.is_floating_point() else _judge_integers)(ours, eager, reference)
+
+
+def _judge_floats(ours: torch.Tensor, eager: torch.Tensor, reference: torch.Tensor) -> Verdict:
+    totals = torch.zeros(4, dtype=torch.float64, device=ours.device)
+    for got, theirs, exact in _chunks(ours, eager, reference):
+        finite = got.isfinite() & theirs.isfinite() & exact.isfinite()
+        # Where only eager overflows, the reference's finite value is right too.
+        misplaced = (_kind(got) != _kind(theirs)) & (_kind(got) != _kind(exact))
+        squares = [part.where(finite, 0).square().sum() for part in (got - exact, theirs - exact, exact)]
+        totals += torch.stack([*squares, misplaced.sum()])
+    distance, eager_distance, norm, misplaced_count = totals.tolist()
+    error, eager_error = (math.sqrt(squared / (norm or 1.0)) for squared in (distance, eager_distance))
+    if misplaced_count:
+        return Verdict(math.inf, eager_error, f"{misplaced_count:.0f} values differ from eager's in NaN or infinity")
+    if error > 2 * eager_error + 2 * torch.finfo(ours.dtype).eps:
+        return Verdict(error, eager_error, f"its error is {error:.2e} where eager's is {eager_error:.2e}")
+    return Verdict(error, eager_error)
+
+
+def _judge_integers(ours: torch.Tensor, eager: torch.Tensor, reference: torch.Tensor) -> Verdict:
+    count = max(ours.numel(), 1)
+    wrong, tipped = int(((ours != eager) & (ours != reference)).sum()), int((eager != reference).sum())
+    # Eager's own disagreement with the reference shows how many near-ties there are.
+    if wrong > (max(2 * tipped, _NEAR_TIES * count) if tipped else 0):
+        return Verdict(wrong / count, tipped / count, f"{wrong} of {count} integers differ from eager's")
+    return Verdict(wrong / count, tipped / count)
+
+
+def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    first = tensors[0]
+    if first.numel() <= _CHUNK:
+        yield [tensor.detach().double() for tensor in tensors]
+        return
+    longest = max(range(first.dim()), key=first.size)
+    for halves in zip(*(tensor.chunk(2, longest) for tensor in tensors), strict=True):
+        yield from _chunks(*halves)
+
+
+def _kind(values: torch.Tensor) -> torch.Tensor:
+    """0 for a finite value, and one code each for NaN and the two infinities."""
+    return values.where(~values.isfinite(), 0).nan_to_num(nan=1, posinf=2, neginf=3)
+
+
+class Upcasting(TorchDispatchMode):
+    """Computes the reference: widens one op's operands at a time, so that no model is copied whole."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or torch.Tag.inplace_view in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
+            # Views must alias their base, and random ops must make the draws that eager makes.
+            return func(*args, **kwargs)
+        wide_args, wide_kwargs = pytree.tree_map(self._widen, (args, kwargs))
+        if "half_to_float" in (argument.name for argument in func._schema.arguments):
+            wide_args = (*wide_args[:2], False)
+        result = func(*wide_args, **wide_kwargs)
+        if not func._schema.is_mutable:
+            return result
+        originals = _write_back(func, (args, kwargs), (wide_args, wide_kwargs))
+        return pytree.tree_map(lambda value: originals.get(id(value), value), result)
+
+    def _widen(self, value: Any) -> Any:
+        dtype = value.dtype if isinstance(value, torch.Tensor) else value
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
+            return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
+        return value
+
+
+def _write_back(func: Any, narrow: tuple[Any, Any], wide: tuple[Any, Any]) -> dict[int, torch.Tensor]:
+    """Copy what an in-place op wrote to widened copies into the tensors that it was given."""
+    originals = {}
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is None or not argument.alias_info.is_write:
+            continue
+        given, written = (
+            pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+            for args, kwargs in (narrow, wide)
+        )
+        for original, copy in zip(given, written, strict=True):
+            if original is not copy:
+                originals[id(copy)] = original.copy_(copy)
+    return originals

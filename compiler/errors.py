@@ -1,0 +1,30 @@
+"""Errors that users read: a cause, a cure and no traceback."""
+
+
+class NbtuneError(Exception):
+    """The base of every error that nbtune raises on purpose."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, and still halts Run All.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class UsageError(NbtuneError, ValueError):
+    """An argument that the user has to change."""
+
+
+class KernelError(NbtuneError):
+    """A generated kernel did not build, did not run or gave a wrong answer."""
+
+
+class UnsupportedGraphError(NbtuneError):
+    """A captured graph holds something that a plan cannot express."""
+
+
+def summarize(error: BaseException, limit: int = 200) -> str:
+    """Another library's error as one short line."""
+    lines = str(error).strip().splitlines()
+    text = lines[0] if lines else ""
+    if not isinstance(error, NbtuneError):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

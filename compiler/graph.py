@@ -1,0 +1,144 @@
+"""A functional ATen graph as plain data: ops by name, static shapes, no FX objects."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+Role = Literal["argument", "weight", "state", "constant"]
+"""How an input varies: with each call, between calls, by the graph's own writes, or never."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: str
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device.type)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if not self.numel:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's program a node came from."""
+
+    file: str = ""
+    line: int = 0
+    code: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return f"{place} in {self.module}" if place and self.module else place or self.module
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One op. `args` holds every argument under its schema name; tensors are other nodes."""
+
+    op: str
+    args: dict[str, Any]
+    result: TensorType | tuple[TensorType | None, ...] | None
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def type(self) -> TensorType:
+        if not isinstance(self.result, TensorType):
+            raise TypeError(f"{self.op} does not return a single tensor")
+        return self.result
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.result, TensorType)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
+
+    @property
+    def operands(self) -> list[Node]:
+        return list(_nodes_in(self.args.values()))
+
+    @property
+    def source(self) -> Node:
+        """The first tensor argument."""
+        return next(_nodes_in(self.args.values()))
+
+    def with_operands(self, replace: Callable[[Node], Any]) -> Node:
+        return Node(self.op, map_operands(self.args, replace), self.result, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {list(self.shape) if self.is_tensor else ''}>"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in the order that they run. An input is a node whose op is `input`."""
+
+    inputs: list[Node]
+    nodes: list[Node]
+    outputs: list[Node]
+
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                users[operand].append(node)
+        return users
+
+    def verify(self) -> None:
+        defined = set(self.inputs)
+        for node in self.nodes:
+            if missing := [operand for operand in node.operands if operand not in defined]:
+                raise ValueError(f"{node} reads {missing[0]} before it is computed")
+            defined.add(node)
+        if missing := [output for output in self.outputs if output not in defined]:
+            raise ValueError(f"the output {missing[0]} is never computed")
+
+
+def input_node(tensor_type: TensorType, role: Role = "argument") -> Node:
+    return Node("input", {"role": role}, tensor_type)
+
+
+def map_operands(args: dict[str, Any], replace: Callable[[Node], Any]) -> dict[str, Any]:
+    def visit(value: Any) -> Any:
+        if isinstance(value, Node):
+            return replace(value)
+        return [visit(item) for item in value] if isinstance(value, list) else value
+
+    return {name: visit(value) for name, value in args.items()}
+
+
+def _nodes_in(values: Iterable[Any]) -> Iterator[Node]:
+    for value in values:
+        if isinstance(value, Node):
+            yield value
+        elif isinstance(value, list):
+            yield from _nodes_in(value)

@@ -1,0 +1,36 @@
+"""The fusions and other optimisations that a user or the tuner can turn off by name."""
+
+from collections.abc import Iterable
+
+from compiler.errors import UsageError
+
+OPTIONS = {
+    "epilogue": "Apply pointwise ops inside the kernel that produced their input.",
+    "pointwise": "Compute a chain of pointwise ops inside the kernel that reads it.",
+    "attention": "Run hand-written softmax(QK)V as one kernel.",
+    "channels_last": "Keep the activations and weights of convolutions channels-last.",
+    "dependent_launch": "Let a kernel start while the one before it drains (sm90 and newer).",
+    "cuda_graph": "Replay all launches as one CUDA graph.",
+}
+
+
+def check_option_names(names: Iterable[str]) -> None:
+    if unknown := sorted(repr(name) for name in names if name not in OPTIONS):
+        raise UsageError(f"Cannot disable {', '.join(unknown)}. The known fusions are: {', '.join(OPTIONS)}.")
+
+
+class Switches:
+    """Which options are on, remembering those that made a difference to this graph."""
+
+    def __init__(self, disabled: frozenset[str] = frozenset()) -> None:
+        self.disabled = disabled
+        self.applied: set[str] = set()
+
+    def use(self, name: str) -> bool:
+        """Ask only once the option is known to apply."""
+        if name not in OPTIONS:
+            raise KeyError(name)
+        if name in self.disabled:
+            return False
+        self.applied.add(name)
+        return True

@@ -1,0 +1,42 @@
+"""What the user asked of one compilation, and what they are told about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from compiler.candidate import Chooser, choose_defaults
+from compiler.device import target_device
+from compiler.errors import UsageError
+from compiler.options import check_option_names
+
+
+@dataclass(frozen=True)
+class Settings:
+    freeze: bool = False
+    strict: bool = False
+    executor: str = "auto"
+    target: str | None = None
+    disable: frozenset[str] = frozenset()
+    compile_after: int = 2
+    chooser: Chooser = choose_defaults
+    on_phase: Callable[[str], None] = lambda phase: None
+    """Told `capture`, `plan`, `build` or `check` as each begins."""
+
+    def __post_init__(self) -> None:
+        if self.executor not in ("auto", "interpreter"):
+            raise UsageError(f"Unknown executor {self.executor!r}. Use 'auto' or 'interpreter'.")
+        if type(self.compile_after) is not int or self.compile_after < 0:
+            raise UsageError(f"compile_after is {self.compile_after!r}. Give a whole number, 0 or more.")
+        if self.target is not None:
+            target_device(self.target)
+        check_option_names(self.disable)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A part of the model that does not run in generated kernels, and why."""
+
+    kind: Literal["unsupported", "failed", "graph_break"]
+    op: str
+    where: str
+    reason: str
