@@ -1,0 +1,161 @@
+"""What a compilation did and gained, as data and as plain text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from compiler.graph import Origin
+from compiler.settings import Fallback
+
+if TYPE_CHECKING:
+    from optuna import Study
+
+ConfigMatch = Literal["exact", "partial", "other_device", "none"]
+Mode = Literal["gpu", "cpu", "interpreter", "eager", "pending"]
+"""What a call runs: generated kernels, the plan on ATen, the interpreter, the original model, or nothing yet."""
+
+_ROWS = 10  # The most kernels or fallbacks that the text lists.
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One distinct kernel of the plan."""
+
+    signature: str
+    kind: str
+    label: str
+    sizes: dict[str, int]
+    dtype: str
+    count: int
+    variant: str
+    knobs: dict[str, int]
+    origins: list[Origin]
+    source: str
+    """The generated Triton, or nothing where there is none."""
+    time_us: float | None = None
+    """One launch timed alone, now or when the config was tuned."""
+    default_us: float | None = None
+
+
+@dataclass(repr=False)
+class Report:
+    """Times are milliseconds for one call on the example, and None where nothing was measured."""
+
+    model: str
+    device: str = ""
+    mode: Mode = "pending"
+    frozen: bool = False
+    eager_ms: float | None = None
+    compiled_ms: float | None = None
+    speedup: float | None = None
+    """Over eager under `no_grad`. None where there is no measurable gain."""
+    speedup_range: tuple[float, float] | None = None
+    """The least and the greatest ratio among the rounds."""
+    untuned_ms: float | None = None
+    """The call before this search."""
+    tuning_gain: float | None = None
+    """Over the plan that the search began with. None where there is no measurable gain."""
+    error: float | None = None
+    eager_error: float | None = None
+    triton_kernels: int = 0
+    library_calls: int = 0
+    prepared_bytes: int = 0
+    kernels: list[KernelReport] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    disabled: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    kernel_trials: int = 0
+    model_trials: int = 0
+    failed_trials: int = 0
+    """Those of the trials that gave a reason in place of a time."""
+    interrupted: bool = False
+    config: str | None = None
+    config_match: ConfigMatch = "none"
+    compile_seconds: float = 0.0
+    search_seconds: float = 0.0
+    studies: dict[str, Study] = field(default_factory=dict)
+    """Optuna's studies, by kernel signature and by `model-<graph key>`."""
+
+    html_view: ClassVar[Callable[[Report], str] | None] = None
+    """Set from above, since this package knows nothing of notebooks."""
+
+    @property
+    def trials(self) -> int:
+        return self.kernel_trials + self.model_trials
+
+    def to_dict(self) -> dict[str, Any]:
+        data = {item.name: _plain(getattr(self, item.name)) for item in fields(self) if item.name != "studies"}
+        return {**data, "trials": self.trials}
+
+    @property
+    def headline(self) -> str:
+        if self.mode == "pending":
+            return "not compiled yet: the first call supplies the inputs"
+        if self.mode == "interpreter":
+            return "runs in Triton's interpreter, which checks kernels and says nothing of speed"
+        if self.mode == "eager":
+            return "runs eagerly" + (f", {_ms(self.eager_ms)} a call" if self.eager_ms else "")
+        if self.eager_ms is None or self.compiled_ms is None:
+            return "compiled, not timed"
+        times = f"{_ms(self.eager_ms)} eager, {_ms(self.compiled_ms)} compiled"
+        return f"{self.speedup:.2f}x faster than eager ({times})" if self.speedup else f"no measurable gain ({times})"
+
+    def __repr__(self) -> str:
+        title = f"{self.model} on {self.device}" if self.device else self.model
+        lines = [f"{title}: {self.headline}"]
+        for heading, rows in self._sections().items():
+            lines += [f"  {'' if index else heading:<10}{row}" for index, row in enumerate(rows)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str | None:
+        view = Report.html_view
+        return view(self) if view else None
+
+    def _sections(self) -> dict[str, list[str]]:
+        if self.mode == "pending":
+            return {"Notes": self.notes}
+        checked = self.error is not None and self.eager_error is not None
+        fallbacks = [f"{item.kind}: {item.op} at {item.where or '?'}: {item.reason}" for item in self.fallbacks]
+        return {
+            "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
+            "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
+            "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]),
+            "Fallbacks": _first(fallbacks) or ["none"],
+            "Disabled": [", ".join(self.disabled)] if self.disabled else [],
+            "Search": [self._search_row()] if self.trials else [],
+            "Config": [f"{self.config} (match: {self.config_match})"] if self.config else [],
+            "Notes": self.notes,
+        }
+
+    def _search_row(self) -> str:
+        gain = f"{self.tuning_gain:.2f}x faster than before it" if self.tuning_gain else "no measurable gain from it"
+        counts = f"{self.kernel_trials} kernel and {self.model_trials} model trials"
+        return f"{counts} in {self.search_seconds:.0f} s; {gain}"
+
+
+def _kernel_row(kernel: KernelReport) -> str:
+    sizes = " ".join(f"{name}={size}" for name, size in kernel.sizes.items())
+    time = f", {kernel.time_us:.1f} us" if kernel.time_us else ""
+    return f"{kernel.count} x {kernel.label} [{sizes}]: {kernel.variant}{time}"
+
+
+def _first(rows: list[str]) -> list[str]:
+    return rows if len(rows) <= _ROWS else [*rows[:_ROWS], f"and {len(rows) - _ROWS} more in report.to_dict()"]
+
+
+def _ms(value: float) -> str:
+    return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
+
+
+def _plain(value: Any) -> Any:
+    """A copy in strict JSON's types, which have no infinity."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
