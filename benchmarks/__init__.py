@@ -1,0 +1,1 @@
+"""Times nbtune beside eager and Inductor: `python -m benchmarks --help`."""

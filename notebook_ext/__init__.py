@@ -1,0 +1,1 @@
+"""The notebook: magics, live progress and report cards. The only importer of IPython."""

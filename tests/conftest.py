@@ -1,0 +1,22 @@
+"""What every test shares: a throwaway cache folder, one thread, and no GPU tests without a GPU."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_session(tmp_path_factory):
+    """Keeps tests and their child processes out of the user's cache, and off each other's cores."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("nbtune-cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
