@@ -1,0 +1,57 @@
+"""The child process's side of a local worker."""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import signal
+import threading
+import time
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from autotune.workers import Outcome
+from compiler.candidate import Candidate
+from compiler.errors import summarize
+
+
+class Timer(Protocol):
+    def prepare(self, spec: dict[str, Any], device: str) -> None:
+        """Make the test data of a spec, given as JSON."""
+
+    def time_us(self, candidate: Candidate) -> float:
+        """Check and time a candidate of the spec prepared last."""
+
+    def recover(self) -> bool:
+        """After an error: whether this process can still be trusted with a trial."""
+
+
+def serve(descriptor: int, parent: int, timer_name: str) -> None:
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    connection = Connection(descriptor)
+    timer: Timer = pkgutil.resolve_name(timer_name)()
+
+    def say(**message: Any) -> None:
+        connection.send_bytes(json.dumps(message).encode())
+
+    say()
+    while True:
+        request = json.loads(connection.recv_bytes())
+        prepared = False
+        try:
+            timer.prepare(request["spec"], request["device"])
+            prepared = True
+            say()  # From here on, a hang or a crash is the candidate's.
+            outcome = Outcome(timer.time_us(Candidate.of(request["variant"], **request["knobs"])))
+        except Exception as error:
+            outcome = Outcome(reason=summarize(error), untestable=not prepared)
+        say(outcome=asdict(outcome), healthy=outcome.reason is None or timer.recover())
+
+
+def _follow(parent: int) -> None:
+    """End with the parent, even if that is killed while a kernel hangs here."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,119 @@
+"""Checks and times one kernel at a time on a GPU. It belongs in a process that may be lost."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compiler.candidate import Candidate
+from compiler.errors import KernelError
+from compiler.runtime.bench import Bench
+from compiler.spec import KernelSpec
+
+_MB = 1 << 20
+_CACHE_BYTES = 384 * _MB  # With this process's CUDA context and a check's copies, under 1.5 GB.
+_HEADROOM = 128 * _MB
+_COPIES = 4  # A bench holds the operands, eager's answer and a reference of twice the width.
+
+_MOST_LAUNCHES = 20
+_GRAPH_US = 1000.0
+_SAMPLE_US = 500.0
+_TRIAL_US = 10_000.0
+
+
+class KernelTimer:
+    def __init__(self) -> None:
+        self._benches: dict[str, tuple[Bench, int]] = {}  # With their bytes, the one in use last.
+        self._stream: torch.cuda.Stream | None = None
+
+    def prepare(self, spec: dict[str, Any], device: str) -> None:
+        if self._stream is None:
+            torch.cuda.set_device(torch.device(device).index or 0)
+            self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
+            torch.cuda.set_stream(self._stream)
+        kernel = KernelSpec.from_json(spec)
+        entry = self._benches.pop(kernel.signature, None) or self._new_bench(kernel)
+        self._benches[kernel.signature] = entry
+
+    def time_us(self, candidate: Candidate) -> float:
+        bench, _ = next(reversed(self._benches.values()))
+        with torch.no_grad():
+            time_us = time_launch(bench.load(candidate))
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _CACHE_BYTES:
+            torch.cuda.empty_cache()  # The pools of finished graphs stay reserved until then.
+        return time_us
+
+    def recover(self) -> bool:
+        # A wrong kernel may have written to any bench's operands or reference.
+        self._benches.clear()
+        try:
+            if self._stream is None:
+                return True
+            if torch.cuda.is_current_stream_capturing():
+                return False
+            torch.cuda.synchronize()
+            self._release()
+            torch.rand(1, device="cuda").item()  # A failed capture can leave the generator unusable.
+        except RuntimeError:  # An illegal access ends a CUDA context for good.
+            return False
+        return True
+
+    def _new_bench(self, spec: KernelSpec) -> tuple[Bench, int]:
+        needed = _COPIES * spec.nbytes
+        while self._benches and sum(size for _, size in self._benches.values()) + needed > _CACHE_BYTES:
+            del self._benches[next(iter(self._benches))]
+        if needed > _CACHE_BYTES or _free_bytes() < needed + _HEADROOM:
+            self._benches.clear()
+            self._release()
+        if (free := _free_bytes()) < needed + _HEADROOM:
+            raise KernelError(f"GPU memory is short ({free // _MB} MB is free)")
+        before = torch.cuda.memory_allocated()
+        with torch.no_grad():
+            bench = Bench(spec, torch.device("cuda", torch.cuda.current_device()))
+        return bench, max(torch.cuda.memory_allocated() - before, 0)
+
+    @staticmethod
+    def _release() -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def time_launch(launch: Callable[[], None]) -> float:
+    """Microseconds for one launch among several in a CUDA graph, on the current stream."""
+    launches = _clamp(_GRAPH_US / _elapsed_us(launch, 1), 1, _MOST_LAUNCHES)
+    graph = torch.cuda.CUDAGraph()
+    # `torch.cuda.graph` would empty the allocator's cache each time, which costs more than the timing.
+    graph.capture_begin()
+    try:
+        for _ in range(launches):
+            launch()
+    finally:
+        graph.capture_end()
+    graph.replay()  # The first replay uploads the graph.
+    once = _elapsed_us(graph.replay, 1)
+    replays = _clamp(_SAMPLE_US / once, 1, 10)
+    samples = [_elapsed_us(graph.replay, replays) for _ in range(_clamp(_TRIAL_US / (once * replays), 2, 7))]
+    # Builds load every core, and a late launch only ever adds time.
+    return statistics.median(sorted(samples)[:3]) / (replays * launches)
+
+
+def _elapsed_us(call: Callable[[], None], count: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return max(1e3 * start.elapsed_time(end), 0.1)
+
+
+def _free_bytes() -> int:
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return min(max(round(value), least), most)
