@@ -1,0 +1,128 @@
+"""What is remembered about one kernel or one graph on one device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compiler.candidate import Candidate
+from compiler.device import Device
+
+if TYPE_CHECKING:
+    from compiler.spec import KernelSpec
+
+KEPT_CANDIDATES = 4
+
+
+class DeviceKey(NamedTuple):
+    name: str
+    arch: str
+
+    @staticmethod
+    def of(device: Device | DeviceKey) -> DeviceKey:
+        return DeviceKey(device.name, device.arch)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch})"
+
+
+class Timing(NamedTuple):
+    time_us: float
+    candidate: Candidate
+
+
+class Pick(NamedTuple):
+    candidate: Candidate
+    version: int
+    """Of the kernel's template."""
+
+
+@functools.cache
+def library_versions() -> str:
+    found = []
+    for name in ("nbtune", "torch", "triton"):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return ", ".join(found)
+
+
+def fastest(timings: Iterable[Timing]) -> tuple[Timing, ...]:
+    """The best few, each candidate once, fastest first."""
+    by_candidate: dict[Candidate, Timing] = {}
+    for timing in sorted(timings):
+        by_candidate.setdefault(timing.candidate, timing)
+    return tuple(by_candidate.values())[:KEPT_CANDIDATES]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelEntry:
+    signature: str
+    version: int
+    """Of the kernel's template. Entries for several versions of one signature live side by side."""
+    family: str
+    dtype: str
+    sizes: Mapping[str, int]
+    label: str = ""
+    best: tuple[Timing, ...] = ()
+    """Fastest first."""
+    tried: frozenset[Candidate] = frozenset()
+    """Every candidate that had its trial, failures and `best` included."""
+    finished: bool = False
+    spent_s: float = 0.0
+    """Search time over all runs."""
+    tuned_with: str = field(default_factory=library_versions)
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that a later release added, carried along unread."""
+
+    @staticmethod
+    def of(
+        spec: KernelSpec,
+        times_us: Mapping[Candidate, float],
+        tried: Iterable[Candidate] = (),
+        *,
+        finished: bool = False,
+        spent_s: float = 0.0,
+    ) -> KernelEntry:
+        return KernelEntry(
+            signature=spec.signature,
+            version=spec.version,
+            family=spec.family,
+            dtype=spec.dtype,
+            sizes=dict(spec.sizes),
+            label=spec.label,
+            best=fastest(Timing(time, candidate) for candidate, time in times_us.items()),
+            tried=frozenset(tried).union(times_us),
+            finished=finished,
+            spent_s=spent_s,
+        )
+
+    @property
+    def time_us(self) -> float:
+        return self.best[0].time_us if self.best else float("inf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphEntry:
+    key: str
+    time_us: float
+    """One run of the graph with these choices."""
+    disabled: frozenset[str] = frozenset()
+    """The options that the search turned off; not those that the user did."""
+    picks: Mapping[str, Pick] = field(default_factory=dict)
+    """By kernel signature."""
+    label: str = ""
+    """For people: the model's class and input shapes, say. Never a path."""
+    finished: bool = False
+    budget_s: float = 0.0
+    """The largest budget that it was tuned with."""
+    eager_faster: bool = False
+    tuned_with: str = field(default_factory=library_versions)
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+Entry = KernelEntry | GraphEntry

@@ -1,0 +1,30 @@
+"""What can go wrong with a tuned-config file."""
+
+from compiler.errors import NbtuneError
+
+
+class ConfigError(NbtuneError, ValueError):
+    """A file that cannot be read as a tuned config. It is left as it is."""
+
+
+class ConfigNotFoundError(ConfigError, FileNotFoundError):
+    """There is no file at the path."""
+
+
+class ConfigSaveError(NbtuneError):
+    """A save failed. The old file is whole, and the new results are still in memory."""
+
+
+class EntryError(ConfigError):
+    """One malformed entry, which costs only itself."""
+
+
+class ConfigWarning(UserWarning):
+    """Something in a tuned-config file was skipped."""
+
+
+def printable(text: object, limit: int = 200) -> str:
+    """Someone else's text as one short line that a terminal will not act on."""
+    whole = str(text)
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
+    return shown if len(whole) <= limit else shown + "..."
