@@ -13,9 +13,12 @@ from compiler.candidate import Candidate
 
 KERNEL_FIELDS = (
     *("signature", "version", "label", "family", "dtype", "sizes"),
-    *("best_us", "finished", "spent_s", "tuned_with", "tried"),
+    *("best_us", "finished", "spent_s", "budget_s", "tuned_with", "tried"),
 )
-GRAPH_FIELDS = ("key", "label", "time_us", "eager_faster", "disabled", "finished", "budget_s", "tuned_with", "picks")
+GRAPH_FIELDS = (
+    *("key", "label", "time_us", "eager_faster", "disabled"),
+    *("finished", "budget_s", "tuned_with", "tried", "picks"),
+)
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
 _VALUE = r"-?[0-9]{1,18}"
@@ -26,7 +29,13 @@ _TYPE_NAMES = {str: "text", bool: "true or false", dict: "an object", list: "a l
 
 
 def encode(entry: Entry) -> dict[str, Any]:
-    shared = {**entry.extra, "label": entry.label, "finished": bool(entry.finished), "tuned_with": entry.tuned_with}
+    shared = {
+        **entry.extra,
+        "label": entry.label,
+        "finished": bool(entry.finished),
+        "budget_s": _rounded(min(entry.budget_s, 1e15)),
+        "tuned_with": entry.tuned_with,
+    }
     if isinstance(entry, KernelEntry):
         return shared | {
             "signature": entry.signature,
@@ -43,7 +52,7 @@ def encode(entry: Entry) -> dict[str, Any]:
         "time_us": _rounded(entry.time_us),
         "eager_faster": bool(entry.eager_faster),
         "disabled": sorted(entry.disabled),
-        "budget_s": _rounded(min(entry.budget_s, 1e15)),
+        "tried": " ".join(sorted(entry.tried)),
         "picks": {
             signature: {"candidate": _spell(pick.candidate), "version": pick.version}
             for signature, pick in entry.picks.items()
@@ -78,7 +87,7 @@ def decode_graph(raw: object) -> GraphEntry:
         time_us=_time(data.get("time_us"), "time_us"),
         disabled=frozenset(_typed(name, str, "a name in disabled") for name in disabled),
         picks={name: _pick(pick) for name, pick in _typed(data.get("picks", {}), dict, "picks").items()},
-        budget_s=_amount(data.get("budget_s", 0), "budget_s"),
+        tried=frozenset(_typed(data.get("tried", ""), str, "tried").split()),
         eager_faster=_typed(data.get("eager_faster", False), bool, "eager_faster"),
         **_shared_fields(data, GRAPH_FIELDS),
     )
@@ -92,6 +101,7 @@ def _shared_fields(data: dict[str, Any], known: tuple[str, ...]) -> dict[str, An
     return {
         "label": _typed(data.get("label", ""), str, "label"),
         "finished": _typed(data.get("finished", False), bool, "finished"),
+        "budget_s": _amount(data.get("budget_s", 0), "budget_s"),
         "tuned_with": _typed(data.get("tuned_with", ""), str, "tuned_with"),
         "extra": {name: value for name, value in data.items() if name not in known},
     }

@@ -75,6 +75,8 @@ class KernelEntry:
     finished: bool = False
     spent_s: float = 0.0
     """Search time over all runs."""
+    budget_s: float = 0.0
+    """The largest budget of a whole search that it was part of."""
     tuned_with: str = field(default_factory=library_versions)
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Fields that a later release added, carried along unread."""
@@ -87,6 +89,7 @@ class KernelEntry:
         *,
         finished: bool = False,
         spent_s: float = 0.0,
+        budget_s: float = 0.0,
     ) -> KernelEntry:
         return KernelEntry(
             signature=spec.signature,
@@ -99,6 +102,7 @@ class KernelEntry:
             tried=frozenset(tried).union(times_us),
             finished=finished,
             spent_s=spent_s,
+            budget_s=budget_s,
         )
 
     @property
@@ -121,6 +125,8 @@ class GraphEntry:
     budget_s: float = 0.0
     """The largest budget that it was tuned with."""
     eager_faster: bool = False
+    tried: frozenset[str] = frozenset()
+    """A digest of each set of choices that was timed."""
     tuned_with: str = field(default_factory=library_versions)
     extra: Mapping[str, Any] = field(default_factory=dict)
 

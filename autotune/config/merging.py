@@ -16,6 +16,7 @@ def merge_kernels(first: KernelEntry, second: KernelEntry) -> KernelEntry:
         tried=first.tried | second.tried,
         finished=first.finished or second.finished,
         spent_s=max(first.spent_s, second.spent_s),
+        budget_s=max(first.budget_s, second.budget_s),
     )
 
 
@@ -23,6 +24,7 @@ def merge_graphs(first: GraphEntry, second: GraphEntry) -> GraphEntry:
     # Options and picks were timed together, so they are never mixed.
     return replace(
         min(first, second, key=_rank),
+        tried=first.tried | second.tried,
         finished=first.finished or second.finished,
         budget_s=max(first.budget_s, second.budget_s),
     )
