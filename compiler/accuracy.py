@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from compiler.reference import Upcasting
+
+__all__ = ["Upcasting", "Verdict", "judge", "reference_dtype"]
 
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
 _NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
@@ -97,49 +98,3 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 def _kind(values: torch.Tensor) -> torch.Tensor:
     """0 for a finite value, and one code each for NaN and the two infinities."""
     return values.where(~values.isfinite(), 0).nan_to_num(nan=1, posinf=2, neginf=3)
-
-
-class Upcasting(TorchDispatchMode):
-    """Computes the reference: widens one op's operands at a time, so that no model is copied whole."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view or torch.Tag.inplace_view in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
-            # Views must alias their base, and random ops must make the draws that eager makes.
-            return func(*args, **kwargs)
-        wide_args, wide_kwargs = pytree.tree_map(self._widen, (args, kwargs))
-        if "half_to_float" in (argument.name for argument in func._schema.arguments):
-            wide_args = (*wide_args[:2], False)
-        result = func(*wide_args, **wide_kwargs)
-        if not func._schema.is_mutable:
-            return result
-        originals = _write_back(func, (args, kwargs), (wide_args, wide_kwargs))
-        return pytree.tree_map(lambda value: originals.get(id(value), value), result)
-
-    def _widen(self, value: Any) -> Any:
-        dtype = value.dtype if isinstance(value, torch.Tensor) else value
-        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
-            return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
-        return value
-
-
-def _write_back(func: Any, narrow: tuple[Any, Any], wide: tuple[Any, Any]) -> dict[int, torch.Tensor]:
-    """Copy what an in-place op wrote to widened copies into the tensors that it was given."""
-    originals = {}
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        given, written = (
-            pytree.tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
-            for args, kwargs in (narrow, wide)
-        )
-        for original, copy in zip(given, written, strict=True):
-            if original is not copy:
-                originals[id(copy)] = original.copy_(copy)
-    return originals

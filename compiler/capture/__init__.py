@@ -1,0 +1,1 @@
+"""From a model to functional ATen graphs."""

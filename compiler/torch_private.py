@@ -1,0 +1,112 @@
+"""Every private torch name that nbtune uses, but for Dynamo's and AOTAutograd's (see `tracing_private`)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._decomp import get_decompositions
+from torch.nn.modules import module as _module
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "get_decompositions", "pytree"]
+
+any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+"""Takes a backend and an op. Unlike `allow_tf32`, it never objects to how the flag was set."""
+
+call_module = nn.Module._call_impl
+"""`Module.__call__` without the detour that `Module.compile()` installs."""
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_innermost_transform = torch._C._functorch.peek_interpreter_stack
+_jit_trace = torch._C._get_tracing_state
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that this call of an ATen op writes to."""
+    if not op._schema.is_mutable and "norm" not in op.__name__:
+        return []
+    arguments = op._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    names = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    if not names and (given.get("training") or given.get("use_input_stats")):
+        names = ["running_mean", "running_var"]  # Batch norm's schema keeps quiet about these.
+    return [leaf for name in names for leaf in pytree.tree_leaves(given.get(name)) if isinstance(leaf, torch.Tensor)]
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a dispatch mode or a transform such as `vmap` expects to see each op."""
+    return bool(_dispatch_modes() or _innermost_transform() is not None or _jit_trace())
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def without_torch_compile(model: Any) -> Any:
+    """What was given to `torch.compile`, if `model` is its result."""
+    while True:
+        if isinstance(model, nn.Module):
+            inner = model._modules.get("_orig_mod") if type(model).__name__ == "OptimizedModule" else None
+        else:
+            # `functools.wraps` copies these attributes to a decorator, which must stay.
+            inner = getattr(model, "_torchdynamo_orig_callable", None)
+            is_wrapper = getattr(getattr(model, "__code__", None), "co_name", "") == "compile_wrapper"
+            if inner is not None and is_wrapper and hasattr(model, "__self__"):
+                inner = inner.__get__(model.__self__)
+            inner = inner if is_wrapper else None
+        if inner is None:
+            return model
+        model = inner
+
+
+@contextlib.contextmanager
+def replacing_composite(op: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """While tracing, let `replacement` stand for a composite op: after autocast, before it is taken apart."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    kernels = dict(op.py_kernels)
+    op.py_kernels[key] = replacement
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own way to take `op` apart, whatever replaces it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

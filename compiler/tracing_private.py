@@ -1,0 +1,146 @@
+"""The private names of Dynamo and AOTAutograd. They are slow to import, so `torch_private` leaves them out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C._dynamo import eval_frame as _eval_frame
+from torch._dynamo import config as _config
+from torch._dynamo import convert_frame as _convert_frame
+from torch._dynamo import utils as _utils
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
+"""Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
+
+_SETTINGS = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": False,
+    "specialize_int": True,
+    "specialize_float": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "skip_nnmodule_hook_guards": False,
+    "allow_rnn": True,
+    # These limits count every model that ever shared a function. The caller keeps its own count.
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+}
+_SKIP_THIS_CALL = ConvertFrameReturn(apply_to_code=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphBreak:
+    message: str
+    stack: Sequence[traceback.FrameSummary]
+
+
+class FrameCompiler:
+    """Dynamo for one backend. Its settings apply only while it compiles, so they cost a call nothing."""
+
+    def __init__(
+        self,
+        backend: Callable[[fx.GraphModule, list[Any]], Callable[..., Any]],
+        admit: Callable[[CodeType], bool],
+        on_break: Callable[[GraphBreak], None],
+    ) -> None:
+        self._admit, self._on_break = admit, on_break
+        self._torchdynamo_orig_backend = _convert_frame.convert_frame_assert(backend, one_graph=False)
+        # Dynamo would skip these for good, and so hide their graph breaks from the next model.
+        self._skipped: set[CodeType] = set()
+
+    def callback(self) -> Any:
+        return _convert_frame.catch_errors_wrapper(self, Hooks())
+
+    def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
+        code = frame.f_code
+        if code in self._skipped or not self._admit(code):
+            return _SKIP_THIS_CALL
+        known = len(_utils.graph_break_reasons)
+        breaks, result = [], _SKIP_THIS_CALL
+        try:
+            with _config.patch(_SETTINGS):
+                result = self._torchdynamo_orig_backend(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+        except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
+            start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+            breaks.append(GraphBreak(str(error), getattr(error, "real_stack", None) or [start]))
+        breaks += [GraphBreak(found.reason, found.user_stack) for found in _utils.graph_break_reasons[known:]]
+        del _utils.graph_break_reasons[known:]
+        for found in breaks:
+            self._on_break(found)
+        if breaks and result.guarded_code is None:
+            self._skipped.add(code)
+            return _SKIP_THIS_CALL
+        return result
+
+
+def cached_backends(code: CodeType) -> list[Any]:
+    """The backend of each version that Dynamo holds of `code`."""
+    return [entry.backend for entry in _eval_frame._debug_get_cache_entry_list(code)]
+
+
+def forget_code(code: CodeType) -> None:
+    _eval_frame.reset_code(code)
+
+
+@dataclasses.dataclass(frozen=True)
+class Functionalized:
+    graph: fx.GraphModule
+    call: Callable[..., Sequence[Any]]
+    """Takes the original inputs, runs the graph, and restores what aliased what."""
+    is_direct: bool
+    """Whether `call` adds nothing to running the graph."""
+    mutated: list[int]
+
+
+def functionalize(
+    module: torch.nn.Module,
+    tensors: Sequence[torch.Tensor],
+    decompositions: dict[Any, Any],
+    run: Callable[[list[torch.Tensor]], Sequence[Any]],
+) -> Functionalized:
+    """Trace `module` with AOTAutograd, as if no inputs overlapped. `run` stands in for the graph."""
+    seen = []
+
+    def run_boxed(inputs: list[torch.Tensor]) -> Sequence[Any]:
+        return run(inputs)
+
+    def keep(graph: fx.GraphModule, inputs: Any) -> Any:
+        seen.append((graph, TracingContext.get().fw_metadata))
+        return run_boxed
+
+    run_boxed._boxed_call = True  # type: ignore[attr-defined]
+    with _fake_inputs(tensors) as fakes:
+        call = aot_module_simplified(
+            module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True
+        )
+    graph, facts = seen.pop()
+    mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata]
+    is_direct = (
+        not mutated
+        and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in facts.output_info)
+        and len(graph.graph.output_node().args[0]) == len(facts.output_info)
+        and facts.grad_enabled_mutation is None
+    )
+    return Functionalized(graph, call, is_direct, mutated)
+
+
+@contextlib.contextmanager
+def _fake_inputs(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+    with tracing(TracingContext(mode)):
+        yield fakes
