@@ -74,6 +74,8 @@ class Report:
     interrupted: bool = False
     config: str | None = None
     config_match: ConfigMatch = "none"
+    save_error: str | None = None
+    """Why the results could not be written to the config."""
     compile_seconds: float = 0.0
     search_seconds: float = 0.0
     studies: dict[str, Study] = field(default_factory=dict)

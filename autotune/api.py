@@ -1,0 +1,105 @@
+"""The two public calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from autotune.budget import Limits
+from autotune.config import ConfigStore
+from autotune.session import Session
+from compiler.errors import UsageError
+from compiler.settings import Settings
+
+
+def compile(
+    model: Any,
+    inputs: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    freeze: bool = False,
+    strict: bool = False,
+    executor: str = "auto",
+    target: str | None = None,
+    disable: Iterable[str] = (),
+    compile_after: int = 2,
+) -> Any:
+    """Compile a model, check it against eager, and return a drop-in replacement with a `report`.
+
+    Args:
+        model: A module or a function. It stays eager, and shares its state with the result.
+        inputs: An example: a tensor, a tuple of arguments or a dict of keywords. Left out, the first call is.
+        kwargs: Keywords that go with the example.
+        config: A tuned-config file to read. Left out, the one in the user's cache folder.
+        freeze: A promise that the model no longer changes, which makes calls cheaper. See `refresh()`.
+        strict: Make a kernel that fails an error, not a fallback.
+        executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
+        target: Also build every kernel for this GPU ("sm75" to "sm100", or "gfx942"), which need not be present.
+        disable: Names of fusions to leave off.
+        compile_after: How many times a new input shape runs eagerly before it is compiled.
+    """
+    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
+    example = _example(inputs, kwargs)
+    return _run(Session(model, settings, ConfigStore.open(config, must_exist=True), None), example)
+
+
+def autotune(
+    model: Any,
+    inputs: Any = None,
+    budget: float | str | None = 60,
+    trials: int | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    freeze: bool = False,
+    strict: bool = False,
+    executor: str = "auto",
+    target: str | None = None,
+    disable: Iterable[str] = (),
+    compile_after: int = 2,
+) -> Any:
+    """Compile a model, then search for its fastest kernels and fusions. An interrupt returns the best so far.
+
+    Args:
+        budget: The search's wall time, builds included: seconds, or text such as "90s" or "2m".
+            None leaves only `trials` as the limit.
+        trials: The most candidates to time.
+        config: A tuned-config file. Only what it lacks is searched, and the results are written to it.
+
+    The other arguments are those of `compile`.
+    """
+    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
+    limits, example = Limits.of(budget, trials), _example(inputs, kwargs)
+    return _run(Session(model, settings, ConfigStore.open(config), limits), example)
+
+
+def _run(session: Session, example: tuple[tuple[Any, ...], dict[str, Any]] | None) -> Any:
+    if example is not None:
+        session.prepare(*example)
+    return session.fast
+
+
+def _example(inputs: Any, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if inputs is None and kwargs is None:
+        return None
+    keywords = _keywords({} if kwargs is None else kwargs, "kwargs")
+    if isinstance(inputs, Mapping):
+        if twice := sorted(_keywords(inputs, "inputs").keys() & keywords.keys()):
+            raise UsageError(f"{twice[0]!r} is in both inputs and kwargs. Give it once.")
+        return (), {**inputs, **keywords}
+    # A named tuple or a list is more often one argument than several.
+    return (inputs if type(inputs) is tuple else () if inputs is None else (inputs,)), keywords
+
+
+def _keywords(given: object, what: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise UsageError(f"{what} should map keywords to values. To pass it as one argument, write inputs=(value,).")
+    return dict(given)
+
+
+def _names(disable: object) -> frozenset[str]:
+    names = [disable] if isinstance(disable, str) else list(disable) if isinstance(disable, Iterable) else [disable]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"disable is {disable!r}. Give the names of fusions, such as disable=['epilogue'].")
+    return frozenset(map(str, names))

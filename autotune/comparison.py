@@ -1,0 +1,36 @@
+"""The user's own call, timed against eager."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from autotune import timing
+
+if TYPE_CHECKING:
+    from compiler.module import Controller
+
+QUICK_SECONDS = 0.3
+FULL_SECONDS = 0.7
+_LIKELY_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Comparison:
+    eager: timing.Timing
+    compiled: timing.Timing
+
+    @property
+    def speedup(self) -> float | None:
+        return timing.gain(self.eager, self.compiled)
+
+    @property
+    def favours_eager(self) -> bool:
+        """A gain that a busy machine keeps from being proved is not reported, but is not thrown away either."""
+        return self.speedup is None and self.eager.ms < _LIKELY_GAIN * self.compiled.ms
+
+
+def compare_with_eager(controller: Controller, seconds: float) -> Comparison:
+    with controller.trial_calls() as (eager, compiled):
+        timings = timing.time_calls({"eager": eager, "compiled": compiled}, controller.torch_device, limit=seconds)
+    return Comparison(**timings)

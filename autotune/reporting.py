@@ -1,0 +1,78 @@
+"""Fills in a report from what was compiled and measured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from autotune import timing
+from autotune.comparison import Comparison
+from autotune.config import StoredChooser
+from autotune.report import KernelReport, Mode, Report
+from compiler.device import describe
+
+if TYPE_CHECKING:
+    from compiler.module import Controller
+    from compiler.program import Program
+    from compiler.runtime.executable import KernelUse
+
+
+def mode_of(controller: Controller) -> Mode:
+    if not controller.programs:
+        return "eager"
+    if controller.settings.executor == "interpreter":
+        return "interpreter"
+    return "gpu" if controller.torch_device.type == "cuda" else "cpu"
+
+
+def add_plan(report: Report, controller: Controller, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
+    runs = Counter(controller.programs)
+    executables = [program.executable for program in runs]
+    report.device = describe(controller.torch_device).name
+    report.triton_kernels = sum(count * program.executable.triton_kernels for program, count in runs.items())
+    report.library_calls = sum(count * program.executable.library_calls for program, count in runs.items())
+    report.prepared_bytes = sum(executable.prepared_bytes for executable in executables)
+    report.fallbacks = [*controller.fallbacks, *(item for each in executables for item in each.fallbacks)]
+    report.disabled = sorted(controller.settings.disable.union(*(each.disabled for each in executables)))
+    notes = [*(note for each in executables for note in each.notes), *chooser.store.warnings]
+    report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]
+    if verdict := controller.verdict:
+        report.error, report.eager_error = verdict.error, verdict.eager_error
+    kernels: dict[str, KernelReport] = {}
+    for program, count in runs.items():
+        for use in program.executable.kernels():
+            kernel = _kernel(use, count, program, chooser, default_us)
+            if same := kernels.get(kernel.signature):
+                kernel = replace(same, count=same.count + kernel.count, origins=same.origins + kernel.origins)
+            kernels[kernel.signature] = kernel
+    report.kernels = sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
+
+
+def add_times(report: Report, comparison: Comparison) -> None:
+    report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
+    report.speedup = comparison.speedup
+    report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
+
+
+def _kernel(
+    use: KernelUse, runs: int, program: Program, chooser: StoredChooser, default_us: Mapping[str, float]
+) -> KernelReport:
+    spec = use.spec
+    stored = chooser.kernel(spec, program.device)
+    times = {timing.candidate: timing.time_us for timing in stored.best} if stored else {}
+    return KernelReport(
+        signature=spec.signature,
+        kind=spec.kind,
+        label=spec.label,
+        sizes=dict(spec.sizes),
+        dtype=spec.dtype,
+        count=runs * use.count,
+        variant=use.candidate.variant,
+        knobs=use.candidate.knobs,
+        origins=list(use.origins),
+        source=use.source,
+        time_us=times.get(use.candidate),
+        default_us=default_us.get(spec.signature),
+    )

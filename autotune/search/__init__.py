@@ -1,0 +1,1 @@
+"""The two-level search: each kernel alone, then the whole model. The only importer of Optuna."""

@@ -1,0 +1,80 @@
+"""The kernel search between the plan and the config file: what needs a study, and what is remembered of it."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from autotune.config import KernelEntry, StoredChooser
+from autotune.search.kernel_search import TunedKernel
+from autotune.search.kernel_study import KernelStudy
+from autotune.search.space import SearchSpace
+from autotune.search.stake import floor_us
+from compiler import kernels
+from compiler.build import pool
+from compiler.candidate import Candidate
+from compiler.device import Device
+from compiler.spec import KernelSpec
+
+_STORED_SEEDS = 3
+
+
+def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[None]]:
+    return [pool.build(source, device) for source in kernels.sources(spec, candidate, device)]
+
+
+class KernelLevel:
+    def __init__(self, uses: Sequence[tuple[KernelSpec, int]], device: Device, chooser: StoredChooser) -> None:
+        self._device = device
+        self._chooser = chooser
+        self._stored = {spec.signature: chooser.kernel(spec, device) for spec, _ in uses}
+        self.kernels = [self._resume(spec, count) for spec, count in uses]
+        self._first_us = {kernel: kernel.study.best_us for kernel in self.kernels}
+
+    @property
+    def saved_us(self) -> float:
+        """What the winners so far would save in one call, if each did as well in place as alone."""
+        total = 0.0
+        for kernel in self.kernels:
+            before = self._first_us[kernel] or default_us(kernel)
+            total += kernel.count * (before - (kernel.study.best_us or before)) if before else 0.0
+        return total
+
+    def obstacles(self) -> list[str]:
+        reasons = Counter(kernel.untestable for kernel in self.kernels if kernel.untestable)
+        total = len(self.kernels)
+        return [f"{count} of {total} kernels were not tuned: {reason}." for reason, count in reasons.most_common(3)]
+
+    def record(self, effort: float | None) -> None:
+        """`effort` is that of a search that ran its course. Even a kernel that got no trial had its due share."""
+        for kernel in self.kernels:
+            stored, study = self._stored[kernel.spec.signature], kernel.study
+            finished = effort is not None and kernel.untestable is None
+            if finished or kernel.trials:
+                entry = KernelEntry.of(
+                    kernel.spec,
+                    study.times,
+                    study.tried,
+                    finished=finished or bool(stored and stored.finished),
+                    spent_s=kernel.seconds + (stored.spent_s if stored else 0.0),
+                    budget_s=max(effort if effort and finished else 0.0, stored.budget_s if stored else 0.0),
+                )
+                self._chooser.store.record(self._device, entry)
+
+    def _resume(self, spec: KernelSpec, count: int) -> TunedKernel:
+        stored = self._stored[spec.signature]
+        study = KernelStudy(
+            spec.signature,
+            SearchSpace.of(spec, self._device),
+            seeds=self._chooser.seeds(spec, self._device, _STORED_SEEDS),
+            times={timing.candidate: timing.time_us for timing in stored.best} if stored else {},
+            tried=stored.tried if stored else (),
+            seed=zlib.crc32(spec.signature.encode()),
+        )
+        return TunedKernel(spec, count, floor_us(spec, self._device), study)
+
+
+def default_us(kernel: TunedKernel) -> float | None:
+    return kernel.study.times.get(kernel.study.space.suggestions[0])

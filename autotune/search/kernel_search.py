@@ -1,0 +1,197 @@
+"""Runs all kernel studies at once. Building is the bottleneck, so the pool is kept full while one worker times."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.budget import Budget
+from autotune.search.kernel_study import KernelStudy
+from autotune.search.stake import stake_us
+from autotune.workers import Outcome, Worker
+from compiler.candidate import Candidate
+from compiler.errors import summarize
+from compiler.spec import KernelSpec
+
+Builder = Callable[[KernelSpec, Candidate], Sequence[Future[None]]]
+
+_TIMING_SECONDS = 0.05
+_FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A product takes about one.
+_WORKER_DEPTH = 4  # Trials handed over ahead, so that the worker does not wait for this thread.
+_POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class TunedKernel:
+    """A study, with what decides its share of the time."""
+
+    spec: KernelSpec
+    count: int
+    floor_us: float
+    study: KernelStudy
+    seconds: float = 0.0
+    trials: int = 0
+    failures: int = 0
+    untestable: str | None = None
+    idle: bool = False
+    """It has nothing to propose until another result comes in."""
+    siblings: list[TunedKernel] = field(default_factory=list)
+
+    @property
+    def cost(self) -> float:
+        return (self.seconds + _FIRST_COSTS.get(self.spec.kind, 1.0)) / (self.trials + 1)
+
+    @property
+    def claim(self) -> float:
+        """Serving the highest claim first shares out the seconds in proportion to the stakes."""
+        seconds = self.seconds + self.cost * (len(self.study.pending) + 1)
+        return stake_us(self.floor_us, self.study.best_us, self.count) / seconds
+
+    @property
+    def is_open(self) -> bool:
+        return not self.idle and self.untestable is None
+
+
+@dataclass(eq=False)
+class _Trial:
+    kernel: TunedKernel
+    candidate: Candidate
+    began: float
+    builds: Sequence[Future[None]]
+
+
+class KernelSearch:
+    def __init__(
+        self, kernels: Sequence[TunedKernel], worker: Worker, build: Builder, capacity: int, budget: Budget
+    ) -> None:
+        self._kernels = kernels
+        self._worker = worker
+        self._build = build
+        self._budget = budget
+        self._most_building = capacity + max(1, capacity // 4)
+        self._building: list[_Trial] = []
+        self._built: deque[_Trial] = deque()
+        self._timing: dict[Future[Outcome], _Trial] = {}
+        self._wakeups: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        # Timing every default finds a kernel that is far slower than it should be, if there are trials to spare.
+        surveyed = kernels if budget.trials_left >= 3 * len(kernels) else []
+        self._survey = deque(sorted(surveyed, key=lambda kernel: -kernel.claim))
+        for kernel in kernels:
+            others = [other for other in kernels if other is not kernel and other.spec.kind == kernel.spec.kind]
+            kernel.siblings = sorted(others, key=lambda other: _distance(kernel.spec, other.spec))[:2]
+
+    def run(self, on_step: Callable[[], None] = lambda: None) -> None:
+        try:
+            while not self._budget.spent:
+                self._collect()
+                self._feed_worker()
+                self._propose()
+                self._feed_worker()
+                on_step()
+                if not self._in_flight:
+                    break
+                self._wait()
+        finally:
+            self._abandon()
+
+    @property
+    def _in_flight(self) -> int:
+        return len(self._building) + len(self._built) + len(self._timing)
+
+    def _wait(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._wakeups.get(timeout=min(_POLL_SECONDS, self._budget.seconds_left))
+            while True:
+                self._wakeups.get_nowait()
+
+    def _collect(self) -> None:
+        for trial in [trial for trial in self._building if all(build.done() for build in trial.builds)]:
+            self._building.remove(trial)
+            trial.kernel.seconds += self._budget.clock() - trial.began
+            if any(build.cancelled() for build in trial.builds):
+                self._record(trial, Outcome(reason="its build was cancelled", untestable=True))
+            elif error := next(filter(None, (build.exception() for build in trial.builds)), None):
+                self._record(trial, Outcome(reason=summarize(error)))
+            else:
+                self._built.append(trial)
+        for future in [future for future in self._timing if future.done()]:
+            self._record(self._timing.pop(future), future.result())
+
+    def _record(self, trial: _Trial, outcome: Outcome) -> None:
+        kernel = trial.kernel
+        if outcome.untestable:
+            kernel.untestable = outcome.reason or "it cannot be timed"
+            kernel.study.withdraw(trial.candidate, kernel.untestable)
+            return
+        kernel.study.tell(trial.candidate, outcome)
+        kernel.seconds += _TIMING_SECONDS
+        kernel.trials += 1
+        kernel.failures += outcome.time_us is None
+        kernel.idle = False
+        self._budget.count_trial()
+
+    def _feed_worker(self) -> None:
+        while self._built and len(self._timing) < _WORKER_DEPTH:
+            trial = self._built.popleft()
+            if reason := trial.kernel.untestable:
+                trial.kernel.study.withdraw(trial.candidate, reason)
+                continue
+            future = self._worker.submit(trial.kernel.spec, trial.candidate)
+            self._timing[future] = trial
+            future.add_done_callback(self._wakeups.put)
+
+    def _propose(self) -> None:
+        # Defaults are built already, so they fill the worker's idle time.
+        while self._survey and len(self._built) < _WORKER_DEPTH and self._has_room(1 + _WORKER_DEPTH):
+            kernel = self._survey.popleft()
+            if kernel.is_open and not kernel.study.tried and not kernel.study.pending:
+                self._begin(kernel)
+        while self._has_room():
+            seconds = self._budget.seconds_left
+            ready = (kernel for kernel in self._kernels if kernel.is_open and kernel.cost < seconds)
+            if (chosen := max(ready, key=lambda kernel: kernel.claim, default=None)) is None:
+                return
+            self._begin(chosen)
+
+    def _has_room(self, extra: int = 0) -> bool:
+        return (
+            len(self._building) < self._most_building + extra
+            and len(self._built) < 4 * self._most_building
+            and self._in_flight + 1 <= self._budget.trials_left
+        )
+
+    def _begin(self, kernel: TunedKernel) -> None:
+        hints = [other.study.ranking()[0] for other in kernel.siblings if len(other.study.times) > 3]
+        if (candidate := kernel.study.ask(hints)) is None:
+            kernel.idle = True
+            return
+        trial = _Trial(kernel, candidate, self._budget.clock(), ())
+        try:
+            trial.builds = self._build(kernel.spec, candidate)
+        except Exception as error:  # Generating a candidate's source can fail as its build can.
+            self._record(trial, Outcome(reason=summarize(error)))
+            return
+        self._building.append(trial)
+        for build in trial.builds:
+            build.add_done_callback(self._wakeups.put)
+        if not trial.builds:
+            self._wakeups.put(Future())
+
+    def _abandon(self) -> None:
+        for trial in self._building:
+            for build in trial.builds:
+                build.cancel()
+        for kernel in self._kernels:
+            for candidate in list(kernel.study.pending):
+                kernel.study.withdraw(candidate, "the search ended first")
+
+
+def _distance(spec: KernelSpec, other: KernelSpec) -> float:
+    names = spec.sizes.keys() | other.sizes.keys()
+    return sum(abs(math.log(max(spec.sizes.get(name, 1), 1) / max(other.sizes.get(name, 1), 1))) for name in names)

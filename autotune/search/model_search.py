@@ -1,0 +1,164 @@
+"""Times one graph's plans end to end, since a kernel's winner alone is not always the winner in place."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import zlib
+from collections.abc import Callable
+
+import torch
+
+from autotune import timing
+from autotune.budget import Budget
+from autotune.config import StoredChooser
+from autotune.search.kernel_level import start_builds
+from autotune.search.model_study import ModelStudy, Point
+from autotune.stored import tunable
+from compiler import kernels
+from compiler.candidate import Candidate, Choices
+from compiler.errors import KernelError, summarize
+from compiler.program import Program
+from compiler.runtime.executable import Executable
+from compiler.spec import KernelSpec
+
+TRIAL_ROUNDS = 5
+TRIAL_SECONDS = 0.12
+_LEAST_STEP = 1.002  # One kernel's share of a gain is small, and the sum is judged afresh at the end.
+_SHORTLIST = 3
+_CLOSE = 1.3  # A candidate this many times slower alone does not win in place.
+_NEVER_OFF = frozenset({"cuda_graph"})
+_FIRST = "dependent_launch"  # It keeps the plan, and swings the time either way.
+
+
+def timing_seconds(call_seconds: float, rounds: int, wanted: float) -> float:
+    """How long it takes to time two rivals, given that a round is at least one call."""
+    return max(wanted, 2 * (rounds + 2) * call_seconds)
+
+
+class ModelSearch:
+    """Holds three executables at the most: the baseline, the best so far and its challenger."""
+
+    def __init__(
+        self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str], device: torch.device
+    ) -> None:
+        self.program = program
+        self.baseline = self.best = program.executable
+        self.trials = self.failures = 0
+        self.notes: list[str] = []
+        self.baseline_ms: float | None = None
+        self.ratio = 1.0
+        """The best's time over the baseline's, as the trials saw it: too hopeful to report."""
+        self._chooser = chooser
+        self._user_disabled = user_disabled
+        self._device = device
+        self.study = self._new_study()
+
+    def run(self, budget: Budget, trial_seconds: float, insist: bool, on_step: Callable[[], None]) -> None:
+        """`trial_seconds` is a guess until a trial has shown it. `insist` runs the first trial whatever the time."""
+        try:
+            while budget.trials_left >= 1 and (insist or trial_seconds < budget.seconds_left):
+                if (point := self.study.ask()) is None:
+                    return
+                if (seconds := self._try(point, budget, trial_seconds, insist)) is not None:
+                    trial_seconds = max(seconds, (seconds + trial_seconds) / 2)
+                    self.trials += 1
+                    budget.count_trial()
+                insist = False
+                on_step()
+        except torch.OutOfMemoryError:
+            self.notes.append("GPU memory is short, so the search over whole plans ended early.")
+        finally:
+            self.study.withdraw_pending("the search ended first")
+
+    def confirm(self, seconds: float) -> float | None:
+        """The finalist's gain in a new timing, free of the luck that may have chosen it."""
+        if self.best is self.baseline:
+            return None
+        timings = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
+        self.baseline_ms = timings[0].ms
+        return timing.gain(*timings)
+
+    def _try(self, point: Point, budget: Budget, trial_seconds: float, insist: bool) -> float | None:
+        """The seconds that the trial took, builds aside, or None if there was no time for it."""
+        began = budget.clock()
+        try:
+            if point.disabled != self.study.best.disabled:
+                built = self._build(point, budget)
+                if not built or not (insist or trial_seconds < budget.seconds_left):
+                    self.study.withdraw_pending("there was no time to build it")
+                    return None
+                began = budget.clock()
+            challenger = self._assemble(point)
+            best, challenge = self._race(self.best, challenger, TRIAL_ROUNDS, TRIAL_SECONDS)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self.study.reject(point, summarize(error))
+            self.failures += 1
+            return budget.clock() - began
+        if self.baseline_ms is None:
+            self.baseline_ms = best.ms
+            self.study.tell_baseline(best.ms)
+        # Relative to the best in the same race, so that drift does not reach the study.
+        ratio = self.ratio * challenge.ms / best.ms
+        # The kernels' own timings speak for the first plan, so it only has to be no slower.
+        wins = timing.gain(best, challenge, _LEAST_STEP) is not None or (insist and ratio < self.ratio)
+        self.study.tell(point, ratio * self.baseline_ms, wins)
+        if wins:
+            self.best, self.ratio = challenger, ratio
+        return budget.clock() - began
+
+    def _race(self, first: Executable, second: Executable, rounds: int, seconds: float) -> list[timing.Timing]:
+        calls = {"first": first.replay, "second": second.replay}
+        return list(timing.time_calls(calls, self._device, rounds, seconds / (2 * (rounds + 2))).values())
+
+    def _assemble(self, point: Point) -> Executable:
+        choices = Choices(point.disabled | self._user_disabled, lambda spec: self._pick(point, spec))
+        executable = self.program.assemble(choices)
+        failed = [item for item in executable.fallbacks if item.kind == "failed"]
+        if new := [item for item in failed if item not in self.baseline.fallbacks]:
+            raise KernelError(f"{new[0].op}: {new[0].reason}")
+        return executable
+
+    def _pick(self, point: Point, spec: KernelSpec) -> Candidate | None:
+        """Never a near shape's winner: only what a worker has proved, or the default, runs in this process."""
+        if candidate := point.picks.get(spec.signature):
+            return candidate
+        stored = self._chooser.kernel(spec, self.program.device)
+        return stored.best[0].candidate if stored and stored.best else None
+
+    def _build(self, point: Point, budget: Budget) -> bool:
+        """Build another plan's kernels ahead, since that can be given up and `assemble` cannot."""
+        device = self.program.device
+        builds = [
+            build
+            for spec, _ in tunable(self.program.plan_for(point.disabled | self._user_disabled), device)
+            for build in start_builds(spec, self._pick(point, spec) or kernels.suggestions(spec, device)[0], device)
+        ]
+        try:
+            return not concurrent.futures.wait(builds, timeout=min(budget.seconds_left / 3, 600)).not_done
+        finally:
+            for build in builds:
+                build.cancel()
+
+    def _new_study(self) -> ModelStudy:
+        program, device = self.program, self.program.device
+        uses = tunable(self.baseline.plan, device)
+        picks = {spec.signature: self.baseline.picks[spec.signature] for spec, _ in uses}
+        shortlists = []
+        for spec, count in uses:
+            if (stored := self._chooser.kernel(spec, device)) and stored.best:
+                few = [item.candidate for item in stored.best[:_SHORTLIST] if item.time_us < _CLOSE * stored.time_us]
+                shortlists.append((-count * stored.time_us, spec.signature, few))
+        disabled = self.baseline.disabled - self._user_disabled - _NEVER_OFF
+        options = (self.baseline.options | disabled) - self._user_disabled - _NEVER_OFF
+        graph = self._chooser.graph(program.key, device)
+        return ModelStudy(
+            f"model-{program.key}",
+            Point(disabled, picks),
+            sorted(options, key=lambda name: (name != _FIRST, name)),
+            {signature: few for _, signature, few in sorted(shortlists)},
+            self._chooser.option_seeds(program.key, device),
+            graph.tried if graph else (),
+            zlib.crc32(program.key.encode()),
+        )

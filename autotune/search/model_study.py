@@ -1,0 +1,126 @@
+"""One graph's Optuna study, over its options and each kernel's best few candidates."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import optuna
+
+from autotune.search import studies
+from compiler.candidate import Candidate
+
+_PATIENCE = 20  # Sampled trials in a row without a gain, after which the search ends.
+_SAMPLER_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Point:
+    """The options that are off, and a candidate for each tuned kernel."""
+
+    disabled: frozenset[str]
+    picks: Mapping[str, Candidate]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((sorted(self.disabled), sorted(self.picks.items()))).encode()).hexdigest()[:12]
+
+
+class ModelStudy:
+    """Trials are few and dear, so each first changes one thing in the best so far. TPE then tries combinations."""
+
+    def __init__(
+        self,
+        name: str,
+        baseline: Point,
+        options: Sequence[str],
+        shortlists: Mapping[str, Sequence[Candidate]],
+        option_seeds: Sequence[frozenset[str]] = (),
+        tried: Collection[str] = (),
+        seed: int = 0,
+    ) -> None:
+        """`shortlists` has each kernel's candidates, fastest alone first, and the weightiest kernel first."""
+        self.study = studies.new_study(name, seed)
+        self.best = baseline
+        self.tried = {*tried, baseline.digest}
+        self._options = options
+        self._choices = {
+            signature: {str(candidate): candidate for candidate in (*shortlist, baseline.picks[signature])}
+            for signature, shortlist in shortlists.items()
+        }
+        self._moves = self._single_changes(shortlists, option_seeds)
+        self._skipped: set[str] = set()
+        self._pending: dict[str, optuna.Trial] = {}
+        self._misses = 0
+
+    def ask(self) -> Point | None:
+        for point in self._moves:
+            if self._is_new(point):
+                self._pending[point.digest] = self._start(point)
+                return point
+        self._misses += 1
+        for _ in range(_SAMPLER_TRIES if self._misses <= _PATIENCE else 0):
+            trial = self.study.ask()
+            if self._is_new(point := self._suggest(trial)):
+                self._pending[point.digest] = trial
+                return point
+            studies.withdraw(self.study, trial, "a repeat")
+        return None
+
+    def tell_baseline(self, ms: float) -> None:
+        self.study.tell(self._start(self.best), ms)
+
+    def tell(self, point: Point, ms: float, wins: bool) -> None:
+        self.tried.add(point.digest)
+        self.study.tell(self._pending.pop(point.digest), ms)
+        if wins:
+            self.best, self._misses = point, 0
+
+    def reject(self, point: Point, reason: str) -> None:
+        self.tried.add(point.digest)
+        studies.reject(self.study, self._pending.pop(point.digest), reason)
+
+    def withdraw_pending(self, reason: str) -> None:
+        """What was asked for is not timed after all, though a later search may time it."""
+        while self._pending:
+            digest, trial = self._pending.popitem()
+            self._skipped.add(digest)
+            studies.withdraw(self.study, trial, reason)
+
+    def _single_changes(
+        self, shortlists: Mapping[str, Sequence[Candidate]], option_seeds: Sequence[frozenset[str]]
+    ) -> Iterator[Point]:
+        """Lazy, so that each change applies to the best of its moment."""
+        baseline = self.best
+        yield replace(baseline, picks={**baseline.picks, **{name: few[0] for name, few in shortlists.items()}})
+        for disabled in option_seeds:
+            yield replace(self.best, disabled=disabled.intersection(self._options))
+        ranks = range(max(map(len, shortlists.values()), default=0))
+        swaps = deque((name, few[rank]) for rank in ranks for name, few in shortlists.items() if rank < len(few))
+        # An option that changes the plan needs new builds, so options take turns with the cheaper swaps.
+        for option in itertools.chain(self._options, itertools.repeat(None, len(swaps))):
+            if option:
+                yield replace(self.best, disabled=self.best.disabled ^ {option})
+            while swaps:
+                signature, candidate = swaps.popleft()
+                if self.best.picks[signature] != candidate:
+                    yield replace(self.best, picks={**self.best.picks, signature: candidate})
+                    break
+
+    def _is_new(self, point: Point) -> bool:
+        return point.digest not in self.tried and point.digest not in self._skipped
+
+    def _start(self, point: Point) -> optuna.Trial:
+        switches = {option: option not in point.disabled for option in self._options}
+        self.study.enqueue_trial({**switches, **{name: str(point.picks[name]) for name in self._choices}})
+        trial = self.study.ask()
+        self._suggest(trial)
+        return trial
+
+    def _suggest(self, trial: optuna.Trial) -> Point:
+        disabled = frozenset(name for name in self._options if not trial.suggest_categorical(name, [True, False]))
+        picks = {name: few[trial.suggest_categorical(name, list(few))] for name, few in self._choices.items()}
+        return Point(disabled, {**self.best.picks, **picks})

@@ -1,0 +1,225 @@
+"""One whole search: kernels, then each graph, then a new timing and a check of the finalists."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from autotune import timing
+from autotune.budget import Budget
+from autotune.config import ConfigSaveError, GraphEntry, Pick, StoredChooser
+from autotune.progress import Publisher
+from autotune.report import Report
+from autotune.search import studies
+from autotune.search.kernel_level import KernelLevel, default_us, start_builds
+from autotune.search.kernel_search import KernelSearch
+from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
+from autotune.stored import tunable, unsettled_kernels
+from autotune.workers import Worker
+from compiler.build import pool
+from compiler.errors import summarize
+
+if TYPE_CHECKING:
+    from compiler.module import Controller
+    from compiler.program import Program
+
+_MODEL_SHARE = 0.2
+_FINAL_SECONDS = 0.6
+_CHECKPOINT_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds, as the first compilation showed them, for what cannot be stopped halfway."""
+
+    call: float
+    assemble: float
+    check: float
+
+
+class Tuner:
+    """Installs the winners, records them in the chooser's store, and writes its counts to the report."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        chooser: StoredChooser,
+        report: Report,
+        progress: Publisher,
+        budget: Budget,
+        costs: Costs,
+    ) -> None:
+        self.default_us: dict[str, float] = {}
+        self._controller = controller
+        self._chooser = chooser
+        self._report = report
+        self._progress = progress
+        self._budget = budget
+        self._costs = costs
+        self._trial_seconds = costs.assemble + timing_seconds(costs.call, TRIAL_ROUNDS, TRIAL_SECONDS)
+        self._final_seconds = timing_seconds(costs.call, timing.ROUNDS, min(_FINAL_SECONDS, budget.seconds_left / 10))
+        self._complete = True
+
+    def run(self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float) -> list[GraphEntry]:
+        """`programs` has the repeats of one call. `reserve` seconds are left over. The caller records the entries."""
+        reserve += self._final_seconds + self._costs.check
+        searches: list[ModelSearch] = []
+        with studies.quiet():
+            with self._interruptible():
+                self._search_kernels(programs, open_worker, reserve)
+            self._complete &= not self._report.interrupted
+            with self._interruptible():
+                self._search_graphs(programs, searches, reserve)
+            gains: dict[ModelSearch, float] = {}
+            with self._interruptible():
+                gains = self._install_winners(searches)
+        for search in searches:
+            self._report.model_trials += search.trials
+            self._report.failed_trials += search.failures
+            self._report.notes += search.notes
+            self._report.studies[search.study.study.study_name] = search.study.study
+        if gains:
+            before = {search: (search.baseline_ms or 0.0) * programs.count(search.program) for search in searches}
+            after = sum(ms / gains.get(search, 1.0) for search, ms in before.items())
+            self._report.tuning_gain = sum(before.values()) / after
+        return [self._entry(search, gains.get(search, 1.0)) for search in searches]
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._report.interrupted = True
+
+    def _search_kernels(self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float) -> None:
+        whole, device = self._budget, programs[0].device
+        if not (uses := unsettled_kernels(programs, self._chooser, whole.limits)):
+            return
+        level = KernelLevel(uses, device, self._chooser)
+        share = _MODEL_SHARE * whole.limits.seconds if whole.limits.seconds < math.inf else 0.0
+        model_trials = max(len(set(programs)), whole.limits.trials // 5) if whole.limits.trials < math.inf else 0
+        budget = whole.part(
+            whole.seconds_left - reserve - max(share, self._trial_seconds), whole.trials_left - model_trials
+        )
+        saved_at = 0.0
+
+        def on_step() -> None:
+            nonlocal saved_at
+            self._publish("kernels", max(self._costs.call * 1e3 - level.saved_us / 1e3, self._costs.call * 1e2))
+            if budget.elapsed > saved_at + _CHECKPOINT_SECONDS:  # A killed process loses little.
+                saved_at = budget.elapsed
+                level.record(None)
+                self._save()
+
+        worker, effort = open_worker(), None
+        try:
+            KernelSearch(level.kernels, worker, partial(start_builds, device=device), pool.capacity(), budget).run(
+                on_step
+            )
+            exhausted = all(kernel.idle for kernel in level.kernels)
+            effort = whole.limits.effort if budget.trials or exhausted else None
+        finally:
+            level.record(effort)
+            self._report.kernel_trials = budget.trials
+            for kernel in level.kernels:
+                self._report.failed_trials += kernel.failures
+                self._report.studies[kernel.spec.signature] = kernel.study.study
+                if time := default_us(kernel):
+                    self.default_us[kernel.spec.signature] = time
+            worker.close()
+            self._save()
+        obstacles = level.obstacles()
+        self._complete = effort is not None and not obstacles
+        if effort is None and not obstacles:
+            obstacles = ["The budget ran out before any kernel was timed. Give a larger one."]
+        self._report.notes += obstacles
+
+    def _search_graphs(self, programs: Sequence[Program], searches: list[ModelSearch], reserve: float) -> None:
+        runs, controller = Counter(programs), self._controller
+        weights = {program: count * len(program.executable.plan.steps) or 1 for program, count in runs.items()}
+        # Without a first trial, what the kernel search found would go unused.
+        insist = self._report.kernel_trials > 0
+        # The lightest first: what they leave goes to the heavier ones.
+        for program in sorted(weights, key=weights.__getitem__):
+            search = ModelSearch(program, self._chooser, controller.settings.disable, controller.torch_device)
+            searches.append(search)
+            share = weights[program] / sum(weights.values())
+            del weights[program]
+            trials = self._budget.trials_left * share
+            budget = self._budget.part(
+                (self._budget.seconds_left - reserve) * share, 1 if self._report.interrupted else max(trials, 1)
+            )
+            if insist or not self._report.interrupted:
+                on_step = partial(self._publish_graph, search)
+                on_step()
+                search.run(budget, self._trial_seconds / len(runs), insist, on_step)
+
+    def _install_winners(self, searches: Sequence[ModelSearch]) -> dict[ModelSearch, float]:
+        finalists = [search for search in searches if search.best is not search.baseline]
+        self._publish("measure")
+        gains = {search: gain for search in finalists if (gain := search.confirm(self._final_seconds / len(finalists)))}
+        problem: str | None = "the check was interrupted"
+        try:
+            for search in gains:
+                search.program.install(search.best)
+            problem = self._check() if gains else None
+        finally:
+            if problem:
+                for search in gains:
+                    search.program.install(search.baseline)
+                self._report.notes.append(f"The fastest plan was dropped: {problem}.")
+        return {} if problem else gains
+
+    def _check(self) -> str | None:
+        verdict = self._controller.verdict
+        try:
+            problem = self._controller.check().problem
+        except Exception as error:
+            problem = summarize(error)
+        if problem:
+            self._controller.verdict = verdict  # The baseline's, which goes back in.
+        return problem
+
+    def _entry(self, search: ModelSearch, gain: float) -> GraphEntry:
+        program, executable = search.program, search.program.executable
+        stored = self._chooser.graph(program.key, program.device)
+        finished = self._complete and not self._report.interrupted
+        return GraphEntry(
+            key=program.key,
+            time_us=1e3 * search.baseline_ms / gain if search.baseline_ms else 1e6 * self._costs.call,
+            disabled=executable.disabled - self._controller.settings.disable - {"cuda_graph"},
+            picks={
+                spec.signature: Pick(executable.picks[spec.signature], spec.version)
+                for spec, _ in tunable(executable.plan, program.device)
+            },
+            label=self._report.model,
+            finished=finished,
+            budget_s=max(self._budget.limits.effort if finished else 0.0, stored.budget_s if stored else 0.0),
+            # A finalist that an interrupt kept from its last timing deserves another trial.
+            tried=frozenset(search.study.tried - ({search.study.best.digest} if self._report.interrupted else set())),
+        )
+
+    def _save(self) -> None:
+        try:
+            self._chooser.store.save()
+        except ConfigSaveError:
+            return  # The results stay in the store, and the last save reports what is wrong.
+
+    def _publish_graph(self, search: ModelSearch) -> None:
+        self._publish("model", self._costs.call * 1e3 - (search.baseline_ms or 0.0) * (1 - search.ratio))
+
+    def _publish(self, phase: str, best_ms: float | None = None) -> None:
+        budget = self._budget
+        self._progress.update(
+            phase=phase,
+            fraction=budget.fraction,
+            remaining=budget.seconds_left if budget.seconds_left < math.inf else None,
+            trials=budget.trials,
+            baseline_ms=self._costs.call * 1e3,
+            **({} if best_ms is None else {"best_ms": best_ms}),
+        )

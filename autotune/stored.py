@@ -1,0 +1,50 @@
+"""What a config file already settles, so that only the rest is searched."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from autotune.budget import Limits
+from autotune.config import GraphEntry, KernelEntry, StoredChooser
+from compiler import kernels
+from compiler.candidate import ATEN
+from compiler.device import Device
+
+if TYPE_CHECKING:
+    from compiler.plan import Plan
+    from compiler.program import Program
+    from compiler.spec import KernelSpec
+
+
+def tunable(plan: Plan, device: Device) -> list[tuple[KernelSpec, int]]:
+    """The kernels that there is more than one way to run on this device, with their counts."""
+    return [(spec, count) for spec, count in plan.tunable() if set(kernels.spaces(spec, device)) - {ATEN.variant}]
+
+
+def graph_in_use(program: Program, chooser: StoredChooser) -> GraphEntry | None:
+    """The program's entry, if that is just what it runs."""
+    entry = chooser.graph(program.key, program.device)
+    if entry is None or chooser.match_of([program.key]) != "exact":
+        return None
+    covered = all(spec.signature in entry.picks for spec, _ in tunable(program.executable.plan, program.device))
+    return entry if covered else None
+
+
+def settles(entry: GraphEntry | KernelEntry | None, limits: Limits) -> bool:
+    return entry is not None and entry.finished and not limits.outdo(entry.budget_s)
+
+
+def unsettled_kernels(
+    programs: Iterable[Program], chooser: StoredChooser, limits: Limits
+) -> list[tuple[KernelSpec, int]]:
+    """Over the programs of one call, repeats included."""
+    specs: dict[str, KernelSpec] = {}
+    counts: Counter[str] = Counter()
+    for program, runs in Counter(programs).items():
+        for spec, count in tunable(program.executable.plan, program.device):
+            if not settles(chooser.kernel(spec, program.device), limits):
+                specs[spec.signature] = spec
+                counts[spec.signature] += runs * count
+    return [(spec, counts[signature]) for signature, spec in specs.items()]
