@@ -1,9 +1,13 @@
 """The tuned-config file: its entries, its store and the chooser that reads it."""
 
-from autotune.config.chooser import Match, StoredChooser
+from typing import TYPE_CHECKING, Any
+
 from autotune.config.entries import DeviceKey, GraphEntry, KernelEntry, Pick, Timing
 from autotune.config.errors import ConfigError, ConfigSaveError, ConfigWarning
 from autotune.config.store import ConfigStore, default_path
+
+if TYPE_CHECKING:
+    from autotune.config.chooser import StoredChooser
 
 __all__ = [
     "ConfigError",
@@ -13,9 +17,17 @@ __all__ = [
     "DeviceKey",
     "GraphEntry",
     "KernelEntry",
-    "Match",
     "Pick",
     "StoredChooser",
     "Timing",
     "default_path",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that showing or merging files does not import the compiler.
+    if name == "StoredChooser":
+        from autotune.config.chooser import StoredChooser
+
+        return StoredChooser
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

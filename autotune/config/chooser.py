@@ -124,7 +124,9 @@ class StoredChooser:
         elsewhere = any(there != DeviceKey.of(device) for there, _ in related)
         return frozenset(), "other_device" if elsewhere else "none"
 
-    def _pick(self, spec: KernelSpec, device: Device, graph: GraphEntry | None) -> tuple[Candidate | None, Match | None]:
+    def _pick(
+        self, spec: KernelSpec, device: Device, graph: GraphEntry | None
+    ) -> tuple[Candidate | None, Match | None]:
         if list(kernels.spaces(spec, device)) == [ATEN.variant]:
             return None, None
         pick = graph.picks.get(spec.signature) if graph else None

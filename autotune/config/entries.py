@@ -9,9 +9,9 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from compiler.candidate import Candidate
-from compiler.device import Device
 
 if TYPE_CHECKING:
+    from compiler.device import Device
     from compiler.spec import KernelSpec
 
 KEPT_CANDIDATES = 4

@@ -6,6 +6,7 @@ import codecs
 import gc
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,9 @@ def parse_config(data: bytes, name: str) -> TunedConfig:
     try:
         text = _decode(data)
         _check_depth(text)
-        return _build(_parse(text), text)
+        document = _parse(text)
+        _check_repeats(document, text)
+        return _build(document, text)
     except _FileError as error:
         raise ConfigError(f"{printable(name, 1000)}, {error}") from None
     finally:
@@ -114,6 +117,25 @@ def _parse(text: str) -> Any:
         raise _FileError(_explain(error, text), error.lineno) from None
     except ValueError:
         raise _FileError("not a tuned config: a number has thousands of digits.", _line_of(r"\d{640}", text)) from None
+
+
+def _check_repeats(document: Any, text: str) -> None:
+    """JSON keeps only the last of a repeated field, so a git conflict settled by keeping both sides loses entries."""
+    devices = document.get("devices") if type(document) is dict else None
+    if type(devices) is not list:
+        return
+
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+        names = [name for name, _ in pairs]
+        for name in ("name", "kernels", "graphs", "devices"):
+            if names.count(name) > 1:
+                cause = f'an object has "{name}" twice. After a git conflict, use `nbtune config merge`.'
+                raise _FileError(cause, _line_of(f'"{name}"', text))
+
+    # A hook doubles the time to parse, so it runs only when a count is off.
+    kept = Counter(name for holder in (document, *devices) if type(holder) is dict for name in holder)
+    if any(text.count(f'"{name}"') > kept[name] for name in ("kernels", "graphs", "devices")):
+        json.loads(text, object_pairs_hook=refuse_repeats)
 
 
 def _explain(error: json.JSONDecodeError, text: str) -> str:

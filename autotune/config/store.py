@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autotune.config.codec import decode_graph, decode_kernel, encode
 from autotune.config.entries import DeviceKey, Entry, KernelEntry
@@ -14,9 +15,11 @@ from autotune.config.files import locked, replace_atomically
 from autotune.config.reader import MAX_BYTES, read_config
 from autotune.config.tables import TunedConfig, name_of, version_of
 from autotune.config.writer import render
-from compiler.device import Device
 from compiler.errors import UsageError
 from compiler.paths import cache_dir
+
+if TYPE_CHECKING:
+    from compiler.device import Device
 
 _MAX_WARNINGS = 10
 

@@ -49,6 +49,10 @@ class Table(Generic[E]):
         for name in sorted(self.raw):
             yield from self.get(name, complain)
 
+    def malformed(self, name: str) -> dict[str, str]:
+        """What is wrong with each bad entry of this name, by its canonical text."""
+        return {canonical(raw): str(error) for raw, error in self._sort_out(name)[1]}
+
     def replace(self, entry: E) -> None:
         """Drop what was stored for the same thing, malformed or not. Other template versions stay."""
         name = name_of(entry)

@@ -1,0 +1,66 @@
+"""`nbtune tune`: autotune without a notebook."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nbtune.cli.example import find_example, load_example
+from nbtune.cli.output import FAILED, complain, say
+
+_INTERRUPTED = 130
+
+
+def tune(
+    example: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="Returns (model, inputs) or (model, inputs, kwargs).")
+    ],
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="The file to resume from and save to. Left out: the default.")
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="How long to search: 60, 90s or 2m.")] = "60s",
+    trials: Annotated[int | None, typer.Option(metavar="N", help="The most trials to time.")] = None,
+    freeze: Annotated[bool, typer.Option("--freeze", help="Promise that the model no longer changes.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="A kernel that fails is an error.")] = False,
+    executor: Annotated[str, typer.Option(metavar="NAME", help="auto, or interpreter for CPU tensors.")] = "auto",
+    target: Annotated[str | None, typer.Option(metavar="ARCH", help="Also build for this GPU, such as sm90.")] = None,
+    disable: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Fusions to leave off, with commas or repeated.")
+    ] = None,
+    compile_after: Annotated[int, typer.Option(metavar="N", help="Eager calls before a new shape is compiled.")] = 2,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Tune the model that a function returns, and save the winners."""
+    file, function = find_example(example)
+
+    from autotune.budget import Limits
+    from autotune.config import ConfigStore
+    from compiler.settings import Settings
+    from nbtune.api import autotune
+
+    options: dict[str, Any] = {
+        "freeze": freeze,
+        "strict": strict,
+        "executor": executor,
+        "target": target,
+        "disable": frozenset(name for names in disable or () for name in names.replace(",", " ").split()),
+        "compile_after": compile_after,
+    }
+    # Mistakes are found before the model is loaded, which can take minutes, and can change the working folder.
+    Settings(**options)
+    Limits.of(budget, trials)
+    path = None if config is None else ConfigStore.open(config).path
+
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        model, inputs, kwargs = load_example(file, function)
+        report = autotune(model, inputs, kwargs=kwargs, budget=budget, trials=trials, config=path, **options).report
+    for line in (json.dumps(report.to_dict(), indent=2) if as_json else str(report)).split("\n"):
+        say(line)
+    if report.save_error:
+        complain("error", report.save_error)
+        raise typer.Exit(FAILED)
+    if report.interrupted:
+        raise typer.Exit(_INTERRUPTED)
