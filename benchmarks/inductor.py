@@ -1,0 +1,30 @@
+"""The peer at its best: `torch.compile` with channels-last weights and cuDNN's own search.
+
+It has a process to itself, so that its settings reach neither eager nor nbtune.
+"""
+
+import torch
+
+from benchmarks.job import Job
+from benchmarks.processes import Step, Turns
+from benchmarks.subject import Subject
+from compiler.tracing_private import on_compile_end
+
+
+@torch.no_grad()
+def measure(job: Job, turns: Turns) -> None:
+    assert job.inductor is not None
+    subject = Subject(job.workload, job.device, turns)
+    torch.backends.cudnn.benchmark = True
+    model = subject.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if "autotune" in job.inductor:
+        subject.enter(Step.TIME)  # These modes time kernels while they compile.
+    # Its first run picks launch settings and cuDNN's algorithms by timing them, and a busy GPU would mislead it.
+    on_compile_end(lambda event: turns.enter(Step.TIME))
+    began = turns.clock()
+    compiled = torch.compile(model, mode=job.inductor)
+    compiled(*subject.inputs)
+    subject.enter(Step.TIME)
+    turns.record(inductor_mode=job.inductor, inductor_first_call_seconds=turns.clock() - began)
+    turns.record(**subject.time(inductor=compiled))
+    subject.release_memory()

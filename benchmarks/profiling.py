@@ -1,0 +1,59 @@
+"""Where a compiled call's time goes, by torch's profiler."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.subject import Subject
+from compiler.candidate import ATEN
+from compiler.module import controller_of
+from compiler.runtime.bench import Bench
+
+_CALLS = 5
+_NAME_LENGTH = 100  # Library kernels' names run to kilobytes.
+
+
+def profile_call(subject: Subject, fast: Any) -> dict[str, Any]:
+    times, launches = _kernel_times(lambda: fast(*subject.inputs), subject.device)
+    total = sum(times.values())
+    unsupported = _unsupported_us(fast, subject.device)
+    return {
+        "total_us": total,
+        "unsupported_share": unsupported / total if total and unsupported is not None else None,
+        "kernels": [{"name": name, "count": launches[name] / _CALLS, "us": us} for name, us in times.items()],
+    }
+
+
+def _kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, float], Counter[str]]:
+    """Microseconds a call, the largest first, and launches in all. On a CPU, ATen's ops stand for kernels."""
+    on_gpu = device.type == "cuda"
+    call()
+    if on_gpu:
+        torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        for _ in range(_CALLS):
+            call()
+        if on_gpu:
+            torch.cuda.synchronize()
+    times: dict[str, float] = {}
+    launches: Counter[str] = Counter()
+    for event in profiler.events() or ():
+        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
+            name = event.name[:_NAME_LENGTH]
+            us = event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total
+            times[name] = times.get(name, 0.0) + us / _CALLS
+            launches[name] += 1
+    return dict(sorted(times.items(), key=lambda item: -item[1])), launches
+
+
+def _unsupported_us(fast: Any, device: torch.device) -> float | None:
+    """Each op without a lowering is run alone, since a graph's replay does not say which op launched what."""
+    controller = controller_of(fast)
+    if any(fallback.kind == "unsupported" for fallback in controller.fallbacks):
+        return None  # A whole graph runs eagerly, and has no specs to time.
+    uses = [use for program in controller.programs for use in program.executable.kernels() if use.spec.kind == "aten"]
+    return sum(use.count * sum(_kernel_times(Bench(use.spec, device).load(ATEN), device)[0].values()) for use in uses)

@@ -1,0 +1,91 @@
+"""The results file of one kind of device, written anew as each figure arrives."""
+
+import json
+import math
+import platform
+import re
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nbtune
+from compiler.device import Device
+from compiler.errors import UsageError
+
+_ALWAYS_PRESENT = ("eager_ms", "inductor_ms", "nbtune_ms", "error", "eager_error")
+
+
+class Results:
+    """Other workloads' entries are kept. One that is measured again is replaced whole, so no ratio spans two runs."""
+
+    def __init__(self, path: Path, device: Device, provenance: dict[str, Any]) -> None:
+        self.path = path
+        self.measured: dict[str, dict[str, Any]] = {}
+        self._device = device
+        self._provenance = provenance
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._read()
+
+    def add(self, workload: str, figures: dict[str, Any]) -> None:
+        self._entry(workload).update(_rounded(figures))
+        data = {"device": self._device.name, "workloads": self._read() | {workload: self.measured[workload]}}
+        draft = self.path.with_suffix(".tmp")
+        draft.write_text(json.dumps(data, indent=1, sort_keys=True) + "\n")
+        draft.replace(self.path)
+
+    def add_failure(self, workload: str, measurement: str, reason: str) -> None:
+        self.add(workload, {"failures": self._entry(workload).get("failures", {}) | {measurement: reason}})
+
+    def _entry(self, workload: str) -> dict[str, Any]:
+        return self.measured.setdefault(workload, dict.fromkeys(_ALWAYS_PRESENT) | self._provenance)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.path.read_bytes())["workloads"])
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError):
+            raise UsageError(f"{self.path} is not a results file. Move it away, or choose another --output.") from None
+
+
+def short_name(device: Device) -> str:
+    """`h100` for NVIDIA H100 80GB HBM3, and `rtx-4090` for NVIDIA GeForce RTX 4090."""
+    if not device.is_gpu:
+        return "cpu"
+    words = []
+    for word in re.findall(r"[a-z0-9]+", device.name.lower()):
+        if word not in ("nvidia", "geforce", "tesla", "amd", "instinct"):
+            words.append(word)
+        if re.search(r"\d", word):
+            break
+    return "-".join(words) or "gpu"
+
+
+def provenance(commit: str | None) -> dict[str, Any]:
+    libraries = ("torch", "triton", "optuna", "torchvision", "timm", "transformers", "diffusers", "spandrel")
+    versions = {"python": platform.python_version(), "nbtune": nbtune.__version__, "cuda": torch.version.cuda}
+    versions |= {name: found.version for name in libraries for found in metadata.distributions(name=name)}
+    return {"date": datetime.now(UTC).date().isoformat(), "commit": commit or _commit(), "versions": versions}
+
+
+def _commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
+
+
+def _rounded(value: Any) -> Any:
+    """Four digits, which is more than a timing has, and no infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.4g}") if math.isfinite(value) else None
+    return value

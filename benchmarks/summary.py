@@ -1,0 +1,79 @@
+"""A run's results as text."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+Entry = dict[str, Any]
+
+_COLUMNS = {
+    "eager": "eager_ms",
+    "inductor": "inductor_ms",
+    "default": "default_ms",
+    "nbtune": "nbtune_ms",
+    "replay": "replay_ms",
+    "gain": "gain",
+    "error": "error",
+    "eager's": "eager_error",
+    "kernels": "triton_kernels",
+    "library": "library_calls",
+    "trials": "trials",
+    "first s": "first_call_seconds",
+    "search s": "search_seconds",
+}
+_PROFILE_ROWS = 8
+
+
+def table(entries: dict[str, Entry]) -> str:
+    gains = {name: gain for name, entry in entries.items() if (gain := _gain(entry))}
+    rows = [["ms a call", *_COLUMNS]]
+    for name, entry in entries.items():
+        figures = entry | {"gain": gains.get(name)}
+        rows.append([name, *(_cell(figures.get(key)) for key in _COLUMNS.values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    if gains:
+        lines.append(
+            f"Gain over Inductor, geometric mean of {len(gains)}: {statistics.geometric_mean(gains.values()):.2f}x"
+        )
+    return "\n".join(lines)
+
+
+def details(entry: Entry) -> list[str]:
+    lines = []
+    if kinds := Counter((fallback["kind"], fallback["op"]) for fallback in entry.get("fallbacks", ())):
+        lines.append("fallbacks: " + ", ".join(f"{count} x {op} ({kind})" for (kind, op), count in kinds.items()))
+    if memory := entry.get("memory"):
+        peaks = (f"{name} {peak['peak_mb']:.0f} of {peak['limit_mb']:.0f}" for name, peak in _peaks(entry).items())
+        lines.append(f"peak MB: eager {memory['eager_mb']:.0f}, {', '.join(peaks)}")
+    if profile := entry.get("profile"):
+        share = "an unknown share" if profile["unsupported_share"] is None else f"{profile['unsupported_share']:.1%}"
+        lines.append(f"{profile['total_us']:.0f} us in kernels, {share} in unsupported ops")
+        lines += [
+            f"{row['us']:9.1f} us {row['count']:5g} x {row['name'][:60]}" for row in profile["kernels"][:_PROFILE_ROWS]
+        ]
+    return lines
+
+
+def problems(entry: Entry) -> list[str]:
+    """What makes the run fail."""
+    found = [f"{measurement} failed: {reason}" for measurement, reason in entry.get("failures", {}).items()]
+    wrong = {"default": entry.get("default_problem"), entry.get("plan", "default"): entry.get("problem")}
+    found += [f"the {plan} plan is wrong: {problem}" for plan, problem in wrong.items() if problem]
+    return found + [f"{name} takes too much memory" for name, peak in _peaks(entry).items() if not peak["within"]]
+
+
+def _peaks(entry: Entry) -> dict[str, Entry]:
+    return {name: peak for name, peak in entry.get("memory", {}).items() if isinstance(peak, dict)}
+
+
+def _gain(entry: Entry) -> float | None:
+    """A wrong answer has no speed worth comparing."""
+    usable = entry["inductor_ms"] and entry["nbtune_ms"] and not entry.get("problem")
+    return entry["inductor_ms"] / entry["nbtune_ms"] if usable else None
+
+
+def _cell(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"

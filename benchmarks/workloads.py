@@ -1,0 +1,189 @@
+"""The benchmark workloads: public architectures, seeded random weights, no download.
+
+    model, make_inputs = WORKLOADS["resnet18-b1"]("cuda")
+    with torch.no_grad():
+        model(*make_inputs())      # make_inputs() draws fresh values at each call
+
+Needs torchvision, timm, transformers, diffusers and spandrel (each imported only when used).
+"""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import nn
+
+from compiler.errors import UsageError, summarize
+
+Inputs = Callable[[], tuple[torch.Tensor, ...]]
+Workload = Callable[[str], tuple[nn.Module, Inputs]]
+
+
+def _ready(model: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
+    """Replace all-zero parameters, which would hide a dropped bias or branch."""
+    model = model.to(device)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if not parameter.any():
+                parameter.normal_(0, 0.02)
+    return model.eval().to(dtype)
+
+
+def _calibrate(model: nn.Module, sample: torch.Tensor) -> nn.Module:
+    """Give batch norms real statistics, so that a wrong fold shows in the output."""
+    model = model.to(sample.device)
+    with torch.no_grad():
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.momentum = 1.0
+                norm.weight.uniform_(0.3, 0.7)
+                norm.bias.normal_(0.3, 0.2)
+        model.train()(sample)
+    return model
+
+
+def _vision(build: Callable[[], nn.Module], shape: tuple[int, ...], dtype: torch.dtype) -> Workload:
+    def workload(device: str) -> tuple[nn.Module, Inputs]:
+        torch.manual_seed(0)
+        model = build()
+        if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+            model = _calibrate(model, torch.randn(max(shape[0], 8), *shape[1:], device=device))
+        return _ready(model, device, dtype), lambda: (torch.randn(shape, device=device, dtype=dtype),)
+
+    return workload
+
+
+def _text(build: Callable[[], nn.Module], shape: tuple[int, int], dtype: torch.dtype) -> Workload:
+    def workload(device: str) -> tuple[nn.Module, Inputs]:
+        torch.manual_seed(0)
+        return _ready(build(), device, dtype), lambda: (torch.randint(1, 30000, shape, device=device),)
+
+    return workload
+
+
+def _torchvision(name: str) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        import torchvision
+
+        return torchvision.models.get_model(name)
+
+    return build
+
+
+def _timm(name: str, **options: int) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        import timm
+
+        return timm.create_model(name, **options)
+
+    return build
+
+
+def _swinir() -> nn.Module:
+    from spandrel.architectures.SwinIR import SwinIR
+
+    return SwinIR(
+        upscale=4,
+        img_size=128,
+        window_size=8,
+        depths=[6] * 6,
+        embed_dim=180,
+        num_heads=[6] * 6,
+        mlp_ratio=2,
+        upsampler="pixelshuffle",
+    )
+
+
+def _bert() -> nn.Module:
+    from transformers import BertConfig, BertModel
+
+    return BertModel(BertConfig())
+
+
+def _llama() -> nn.Module:
+    """The shape of SmolLM2-135M: one forward pass over a prompt, without a cache."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=49152,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_hidden_layers=30,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+    )
+
+
+class DenoiseStep(nn.Module):
+    """One step of Stable Diffusion 1.5 with a ControlNet."""
+
+    def __init__(self) -> None:
+        from diffusers import ControlNetModel, UNet2DConditionModel
+
+        super().__init__()
+        self.unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+        self.controlnet = ControlNetModel(cross_attention_dim=768)
+
+    def forward(
+        self, latents: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor, hint: torch.Tensor
+    ) -> torch.Tensor:
+        down, mid = self.controlnet(latents, timestep, text, hint, conditioning_scale=0.5, return_dict=False)
+        return self.unet(
+            latents,
+            timestep,
+            text,
+            down_block_additional_residuals=down,
+            mid_block_additional_residual=mid,
+            return_dict=False,
+        )[0]
+
+
+def _denoise_step(device: str) -> tuple[nn.Module, Inputs]:
+    """A 1024x744 picture with classifier-free guidance: the latent height, 93, is odd."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = DenoiseStep()
+    half: dict[str, Any] = {"device": device, "dtype": torch.float16}
+    return _ready(model, device, torch.float16), lambda: (
+        torch.randn(2, 4, 93, 128, **half),
+        torch.randint(1, 1000, (), device=device),
+        torch.randn(2, 77, 768, **half),
+        torch.rand(2, 3, 744, 1024, **half),
+    )
+
+
+WORKLOADS: dict[str, Workload] = {
+    "resnet18-b1": _vision(_torchvision("resnet18"), (1, 3, 224, 224), torch.float16),
+    "resnet50-b32": _vision(_torchvision("resnet50"), (32, 3, 224, 224), torch.float16),
+    "resnext101-7px": _vision(_timm("resnext101_32x8d", num_classes=2), (64, 3, 7, 7), torch.float32),
+    "swin-t-b8": _vision(_torchvision("swin_t"), (8, 3, 224, 224), torch.float16),
+    "swinir-x4": _vision(_swinir, (1, 3, 128, 128), torch.float16),
+    "vit-b-b32": _vision(_timm("vit_base_patch16_224"), (32, 3, 224, 224), torch.bfloat16),
+    "bert-b1": _text(_bert, (1, 128), torch.float16),
+    "bert-b32": _text(_bert, (32, 128), torch.float16),
+    "llama135m-b1": _text(_llama, (1, 128), torch.bfloat16),
+    "sd15-controlnet": _denoise_step,
+}
+
+MEMORY_WORKLOADS: dict[str, Workload] = {
+    "swin-b-512px": _vision(_torchvision("swin_b"), (8, 3, 512, 512), torch.float32),
+}
+"""Cases with large activations, which join the others when memory is measured."""
+
+
+def find_workload(name: str) -> Workload:
+    """One of those above, or the user's own as `MODULE:FUNCTION`."""
+    known = WORKLOADS | MEMORY_WORKLOADS
+    if name in known:
+        return known[name]
+    if ":" not in name:
+        raise UsageError(f"Unknown workload {name!r}. Use MODULE:FUNCTION, or one of: {', '.join(known)}.")
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot load the workload {name!r}: {summarize(error)}") from None

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+
+from benchmarks.command import main
+
+TINY, BROKEN = "tests.benchmarks.samples:tiny", "tests.benchmarks.samples:broken"
+
+
+def workloads_in(folder):
+    (path,) = (path for path in folder.glob("*.json") if not path.name.endswith(".tuned.json"))
+    return json.loads(path.read_text())["workloads"]
+
+
+def test_a_workload_is_tuned_timed_checked_replayed_and_profiled(tmp_path, capsys):
+    options = ["--device", "cpu", "--replay", "--profile", "--commit", "abc123", "--output", str(tmp_path)]
+    assert main([f"{TINY}=2", *options]) == 0
+
+    entry = workloads_in(tmp_path)[TINY]
+    for name in ("eager_ms", "default_ms", "nbtune_ms", "nbtune_latency_ms", "replay_ms", "first_call_seconds"):
+        assert entry[name] > 0
+    assert 0 < entry["error"] < 1e-5 and 0 < entry["eager_error"] < 1e-5
+    assert (entry["plan"], entry["problem"], entry["inductor_ms"]) == ("tuned", None, None)
+    assert (entry["replay_trials"], entry["replay_config_match"]) == (0, "exact")
+    assert (entry["commit"], entry["versions"]["torch"].split("+")[0]) == ("abc123", torch.__version__.split("+")[0])
+    assert [fallback["kind"] for fallback in entry["fallbacks"]] == ["unsupported"]
+    assert entry["profile"]["kernels"] and entry["profile"]["unsupported_share"] > 0
+    assert (tmp_path / "cpu.tuned.json").is_file()
+    assert "matrix_exp" in capsys.readouterr().out
+
+
+def test_a_workload_that_fails_is_recorded_and_fails_the_run(tmp_path):
+    assert main([BROKEN, "--no-tune", "--no-freeze", "--device", "cpu", "--output", str(tmp_path)]) == 1
+    assert workloads_in(tmp_path)[BROKEN]["failures"] == {"nbtune": "RuntimeError: no such model"}
+    assert [path.name for path in tmp_path.iterdir()] == ["cpu-unfrozen.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["resnet18"], "resnet18-b1"),
+        (["tests.benchmarks.samples:absent"], "Cannot load"),
+        (["--budget", "soon"], "The budget is 'soon'"),
+        (["--jobs", "0"], "1 or more"),
+        (["--memory"], "Leave it out on a CPU"),
+        (["--no-tune", "--replay"], "--replay needs a config"),
+        (["--no-tune", "--config", "absent.json"], "absent.json does not exist"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(arguments, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, "--device", "cpu", "--output", str(tmp_path)])
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
