@@ -27,6 +27,9 @@ _HOMES = {"NbtuneError": "compiler.errors", "autotune": "nbtune.api", "compile":
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nbtune' has no attribute {name!r}")
+    from notebook_ext.views import attach_views
+
+    attach_views()
     return getattr(import_module(_HOMES[name]), name)
 
 
@@ -36,7 +39,8 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext nbtune` runs."""
-    from nbtune import api
-    from notebook_ext.magics import register
+    from notebook_ext.magics import NbtuneMagics
+    from notebook_ext.views import attach_views
 
-    register(shell, api.compile, api.autotune)
+    attach_views()
+    shell.register_magics(NbtuneMagics)

@@ -1,0 +1,60 @@
+"""Runs a magic's body once, as IPython runs a cell: same namespace, line numbers and tracebacks."""
+
+import ast
+from types import TracebackType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from compiler.errors import UsageError
+from notebook_ext.model_call import RECORDER, ModelCall, Recorder
+
+
+def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) -> tuple[ModelCall, Any]:
+    """The model's call, and the value of the last expression unless that is the model's own output."""
+    # Blank lines stand for the magic's line and for those that IPython strips, so that numbers match the editor's.
+    stripped = body[: len(body) - len(body.lstrip())].count("\n")
+    source = "\n" * (1 + stripped) + shell.transform_cell(body)
+    filename = shell.compile.cache(source, _cell_number(shell))
+    recorder = Recorder(wanted)
+    shell.user_ns[RECORDER] = recorder
+    try:
+        tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        last = tree.body[-1].value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
+        value = _execute(shell, recorder.visit(tree), filename)
+    except BaseException as error:
+        _hide_our_frames(shell, error, filename)
+        raise
+    finally:
+        shell.user_ns.pop(RECORDER, None)
+    if recorder.found is None:
+        if wanted:
+            raise UsageError(f"The cell never calls {wanted}. End it with a call such as `{wanted}(x)`.")
+        raise UsageError(
+            "The cell calls no model, so there is nothing to compile. End it with a call such as `model(x)`, "
+            "or say which of its calls you mean with --model NAME."
+        )
+    return recorder.found, None if last_callee == recorder.found.site.callee else value
+
+
+def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
+    if not isinstance(last, ast.Expr):
+        return None
+    return eval(shell.compile(ast.Expression(last.value), filename, "eval"), shell.user_global_ns, shell.user_ns)
+
+
+def _cell_number(shell: InteractiveShell) -> int:
+    return max(len(shell.history_manager.input_hist_raw) - 1, 0) if shell.history_manager else 0
+
+
+def _hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
+    """IPython shows what `_render_traceback_` returns, and the error still halts Run All."""
+    first: TracebackType | None = error.__traceback__
+    while first is not None and first.tb_frame.f_code.co_filename != filename:
+        first = first.tb_next
+    if first is not None and not hasattr(error, "_render_traceback_"):
+        lines = shell.InteractiveTB.structured_traceback(type(error), error, first, tb_offset=0)
+        vars(error)["_render_traceback_"] = lines.copy

@@ -1,0 +1,82 @@
+"""The options on the `%%compile` line."""
+
+import argparse
+import keyword
+import shlex
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NoReturn
+
+from autotune.budget import Limits
+from compiler.errors import UsageError
+from compiler.options import OPTIONS
+from compiler.settings import Settings
+
+
+@dataclass(frozen=True)
+class MagicOptions:
+    model: str | None
+    name: str | None
+    search: dict[str, Any]
+    """The arguments that only `autotune` takes. Empty if there is no search."""
+    shared: dict[str, Any]
+    """The arguments that `compile` takes too."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"%%compile: {message}. Run %%compile? for its options.")
+
+
+def _parser() -> _Parser:
+    # Options that are left out stay out, so that the defaults are those of `compile` and `autotune`.
+    parser = _Parser(
+        "%%%%compile",
+        usage="%%%%compile [options]",
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=30, width=100),
+    )
+    add = parser.add_argument
+    add("--tune", "--budget", dest="budget", nargs="?", const="60s", metavar="TIME", help="search for 90s, 2m... (60s)")
+    add("--trials", type=int, metavar="N", help="search, timing at most this many candidates")
+    add("--config", metavar="FILE", help="the tuned-config file, which a search writes (one in the cache folder)")
+    add("--freeze", action="store_true", help="promise that the model no longer changes, for a faster call")
+    add("--strict", action="store_true", help="make a kernel that fails an error, not a fallback")
+    add("--executor", metavar="NAME", help="auto, or interpreter to run the generated kernels on CPU tensors")
+    add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm100, gfx942)")
+    add("--disable", nargs="+", action="extend", metavar="FUSION", help=f"leave off any of: {', '.join(OPTIONS)}")
+    add("--compile-after", type=int, metavar="N", help="eager calls of a new shape before it is compiled (2)")
+    add("--model", metavar="EXPRESSION", help="compile the last call of this, such as pipe.unet")
+    add("--name", metavar="VARIABLE", help="where to put the result (MODEL_compiled)")
+    return parser
+
+
+def options_help() -> str:
+    return _parser().format_help()
+
+
+def parse_options(line: str) -> MagicOptions:
+    """Values are checked here too, so that a typo does not cost a run of the cell."""
+    given = vars(_parser().parse_args(_words(line)))
+    model, name, config = (given.pop(key, None) for key in ("model", "name", "config"))
+    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+        raise UsageError(f"--name is {name!r}. Give a variable's name.")
+    search = {key: given.pop(key) for key in ("budget", "trials") if key in given}
+    if search:
+        Limits.of(search.get("budget"), search.get("trials"))
+    if "disable" in given:
+        given["disable"] = frozenset(part for word in given["disable"] for part in word.split(",") if part)
+    Settings(**given)
+    return MagicOptions(model, name, search, given | {"config": config})
+
+
+def _words(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split = True
+    lexer.escape = lexer.commenters = ""  # A path may hold a backslash or a hash.
+    try:
+        return list(takewhile(lambda word: not word.startswith("#"), lexer))
+    except ValueError:
+        raise UsageError("%%compile: a quotation mark is never closed. Add the other one.") from None

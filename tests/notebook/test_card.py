@@ -1,0 +1,92 @@
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from autotune.progress import Progress
+from autotune.report import KernelReport, Report
+from compiler.graph import Origin
+from compiler.settings import Fallback
+from notebook_ext.card import render_card
+from notebook_ext.live import LiveDisplay
+
+SOURCE = "@triton.jit\ndef kernel(x, y):\n    # relu\n    index = tl.arange(0, 128)\n    mask = index < 100\n"
+ORIGIN = Origin("/tmp/ipykernel_12/345.py", 4, "return self.conv(x).relu()", "conv")
+KERNEL = KernelReport(
+    "k", "matmul", "matmul + relu", {"m": 8}, "float16", 2, "tiled", {"warps": 4}, [ORIGIN], SOURCE, 3.5
+)
+REPORT = Report(
+    "Net", "A GPU", "gpu", eager_ms=2.0, compiled_ms=0.25, speedup=8.0, speedup_range=(7.5, 8.5), kernels=[KERNEL]
+)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(html.rpartition("</style>")[2])
+
+    def handle_starttag(self, tag, attributes):
+        self.tags |= {tag, *dict(attributes)}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_card_has_times_error_kernels_fallbacks_and_notes():
+    fallback = Fallback("graph_break", "print", "<ipython-input-3-ab12>:7", "it has a side effect")
+    report = replace(REPORT, error=3e-4, eager_error=5e-4, fallbacks=[fallback], notes=["Call .eval()."])
+    html = render_card(report)
+    expected = ["8.00", "7.50 to 8.50", "2 ms", "0.25 ms", "3.0e-04", "5.0e-04", "matmul + relu", "warps=4", SOURCE]
+    for text in (*expected, "cell line 4 in conv", "cell line 7", "it has a side effect", "Call .eval()."):
+        assert text in Page(html).text
+    assert '<span class="nbt-k">def</span>' in html
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({"speedup": None}, "No measurable gain"),
+        ({"mode": "interpreter"}, "says nothing of speed"),
+        ({"mode": "eager"}, "Runs eagerly"),
+        ({"mode": "pending"}, "Not compiled yet"),
+    ],
+)
+def test_no_gain_is_claimed_where_there_is_none(changes, verdict):
+    text = Page(render_card(replace(REPORT, **changes))).text
+    assert verdict in text and "faster" not in text
+
+
+def test_users_text_stays_text():
+    text = '"><img src=x onerror=alert(1)>'
+    origins = [Origin(text, 1, text, text)]
+    kernel = KernelReport(text, text, text, {text: 1}, text, 1, text, {text: 1}, origins, f"# {text}\n{text}")
+    fallbacks = [Fallback("failed", text, text, text)]
+    report = Report(
+        text, text, "gpu", kernels=[kernel], fallbacks=fallbacks, notes=[text], disabled=[text], config=text
+    )
+    page = Page(render_card(report, text))
+    assert not page.tags & {"img", "onerror", "src", "script"}
+    assert text in page.text
+
+
+def test_a_huge_models_card_stays_under_a_megabyte():
+    kernels = [replace(KERNEL, source=SOURCE * 60, origins=[ORIGIN] * 50)] * 2000
+    fallbacks = [Fallback("unsupported", "op", "here", "why " * 1000)] * 2000
+    html = render_card(replace(REPORT, kernels=kernels, fallbacks=fallbacks))
+    assert len(html.encode()) < 1_000_000
+    assert "and 1900 more" in html
+
+
+def test_progress_is_redrawn_in_place_and_cleared_after_an_error(shell, monkeypatch):
+    published = []
+    monkeypatch.setattr(shell.display_pub, "publish", lambda data, **how: published.append((data["text/html"], how)))
+    with pytest.raises(KeyboardInterrupt), LiveDisplay() as live:
+        for elapsed, best in ((1.0, 2.0), (1.01, 1.8), (2.0, 1.5)):
+            live(Progress("kernels", elapsed, 0.5, 30.0, 12, 2.0, best))
+        raise KeyboardInterrupt
+    first, _, last, cleared = (html for html, _ in published)
+    assert "Capturing the model" in first and cleared == ""
+    assert all(text in Page(last).text for text in ("Tuning kernels", "30 s left", "12 trials", "best 1.5 ms"))
+    assert 'd="M0 2H0V2H2V12H160V26H160"' in last
+    assert len({how["transient"]["display_id"] for _, how in published}) == 1
