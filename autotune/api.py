@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.budget import Limits
 from autotune.config import ConfigStore
-from autotune.session import Session
+from autotune.session import Example, Session
 from compiler.errors import UsageError
 from compiler.settings import Settings
 
@@ -41,7 +41,7 @@ def compile(
     """
     settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
     example = _example(inputs, kwargs)
-    return _run(Session(model, settings, ConfigStore.open(config, must_exist=True), None), example)
+    return Session(ConfigStore.open(config, must_exist=True), None).run(model, settings, example)
 
 
 def autotune(
@@ -71,16 +71,10 @@ def autotune(
     """
     settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
     limits, example = Limits.of(budget, trials), _example(inputs, kwargs)
-    return _run(Session(model, settings, ConfigStore.open(config), limits), example)
+    return Session(ConfigStore.open(config), limits).run(model, settings, example)
 
 
-def _run(session: Session, example: tuple[tuple[Any, ...], dict[str, Any]] | None) -> Any:
-    if example is not None:
-        session.prepare(*example)
-    return session.fast
-
-
-def _example(inputs: Any, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+def _example(inputs: Any, kwargs: object) -> Example | None:
     if inputs is None and kwargs is None:
         return None
     keywords = _keywords({} if kwargs is None else kwargs, "kwargs")

@@ -6,7 +6,6 @@ import math
 import numbers
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from compiler.errors import UsageError
@@ -53,15 +52,14 @@ class Limits:
 class Budget:
     """What is left of some limits. A part's trials count in the whole."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.clock = clock
         self.trials = 0
-        self._began = clock()
+        self._began = time.monotonic()
         self._whole: Budget | None = None
 
     def part(self, seconds: float, trials: float) -> Budget:
-        part = Budget(Limits(min(seconds, self.seconds_left), min(trials, self.trials_left)), self.clock)
+        part = Budget(Limits(min(seconds, self.seconds_left), min(trials, self.trials_left)))
         part._whole = self
         return part
 
@@ -72,7 +70,7 @@ class Budget:
 
     @property
     def elapsed(self) -> float:
-        return self.clock() - self._began
+        return time.monotonic() - self._began
 
     @property
     def seconds_left(self) -> float:

@@ -45,8 +45,10 @@ def time_calls(
     """Time the calls interleaved. To stay near `limit` seconds, rounds get shorter, and then fewer."""
     deadline = time.perf_counter() + limit
     round_seconds = min(round_seconds, limit / (len(calls) * (rounds + 2)))
-    for call in calls.values():
-        _round(call, 1, device)  # A first call may allocate, pick algorithms or record a graph.
+    # A first call may allocate or pick algorithms, so it counts only where there is far too little time for another.
+    first = {name: _round(call, 1, device) for name, call in calls.items()}
+    if min(first.values()) > limit:
+        return {name: Timing((1e3 * seconds,)) for name, seconds in first.items()}
     counts = {name: _calls_in(round_seconds, call, device, deadline) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)

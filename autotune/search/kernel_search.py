@@ -25,6 +25,7 @@ _TIMING_SECONDS = 0.05
 _FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A product takes about one.
 _WORKER_DEPTH = 4  # Trials handed over ahead, so that the worker does not wait for this thread.
 _POLL_SECONDS = 0.1
+_LEAST_TRIALS = 4
 
 
 @dataclass(eq=False)
@@ -70,7 +71,9 @@ class KernelSearch:
     def __init__(
         self, kernels: Sequence[TunedKernel], worker: Worker, build: Builder, capacity: int, budget: Budget
     ) -> None:
-        self._kernels = kernels
+        # A default's trial gains nothing, so a few trials go to a few kernels.
+        most = max(1, int(min(budget.trials_left / _LEAST_TRIALS, len(kernels))))
+        self._kernels = sorted(kernels, key=lambda kernel: -kernel.claim)[:most]
         self._worker = worker
         self._build = build
         self._budget = budget
@@ -79,9 +82,7 @@ class KernelSearch:
         self._built: deque[_Trial] = deque()
         self._timing: dict[Future[Outcome], _Trial] = {}
         self._wakeups: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        # Timing every default finds a kernel that is far slower than it should be, if there are trials to spare.
-        surveyed = kernels if budget.trials_left >= 3 * len(kernels) else []
-        self._survey = deque(sorted(surveyed, key=lambda kernel: -kernel.claim))
+        self._survey = deque(self._kernels)  # Timing every default finds one that is far slower than it should be.
         for kernel in kernels:
             others = [other for other in kernels if other is not kernel and other.spec.kind == kernel.spec.kind]
             kernel.siblings = sorted(others, key=lambda other: _distance(kernel.spec, other.spec))[:2]
@@ -113,13 +114,16 @@ class KernelSearch:
     def _collect(self) -> None:
         for trial in [trial for trial in self._building if all(build.done() for build in trial.builds)]:
             self._building.remove(trial)
-            trial.kernel.seconds += self._budget.clock() - trial.began
+            trial.kernel.seconds += self._budget.elapsed - trial.began
             if any(build.cancelled() for build in trial.builds):
                 self._record(trial, Outcome(reason="its build was cancelled", untestable=True))
             elif error := next(filter(None, (build.exception() for build in trial.builds)), None):
                 self._record(trial, Outcome(reason=summarize(error)))
             else:
                 self._built.append(trial)
+        self._collect_times()
+
+    def _collect_times(self) -> None:
         for future in [future for future in self._timing if future.done()]:
             self._record(self._timing.pop(future), future.result())
 
@@ -171,7 +175,7 @@ class KernelSearch:
         if (candidate := kernel.study.ask(hints)) is None:
             kernel.idle = True
             return
-        trial = _Trial(kernel, candidate, self._budget.clock(), ())
+        trial = _Trial(kernel, candidate, self._budget.elapsed, ())
         try:
             trial.builds = self._build(kernel.spec, candidate)
         except Exception as error:  # Generating a candidate's source can fail as its build can.
@@ -187,6 +191,7 @@ class KernelSearch:
         for trial in self._building:
             for build in trial.builds:
                 build.cancel()
+        self._collect_times()
         for kernel in self._kernels:
             for candidate in list(kernel.study.pending):
                 kernel.study.withdraw(candidate, "the search ended first")

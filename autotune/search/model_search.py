@@ -65,6 +65,8 @@ class ModelSearch:
                     budget.count_trial()
                 insist = False
                 on_step()
+            if budget.trials_left >= 1 and not self.trials:
+                self.notes.append("The budget left no time for a trial of the whole model. Give a larger one.")
         except torch.OutOfMemoryError:
             self.notes.append("GPU memory is short, so the search over whole plans ended early.")
         finally:
@@ -80,14 +82,14 @@ class ModelSearch:
 
     def _try(self, point: Point, budget: Budget, trial_seconds: float, insist: bool) -> float | None:
         """The seconds that the trial took, builds aside, or None if there was no time for it."""
-        began = budget.clock()
+        began = budget.elapsed
         try:
             if point.disabled != self.study.best.disabled:
                 built = self._build(point, budget)
                 if not built or not (insist or trial_seconds < budget.seconds_left):
                     self.study.withdraw_pending("there was no time to build it")
                     return None
-                began = budget.clock()
+                began = budget.elapsed
             challenger = self._assemble(point)
             best, challenge = self._race(self.best, challenger, TRIAL_ROUNDS, TRIAL_SECONDS)
         except torch.OutOfMemoryError:
@@ -95,7 +97,7 @@ class ModelSearch:
         except Exception as error:
             self.study.reject(point, summarize(error))
             self.failures += 1
-            return budget.clock() - began
+            return budget.elapsed - began
         if self.baseline_ms is None:
             self.baseline_ms = best.ms
             self.study.tell_baseline(best.ms)
@@ -106,7 +108,7 @@ class ModelSearch:
         self.study.tell(point, ratio * self.baseline_ms, wins)
         if wins:
             self.best, self.ratio = challenger, ratio
-        return budget.clock() - began
+        return budget.elapsed - began
 
     def _race(self, first: Executable, second: Executable, rounds: int, seconds: float) -> list[timing.Timing]:
         calls = {"first": first.replay, "second": second.replay}

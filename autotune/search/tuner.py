@@ -6,13 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from autotune import timing
 from autotune.budget import Budget
 from autotune.config import ConfigSaveError, GraphEntry, Pick, StoredChooser
+from autotune.costs import Costs
 from autotune.progress import Publisher
 from autotune.report import Report
 from autotune.search import studies
@@ -31,15 +31,6 @@ if TYPE_CHECKING:
 _MODEL_SHARE = 0.2
 _FINAL_SECONDS = 0.6
 _CHECKPOINT_SECONDS = 15.0
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Seconds, as the first compilation showed them, for what cannot be stopped halfway."""
-
-    call: float
-    assemble: float
-    check: float
 
 
 class Tuner:
@@ -81,7 +72,7 @@ class Tuner:
         for search in searches:
             self._report.model_trials += search.trials
             self._report.failed_trials += search.failures
-            self._report.notes += search.notes
+            self._report.notes += [note for note in search.notes if note not in self._report.notes]
             self._report.studies[search.study.study.study_name] = search.study.study
         if gains:
             before = {search: (search.baseline_ms or 0.0) * programs.count(search.program) for search in searches}

@@ -1,0 +1,35 @@
+"""How long the steps take that a search cannot stop halfway, as the first compilation showed."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds for one call, for assembling another plan from built kernels, and for checking the whole model."""
+
+    call: float
+    assemble: float
+    check: float
+
+
+class PhaseClock:
+    def __init__(self) -> None:
+        self._marks: list[tuple[str, float]] = []
+
+    def begin(self, phase: str) -> None:
+        self._marks.append((phase, time.monotonic()))
+
+    @property
+    def total(self) -> float:
+        """Of the phases that have ended."""
+        return self._marks[-1][1] - self._marks[0][1]
+
+    def costs(self, call_seconds: float) -> Costs:
+        spans = [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
+        # The last phase is the whole model's check. Those before it are the plans' own.
+        check = spans.pop()[1] if spans else 0.0
+        return Costs(call_seconds, sum(seconds for phase, seconds in spans if phase in ("plan", "check")), check)
