@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import gc
 import json
 import re
@@ -59,6 +60,7 @@ def parse_config(data: bytes, name: str) -> TunedConfig:
     gc.disable()
     try:
         text = _decode(data)
+        del data  # Fresh memory is a good part of the time that a large file takes.
         _check_depth(text)
         document = _parse(text)
         _check_repeats(document, text)
@@ -86,17 +88,16 @@ def _decode(data: bytes) -> str:
 
 def _check_depth(text: str) -> None:
     """Before parsing, because the parser recurses and its own limit depends on the process."""
-    data = text.encode()
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    data = data.translate(None, _NOT_STRUCTURE)
+    if "\\" in text:
+        text = text.replace("\\\\", "").replace('\\"', "")
     depth, in_string = 0, False
-    for start in range(0, len(data), _CHUNK):
-        chunk = np.frombuffer(data[start : start + _CHUNK], dtype=np.uint8)
+    for start in range(0, len(text), _CHUNK):
+        structure = text[start : start + _CHUNK].encode().translate(None, _NOT_STRUCTURE) + b" "  # Never empty.
+        chunk = np.frombuffer(structure, dtype=np.uint8)
         quoted = np.logical_xor.accumulate(chunk == ord('"')) ^ in_string
         depths = np.cumsum(_DEPTH_STEPS.take(chunk) * ~quoted, dtype=np.int32) + depth
         if depths.max() > MAX_DEPTH:
-            line = data.count(b"\n", 0, start + int(np.argmax(depths > MAX_DEPTH))) + 1
+            line = text.count("\n", 0, start) + structure.count(b"\n", 0, int(np.argmax(depths > MAX_DEPTH))) + 1
             # Conflict markers or a lost quote can leave brackets open too, and are the likelier cause.
             _check_conflicts(text[: 4 * _CHUNK])
             raise _FileError(f"not a tuned config: nested too deep (over {MAX_DEPTH} levels). Check the path.", line)
@@ -143,9 +144,13 @@ def _explain(error: json.JSONDecodeError, text: str) -> str:
         return "the file is empty. Restore it, or delete it and tune again."
     if text.startswith("version https://git-lfs"):
         return "this is a Git LFS pointer, not the config. Run `git lfs pull`."
+    rest = text[error.pos :].rstrip()
+    if rest.startswith(("//", "/*", "#", "```")) and MARKER in text:
+        return "JSON allows no comments or code fences. Remove this one."
     if not text.lstrip().startswith("{"):
         return "not a tuned config: this is not a JSON object. Check the path."
-    rest = text[error.pos :].rstrip()
+    if "trailing comma" in error.msg or (rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(",")):
+        return "JSON allows no comma before a closing bracket. Remove it."
     cut_in_token = re.fullmatch(r'"?[^\n"\]}]*', rest) or (error.msg.startswith("Unterminated") and "\n" not in rest)
     if cut_in_token and error.msg != "Extra data":
         return "the file is truncated: it ends too soon. Restore it, or delete it and tune again."
@@ -161,7 +166,7 @@ def _build(document: Any, text: str) -> TunedConfig:
         line, shown = _line_of(f'"{MARKER}"', text), printable(repr(number), 20)
         if type(number) is int and number > FORMAT:
             raise _FileError(f"format {shown} is newer than this nbtune reads ({FORMAT}). Upgrade nbtune.", line)
-        raise _FileError(f"not a tuned config: {shown} is not a format number. Restore the file.", line)
+        raise _FileError(f"not a tuned config: {shown} is not a format number, which is a bare {FORMAT}.", line)
     devices = document.pop("devices", None)
     if type(devices) is not list:
         raise _FileError('"devices" should be a list. Restore the file.', _line_of('"devices"', text))
@@ -172,12 +177,22 @@ def _build(document: Any, text: str) -> TunedConfig:
         kernels, graphs = fields.pop("kernels", []), fields.pop("graphs", [])
         if [type(name), type(arch), type(kernels), type(graphs)] != [str, str, list, list]:
             cause = f'device {position + 1} needs "name" and "arch" as text, and "kernels" and "graphs" as lists.'
-            raise _FileError(f"{cause} Correct it or restore the file.", _line_of('"devices"', text))
+            raise _FileError(f"{cause} Correct it or restore the file.", _line_of_device(position, text))
         section = config.section(DeviceKey(name, arch))
         section.kernels.extend(kernels)
         section.graphs.extend(graphs)
         merge_extra(section.extra, fields)
     return config
+
+
+def _line_of_device(position: int, text: str) -> int:
+    opening = re.search(r'"devices"\s*:\s*\[\s*', text)
+    at, decoder, separator = opening.end() if opening else 0, json.JSONDecoder(), re.compile(r"[^\s,]|$")
+    with contextlib.suppress(ValueError):
+        for _ in range(position):
+            following = separator.search(text, decoder.raw_decode(text, at)[1])
+            at = following.start() if following else at
+    return text.count("\n", 0, at) + 1
 
 
 def _line_of(pattern: str, text: str) -> int:

@@ -56,7 +56,7 @@ class Table(Generic[E]):
     def replace(self, entry: E) -> None:
         """Drop what was stored for the same thing, malformed or not. Other template versions stay."""
         name = name_of(entry)
-        others = [
+        others: list[Any] = [
             raw
             for raw in self.raw[name]
             if isinstance(entry, KernelEntry)

@@ -29,8 +29,9 @@ def show(path: Path, config: TunedConfig, limit: int | None) -> None:
         kernels = list(islice(section.kernels.entries(problems.append), limit))
         say()
         say(f"{printable(device)}: {_contents(section)}", "bold")
-        for versions in sorted({entry.tuned_with for entry in (*graphs, *kernels)} - {""})[:5]:
-            say(f"  tuned with {printable(versions)}")
+        versions = {entry.tuned_with for entry in graphs} | {entry.tuned_with for entry in kernels}
+        for libraries in sorted(versions - {""})[:5]:
+            say(f"  tuned with {printable(libraries)}")
         _table(("graph", "model", "time", "search", "choices"), [_graph_row(entry) for entry in graphs])
         _table(("kernel", "work", "sizes", "time", "search", "best"), [_kernel_row(entry) for entry in kernels])
         if limit is not None and limit < max(len(section.graphs.raw), len(section.kernels.raw)):

@@ -60,7 +60,7 @@ def tune(
     for line in (json.dumps(report.to_dict(), indent=2) if as_json else str(report)).split("\n"):
         say(line)
     if report.save_error:
-        complain("error", report.save_error)
+        complain("error", "The results were not saved.")  # A warning has already said why.
         raise typer.Exit(FAILED)
     if report.interrupted:
         raise typer.Exit(_INTERRUPTED)

@@ -134,3 +134,11 @@ def test_neither_order_nor_grouping_nor_repeats_change_a_merge(seed):
     for first, second, third in itertools.permutations(texts):
         assert merged(first, second, third) == merged(merged(first, second), third) == expected
     assert merged(expected, *texts) == expected
+
+
+def test_the_documented_example_is_valid(validator):
+    page = (SAMPLE.parents[2] / "docs" / "config-file.md").read_text()
+    text = page.partition("```json")[2].partition("```")[0]
+    validator.validate(json.loads(text))
+    assert parse_config(text.encode(), "docs").sections[GPU].kernels.get(MATMUL)[0].time_us == 7.25
+    assert all(f"`{name}`" in page for name in (*KERNEL_FIELDS, *GRAPH_FIELDS))

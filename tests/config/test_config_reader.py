@@ -48,7 +48,9 @@ DAMAGED = {
     "newer": (TEXT.replace('config": 1', 'config": 2'), "line 2: format 2 is newer.*Upgrade"),
     "no format": (TEXT.replace('config": 1', 'config": true'), "line 2: .*not a format number"),
     "no devices": ('{"nbtune_config": 1}', 'line 1: "devices" should be a list'),
-    "bad device": (TEXT.replace('"sm90"', "90"), "line 3: device 2 needs"),
+    "bad device": (TEXT.replace('"sm90"', "90"), "line 12: device 2 needs"),
+    "comment": ("// ours\n" + TEXT, "line 1: JSON allows no comments"),
+    "last comma": (TEXT.replace('"kernels": []', '"kernels": [],'), "line 1[01]: JSON allows no comma"),
     "deep": ('{"a":\n' + "[" * 100_000, "line 2: .*nested too deep"),
     "long number": ('{"a":\n' + "9" * 5000 + "}", "line 2: .*digits"),
 }
@@ -77,7 +79,7 @@ def test_a_cut_anywhere_is_called_truncated(encoding):
             parse_config(data[:length], "test")
 
 
-def test_a_repeated_field_loses_no_entry():
+def test_a_repeated_field_is_refused_since_it_would_lose_entries():
     # What is left when someone settles a git conflict by keeping both sides.
     text = TEXT.replace('"kernels": []\n    },\n    {\n', '"kernels": [],\n')
     with pytest.raises(ConfigError, match='"name" twice'):
