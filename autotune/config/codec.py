@@ -180,5 +180,5 @@ def _time(value: Any, what: str) -> float:
 
 
 def _wrong(what: str, value: object, expected: str) -> EntryError:
-    found = "missing" if value is None else _TYPE_NAMES[type(value)] if type(value) in (dict, list) else repr(value)
+    found = {type(None): "null or missing", dict: "an object", list: "a list"}.get(type(value)) or repr(value)
     return EntryError(f"{what} is {printable(found, 60)}, and should be {expected}")

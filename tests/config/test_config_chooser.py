@@ -2,6 +2,7 @@
 
 import random
 import time
+import warnings
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -182,8 +183,8 @@ def test_the_nearest_of_100_000_is_found_quickly(chooser):
     assert time.process_time() - began < 2
 
 
-@pytest.mark.filterwarnings("ignore::autotune.config.ConfigWarning")
 def test_fuzzed_files_give_only_feasible_choices(tmp_path):
+    warnings.simplefilter("ignore", ConfigWarning)
     rng, picked = random.Random(2), 0
     for _ in range(500):
         try:
