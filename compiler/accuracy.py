@@ -39,9 +39,7 @@ def reference_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return torch.float32 if narrow else torch.float64
 
 
-def judge(
-    ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]
-) -> Verdict:
+def judge(ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> Verdict:
     if len(ours) != len(eager):
         return Verdict(math.inf, 0.0, f"there are {len(ours)} outputs where eager has {len(eager)}")
     verdicts = [_judge_output(*tensors) for tensors in zip(ours, eager, reference, strict=True)]

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from compiler.capture.attention_op import attention
-from compiler.torch_private import TorchDispatchMode, pytree, schema_of, written_by
+from compiler.capture.autocast import NO_AUTOCAST, autocasting
+from compiler.torch_private import TorchDispatchMode, convolve_without_tf32, pytree, schema_of, written_by
 
 _SCORES = 1 << 24  # The most attention scores that are held at once.
 
@@ -60,6 +61,8 @@ class Upcasting(TorchDispatchMode):
         if func is attention:
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
             return _attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
+        if func is torch.ops.aten.convolution.default and args[0].is_cuda:
+            return convolve_without_tf32(*pytree.tree_map(self.widen, args), **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)  # A view must alias its base.
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
@@ -98,10 +101,7 @@ class _WideningComposites(TorchFunctionMode):
         if not is_attention and func not in _DTYPE_SENSITIVE:
             return func(*args, **kwargs)
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
-        with contextlib.ExitStack() as stack:
-            for device_type in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device_type):
-                    stack.enter_context(torch.autocast(device_type, enabled=False))
+        with autocasting(NO_AUTOCAST):
             return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
 
 

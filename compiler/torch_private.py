@@ -43,6 +43,12 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tor
     return [leaf for name in names for leaf in pytree.tree_leaves(given.get(name)) if isinstance(leaf, torch.Tensor)]
 
 
+def convolve_without_tf32(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """`aten.convolution`, whatever cuDNN's flag says."""
+    flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": torch.backends.cudnn.enabled}
+    return torch.ops.aten._convolution.default(*args, **kwargs, **flags, allow_tf32=False)
+
+
 def is_observed() -> bool:
     """Whether a tracer, a dispatch mode or a transform such as `vmap` expects to see each op."""
     return bool(_dispatch_modes() or _innermost_transform() is not None or _jit_trace())
@@ -110,3 +116,14 @@ def replacing_composite(op: Any, replacement: Callable[..., Any]) -> Iterator[No
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Torch's own way to take `op` apart, whatever replaces it."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    """Whether shape, strides and dtype say all there is to say about it. Fake tensors count."""
+    special = tensor.is_nested or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout == torch.strided and not (special or tensor.is_conj() or tensor.is_neg())
+
+
+def current_stream_id(device_index: int) -> int:
+    """Many times quicker than `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

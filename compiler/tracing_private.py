@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C._dynamo import eval_frame as _eval_frame
+from torch._dynamo import callback as _callback
 from torch._dynamo import config as _config
 from torch._dynamo import convert_frame as _convert_frame
 from torch._dynamo import utils as _utils
@@ -22,8 +23,13 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from compiler.capture.quiet import quietly
+
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
+
+on_compile_end = _callback.on_compile_end
+"""Registers a function for when `torch.compile` has compiled a frame and not yet run it."""
 
 _SETTINGS = {
     "assume_static_by_default": True,
@@ -71,7 +77,7 @@ class FrameCompiler:
         known = len(_utils.graph_break_reasons)
         breaks, result = [], _SKIP_THIS_CALL
         try:
-            with _config.patch(_SETTINGS):
+            with _config.patch(_SETTINGS), quietly():
                 result = self._torchdynamo_orig_backend(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
             start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
@@ -84,6 +90,11 @@ class FrameCompiler:
             self._skipped.add(code)
             return _SKIP_THIS_CALL
         return result
+
+
+def always_trace(code: CodeType) -> None:
+    """Dynamo passes over a function whose tensors it does not see at a glance."""
+    _convert_frame.always_optimize_code_objects[code] = True
 
 
 def cached_backends(code: CodeType) -> list[Any]:

@@ -1,0 +1,68 @@
+"""From a graph of torch calls, Dynamo's or export's, to a functional ATen graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.traceback import preserve_node_meta
+
+from compiler.capture.attention_op import keeping_attention_whole
+from compiler.capture.decompositions import decompositions
+from compiler.capture.quiet import quietly
+from compiler.errors import UnsupportedGraphError, summarize
+from compiler.tracing_private import Functionalized, functionalize
+
+_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
+_STEP = re.compile(r"(?:\._modules)?\['?([^\]']*)'?\]")
+
+
+class _Interpreted(nn.Module):
+    """Runs a graph node by node, which hands each node's source line on to the ops that it becomes."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self._run = fx.Interpreter(graph).run
+
+    def forward(self, *tensors: Tensor) -> Any:
+        with preserve_node_meta():
+            return self._run(*tensors)
+
+
+def lower(
+    graph: fx.GraphModule, tensors: Sequence[Any], run: Callable[[list[Tensor]], Sequence[Any]]
+) -> Functionalized:
+    """Trace under the caller's autocast state. `run` will be called in place of the ATen graph."""
+    for tensor in tensors:
+        if problem := _objection(tensor):
+            raise UnsupportedGraphError(f"it reads {problem}")
+    _simplify_module_paths(graph)
+    try:
+        with torch.no_grad(), quietly(), keeping_attention_whole():
+            return functionalize(_Interpreted(graph), tensors, decompositions(), run)
+    except Exception as error:
+        raise UnsupportedGraphError(f"it could not be traced to ATen ops: {summarize(error)}") from error
+
+
+def _objection(tensor: Any) -> str | None:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return f"a {type(tensor).__name__}, which is not a plain tensor"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    if tensor.is_conj() or tensor.is_neg():
+        return "a lazily conjugated tensor"
+    if tensor.device.type not in ("cpu", "cuda"):
+        return f"a tensor on the {tensor.device.type} device"
+    return None
+
+
+def _simplify_module_paths(graph: fx.GraphModule) -> None:
+    """Spell each path as `named_modules()` does, whichever tracer recorded it."""
+    for node in graph.graph.nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = {
+                key: (_STEP.sub(r".\1", _ROOT.sub("", path)).lstrip("."), kind) for key, (path, kind) in stack.items()
+            }

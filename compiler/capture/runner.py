@@ -1,0 +1,128 @@
+"""One captured graph, compiled when it first meets real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compiler.capture.autocast import NO_AUTOCAST, autocasting
+from compiler.capture.fx_import import import_fx
+from compiler.capture.lowering import lower
+from compiler.capture.places import first_line
+from compiler.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
+from compiler.graph import TensorType
+from compiler.program import Program
+from compiler.settings import Fallback, Settings
+
+Run = Callable[[Sequence[Tensor]], Sequence[Any]]
+
+SHORT_OF_MEMORY = "There was not enough free memory to compile it. Free some, or use a smaller batch."
+
+
+@dataclass
+class Record:
+    """What the graphs of one input shape have to tell."""
+
+    settings: Settings
+    fallbacks: list[Fallback] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ran: list[Program] | None = None
+    """While this is a list, each program that runs is added to it."""
+
+    def add_fallback(self, fallback: Fallback) -> None:
+        if fallback not in self.fallbacks:
+            self.fallbacks.append(fallback)
+
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+
+class GraphRunner:
+    """Takes one tensor for each placeholder. `weights` are the positions of those that the model holds."""
+
+    def __init__(self, graph: fx.GraphModule, weights: Sequence[int], record: Record) -> None:
+        self.program: Program | None = None
+        self._graph, self._weights, self._record = graph, weights, record
+        self._run: Run = self._compile_and_run
+        self._is_direct = False
+        self._mutated: list[int] = []
+        self._watched: list[int] = []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        if self._mutated and _writes_show_through(tensors, self._mutated, self._watched):
+            self._record.add_note("A call ran eagerly because it writes to a tensor that overlaps another input.")
+            return self._graph(*tensors)
+        outputs = self._run(tensors)
+        if self._record.ran is not None and self.program is not None:
+            self._record.ran.append(self.program)
+        return outputs
+
+    def bind(self, tensors: Sequence[Tensor]) -> Run:
+        """Fix the weights, which come first. The result takes the other tensors."""
+        weights = list(tensors[: len(self._weights)])
+        if self.program is not None and self._is_direct:
+            return self.program.bind(tensors)
+        self.refresh()
+        return lambda arguments: self([*weights, *arguments])
+
+    def refresh(self) -> None:
+        if self.program is not None:
+            self.program.refresh()
+
+    def _compile_and_run(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        try:
+            self._compile(tensors)
+        except Exception as error:
+            self._give_up(error)
+        if self._mutated and _writes_show_through(tensors, self._mutated, self._watched):
+            return self._graph(*tensors)
+        return self._run(tensors)
+
+    def _compile(self, tensors: Sequence[Tensor]) -> None:
+        # Buffers made in inference mode could not be written to outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            lowered = lower(self._graph, tensors, lambda inputs: program(inputs))
+            with autocasting(NO_AUTOCAST):
+                program = Program(import_fx(lowered.graph, self._weights), list(tensors), self._record.settings)
+        self.program, self._is_direct, self._mutated = program, lowered.is_direct, lowered.mutated
+        self._run = program if lowered.is_direct else lambda tensors: lowered.call(*tensors)
+        written = {_address(tensors[index]) for index in self._mutated}
+        arguments = set(range(len(tensors))).difference(self._weights)
+        self._watched = [i for i, tensor in enumerate(tensors) if i in arguments or _address(tensor) in written]
+
+    def _give_up(self, error: Exception) -> None:
+        where = first_line(self._graph)
+        if isinstance(error, torch.OutOfMemoryError):
+            self._record.add_fallback(Fallback("unsupported", "graph", where, SHORT_OF_MEMORY))
+        elif isinstance(error, UnsupportedGraphError):
+            self._record.add_fallback(Fallback("unsupported", "graph", where, summarize(error)))
+        elif not self._record.settings.strict:
+            self._record.add_fallback(Fallback("failed", "graph", where, summarize(error)))
+        elif isinstance(error, NbtuneError):
+            raise error
+        else:
+            raise KernelError(f"The graph at {where} did not compile: {summarize(error)}") from error
+        graph = self._graph
+        self._run = lambda tensors: graph(*tensors)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _writes_show_through(tensors: Sequence[Tensor], mutated: list[int], watched: list[int]) -> bool:
+    if len({_address(tensors[index]) for index in watched}) == len(watched):
+        return False
+    return any(overlap(tensors[one], tensors[other]) for one in mutated for other in watched if one != other)
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether the two spans of memory meet, even if only in their gaps."""
+    starts = one.data_ptr(), other.data_ptr()
+    ends = starts[0] + TensorType.of(one).nbytes, starts[1] + TensorType.of(other).nbytes
+    return one.device == other.device and max(starts) < min(ends)

@@ -1,0 +1,217 @@
+"""Sends each call to the model as compiled for it, and decides when to compile."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compiler.accuracy import Verdict
+from compiler.capture.structure import tensors_in
+from compiler.errors import UsageError
+from compiler.module.check import Baseline
+from compiler.module.example import Example, as_forward_sees
+from compiler.module.gradients import TRAIN_MODE
+from compiler.module.key import call_key
+from compiler.module.reachable import Reachable
+from compiler.module.rehearsal import Rehearsal
+from compiler.module.specialization import Specialization
+from compiler.module.validation import check_ready, is_uninitialized, rejection
+from compiler.program import Program
+from compiler.settings import Fallback, Settings
+from compiler.torch_private import is_observed
+
+MAX_PLANS = 16
+_MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
+
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+
+
+class Controller:
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.model, self.settings = model, settings
+        self.forward: Callable[..., Any] = model.forward if isinstance(model, nn.Module) else model
+        self.compiled: Callable[..., Any] = model
+        """What the user calls. `compile_model` sets it."""
+        self.torch_device = torch.device("cpu")
+        self.prepared = False
+        self.report: Any = None
+        self.on_prepared: Callable[[], None] = lambda: None
+        self.on_copied: Callable[[Controller], None] = lambda copy: None
+        """Given the controller of each deep copy, which compiles at its own first call."""
+        owner = getattr(self.forward, "__self__", model)
+        self._owner = model if isinstance(model, nn.Module) else owner if isinstance(owner, nn.Module) else None
+        self._specializations: dict[Hashable, Specialization] = {}
+        self._calls: dict[Hashable, int] = {}
+        self._notes: dict[str, None] = {}
+        self._lock = threading.RLock()
+        self._example: Example | None = None
+        self._given: Example | None = None
+        """The example as the user passed it, before the model's own pre-hooks."""
+        self._example_key: Hashable = None
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _is_compiling() or is_observed():
+            return self.forward(*args, **kwargs)
+        key, tensors = call_key(args, kwargs, self._owner is not None and self._owner.training)
+        found = self._specializations.get(key) or self._meet(key, args, kwargs)
+        if found is None:
+            return self.forward(*args, **kwargs)
+        if _is_grad_enabled():
+            return found.call_with_gradients(args, kwargs, tensors)
+        return found.call(args, kwargs, tensors)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Compile for this example now. The model, the inputs and the random state stay as they were."""
+        reachable = Reachable(self.forward)
+        check_ready(reachable, (args, kwargs))
+        self.settings.on_phase("capture")
+        with self._lock:
+            given = Example(args, kwargs)
+            try:
+                args, kwargs = as_forward_sees(self.model, given.args, given.kwargs)
+                example = given if args is given.args else Example(args, kwargs)
+                baseline = Baseline(self.forward, example)
+            except Exception as error:
+                raise rejection(error, reachable, (args, kwargs)) from error
+            self._adopt(example, baseline, given)
+        del baseline
+        self.on_prepared()
+
+    @property
+    def programs(self) -> list[Program]:
+        """Those that one call on the example runs, in order."""
+        found = self._specializations.get(self._example_key)
+        return list(found.programs) if found else []
+
+    @property
+    def verdict(self) -> Verdict | None:
+        found = self._specializations.get(self._example_key)
+        return found.verdict if found else None
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        records = [found.record for found in list(self._specializations.values())]
+        return list(dict.fromkeys(fallback for record in records for fallback in record.fallbacks))
+
+    @property
+    def notes(self) -> list[str]:
+        records = [found.record for found in list(self._specializations.values())]
+        return list(dict.fromkeys([*self._notes, *(note for record in records for note in record.notes)]))
+
+    def check(self) -> Verdict:
+        """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
+        example, found = self._prepared()
+        with self._lock, example.modes():
+            baseline = Baseline(self.forward, example)
+            baseline.compute_reference()
+            return found.check(baseline)
+
+    @contextlib.contextmanager
+    def trial_calls(self) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
+        """An eager and a compiled call on the example, as a user would make them, for timing."""
+        example, _ = self._prepared()
+        given = self._given or example
+        args, kwargs = given.args, given.kwargs
+        eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
+        with example.modes():
+            rehearsal = Rehearsal(self.model, args, kwargs)
+            with rehearsal.run(), rehearsal.journal:
+                eager(*args, **kwargs)
+            changes, journal = rehearsal.changes, rehearsal.journal
+
+            def trial(function: Callable[..., Any]) -> Callable[[], Any]:
+                def call_and_rewind() -> Any:  # Or a cache would grow, and a position run past its end.
+                    result = function(*args, **kwargs)
+                    changes.undo()
+                    journal.undo(integers_only=True)
+                    return result
+
+                return call_and_rewind if changes or journal.wrote else lambda: function(*args, **kwargs)
+
+            with rehearsal.run(silent=False):
+                yield trial(eager), trial(compiled)
+
+    def prefer_eager(self, reason: str) -> None:
+        self._prepared()[1].use_eager()
+        self._notes[reason] = None
+
+    def refresh(self) -> None:
+        """Take in a frozen model's new weights. If their shapes or types changed, the next call compiles."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            for key, found in list(self._specializations.items()):
+                if not found.refresh():
+                    del self._specializations[key]
+                    self._calls[key] = self.settings.compile_after
+
+    def _call_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def _prepared(self) -> tuple[Example, Specialization]:
+        if self._example is None:
+            raise UsageError("Nothing has been compiled yet. Call the model once, or pass example inputs.")
+        if self._example_key not in self._specializations:
+            with self._example.modes():
+                self._compile(self._example_key, self._example, Baseline(self.forward, self._example))
+        return self._example, self._specializations[self._example_key]
+
+    def _meet(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization | None:
+        """A kind of call that has not been compiled. None means that it runs eagerly this time."""
+        with self._lock:
+            if key in self._specializations or (self.prepared and not self._is_due(key)):
+                return self._specializations.get(key)
+            if is_uninitialized(Reachable(self.forward)):
+                return None
+            example = Example(args, kwargs)
+            try:
+                baseline = Baseline(self.forward, example)
+            except Exception:  # The eager call raises it again, as the user knows it.
+                return None
+            if self.prepared:
+                return self._compile(key, example, baseline)
+            self.settings.on_phase("capture")
+            self._adopt(example, baseline, given=None)
+        del baseline
+        self.on_prepared()
+        return self._specializations.get(key)
+
+    def _is_due(self, key: Hashable) -> bool:
+        if _is_grad_enabled() and self._owner is not None and self._owner.training:
+            self._notes[TRAIN_MODE] = None
+            return False
+        calls = self._calls[key] = self._calls.pop(key, 0) + 1
+        if len(self._calls) > _MAX_COUNTED:
+            del self._calls[next(iter(self._calls))]
+        if calls <= self.settings.compile_after:
+            return False
+        if len(self._specializations) >= MAX_PLANS:
+            self._notes[
+                f"The model is compiled for {MAX_PLANS} input shapes, and further ones run eagerly. "
+                "Pad the inputs to fewer sizes."
+            ] = None
+            return False
+        return True
+
+    def _adopt(self, example: Example, baseline: Baseline, given: Example | None) -> None:
+        reachable = Reachable(self.forward)
+        if any(root.training for root in reachable.roots):
+            self._notes[TRAIN_MODE] = None
+        self.torch_device = _main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
+        key, _ = call_key(example.args, example.kwargs, self._owner is not None and self._owner.training)
+        self._compile(key, example, baseline)
+        self._example, self._given, self._example_key, self.prepared = example, given, key, True
+
+    def _compile(self, key: Hashable, example: Example, baseline: Baseline) -> Specialization:
+        found = Specialization(self.forward, self.settings)
+        found.compile(example, baseline)
+        self._specializations[key] = found
+        self._calls.pop(key, None)
+        return found
+
+
+def _main_device(tensors: Sequence[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))

@@ -1,0 +1,45 @@
+"""All about a call that a compiled graph takes for granted. Every call pays for this file."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.capture.autocast import current_autocast
+from compiler.capture.structure import flatten
+from compiler.torch_private import fp32_precision
+
+_default_dtype = torch.get_default_dtype
+
+
+def call_key(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Hashable, Sequence[Tensor]]:
+    """The key, and the call's distinct tensors in the order of `flatten`.
+
+    Overlap is not part of it: only a graph that writes to its inputs cares, and that one looks for itself.
+    """
+    key: list[Any] = [
+        training,
+        current_autocast(),
+        fp32_precision("cuda", "matmul"),
+        fp32_precision("cuda", "conv"),
+        _default_dtype(),
+    ]
+    tensors: Sequence[Tensor] = args
+    if kwargs or not _are_distinct_tensors(args):
+        structure, tensors = flatten((args, kwargs))
+        key.append(structure)
+    for tensor in tensors:
+        try:
+            key += type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj()
+        except RuntimeError:  # Sparse and nested tensors lack strides or a shape.
+            key += type(tensor), tensor.layout
+    return tuple(key), tensors
+
+
+def _are_distinct_tensors(args: tuple[Any, ...]) -> bool:
+    if len(args) == 1:
+        return type(args[0]) is Tensor
+    return len({id(arg) for arg in args if type(arg) is Tensor}) == len(args)

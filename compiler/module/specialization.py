@@ -1,0 +1,128 @@
+"""The model compiled for one kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.accuracy import Verdict
+from compiler.capture.dynamo import DynamoCapture
+from compiler.capture.export import ExportCapture, NotExportableError
+from compiler.capture.places import definition_of
+from compiler.capture.runner import SHORT_OF_MEMORY, Record
+from compiler.errors import KernelError, NbtuneError, summarize
+from compiler.module.check import Baseline
+from compiler.module.example import Example
+from compiler.module.gradients import WithGradients
+from compiler.module.reachable import Reachable
+from compiler.program import Program
+from compiler.settings import Fallback, Settings
+from compiler.torch_private import has_global_hooks, has_hooks
+
+Call = Callable[[tuple[Any, ...], dict[str, Any], Sequence[Tensor]], Any]
+"""Takes a call's arguments, and its tensors as `call_key` lists them."""
+
+
+class Specialization:
+    def __init__(self, forward: Callable[..., Any], settings: Settings) -> None:
+        self.record = Record(settings)
+        self.programs: list[Program] = []
+        self.verdict: Verdict | None = None
+        self.capture: DynamoCapture | ExportCapture | None = None
+        self._forward = forward
+        self.use_eager()
+
+    def use_eager(self) -> None:
+        forward = self._forward
+        self.capture, self.programs = None, []
+        self.call: Call = lambda args, kwargs, tensors: forward(*args, **kwargs)
+        self.call_with_gradients: Call = self.call
+
+    def compile(self, example: Example, baseline: Baseline) -> None:
+        baseline.compute_reference()  # First, so that its memory and the programs' are not needed at once.
+        self.capture = self._export(example, baseline) or DynamoCapture(
+            self._forward, self._held(baseline), self.record
+        )
+        verdict = self.check(baseline)
+        if verdict.problem is not None and self.capture is not None:
+            self._fail(f"The compiled model differs from eager: {verdict.problem}")
+        if (capture := self.capture) is None:
+            return
+        if isinstance(capture, ExportCapture):
+            capture.bind()
+            self.call = lambda args, kwargs, tensors: capture.build_result(capture.run(tensors))
+        else:
+            self.call = lambda args, kwargs, tensors: capture(args, kwargs)
+        self.call_with_gradients = WithGradients(self._forward, self.call, self.record)
+
+    def check(self, baseline: Baseline) -> Verdict:
+        self.verdict = Verdict()
+        if self.capture is None:
+            return self.verdict
+        self.record.ran = []
+        try:
+            ours = baseline.run(self.capture)
+            self.programs = self.record.ran
+            self.record.settings.on_phase("check")
+            self.verdict = baseline.judge(ours)
+        except torch.OutOfMemoryError:
+            self.record.add_fallback(Fallback("unsupported", "model", definition_of(self._forward), SHORT_OF_MEMORY))
+            self.use_eager()
+        except Exception as error:
+            if isinstance(error, NbtuneError) and self.record.settings.strict:
+                raise
+            self._fail(f"The compiled model raised {summarize(error)}", error)
+        finally:
+            self.record.ran = None
+        if baseline.caveat and self.programs:
+            self.record.add_note(baseline.caveat)
+        return self.verdict
+
+    def refresh(self) -> bool:
+        """False if the model has changed too much, and must be compiled again."""
+        if isinstance(self.call_with_gradients, WithGradients):
+            self.call_with_gradients = WithGradients(self._forward, self.call, self.record)
+        return self.capture is None or self.capture.refresh()
+
+    def _fail(self, reason: str, cause: Exception | None = None) -> None:
+        if self.record.settings.strict:
+            raise KernelError(f"{reason.rstrip('.')}. Leave out strict=True to run it eagerly.") from cause
+        self.record.add_fallback(Fallback("failed", "model", definition_of(self._forward), reason))
+        self.verdict = Verdict()  # What runs from now on is eager itself.
+        self.use_eager()
+
+    def _export(self, example: Example, baseline: Baseline) -> ExportCapture | None:
+        if not self.record.settings.freeze:
+            return None
+        forward, reachable = self._forward, Reachable(self._forward)
+        owner = getattr(forward, "__self__", None)  # Its own hooks run around `forward`, not within it.
+        if has_global_hooks() or any(has_hooks(module) for module in reachable.modules if module is not owner):
+            obstacle = "it has hooks"
+        elif baseline.has_python_effects:
+            obstacle = "it changes Python state, prints or uses Python's random numbers"
+        elif baseline.returns_old_objects:
+            obstacle = "it returns an object that outlives the call"
+        else:
+            arguments = (example.args, example.kwargs)
+            try:
+                with baseline.rehearsal.run():
+                    return ExportCapture(
+                        forward, reachable.roots, lambda: Reachable(forward).tensors, arguments, self.record
+                    )
+            except NotExportableError as error:
+                obstacle = str(error)
+        self.record.add_note(f"Though frozen, the model is checked for changes at every call, because {obstacle}.")
+        return None
+
+    def _held(self, baseline: Baseline) -> Callable[[], Collection[int]]:
+        forward, lasting = self._forward, baseline.lasting
+        if baseline.changes:  # A tensor that each call replaces is no weight.
+            return lambda: {
+                id(tensor)
+                for tensor in Reachable(forward).tensors
+                if id(tensor) in lasting or isinstance(tensor, torch.nn.Parameter)
+            }
+        return lambda: set(map(id, Reachable(forward).tensors))
