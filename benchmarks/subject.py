@@ -10,7 +10,8 @@ import torch
 from autotune.timing import latency_ms, time_calls
 from benchmarks.processes import Step, Turns
 from benchmarks.workloads import find_workload
-from compiler.accuracy import Upcasting, Verdict, judge, reference_dtype
+from compiler.accuracy import Verdict, judge, reference_dtype
+from compiler.reference import Upcasting
 from compiler.torch_private import pytree
 
 

@@ -63,7 +63,7 @@ def parse_options(line: str) -> MagicOptions:
     model, name, config = (given.pop(key, None) for key in ("model", "name", "config"))
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise UsageError(f"--name is {name!r}. Give a variable's name.")
-    search = {key: given.pop(key) for key in ("budget", "trials") if key in given}
+    search: dict[str, Any] = {key: given.pop(key) for key in ("budget", "trials") if key in given}
     if search:
         Limits.of(search.get("budget"), search.get("trials"))
     if "disable" in given:

@@ -15,5 +15,10 @@ def tiny(device):
     return nn.Sequential(*layers).to(device).eval(), lambda: (torch.randn(2, 3, 16, 16, device=device),)
 
 
+def product(device):
+    """Inductor leaves this to the library, and so spends no time in a C++ compiler."""
+    return nn.Linear(8, 8, bias=False, device=device).eval(), lambda: (torch.randn(2, 8, device=device),)
+
+
 def broken(device):
     raise RuntimeError("no such model")

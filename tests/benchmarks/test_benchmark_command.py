@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.command import main
 
-TINY, BROKEN = "tests.benchmarks.samples:tiny", "tests.benchmarks.samples:broken"
+TINY, PRODUCT, BROKEN = (f"tests.benchmarks.samples:{name}" for name in ("tiny", "product", "broken"))
 
 
 def workloads_in(folder):
@@ -28,6 +28,16 @@ def test_a_workload_is_tuned_timed_checked_replayed_and_profiled(tmp_path, capsy
     assert entry["profile"]["kernels"] and entry["profile"]["unsupported_share"] > 0
     assert (tmp_path / "cpu.tuned.json").is_file()
     assert "matrix_exp" in capsys.readouterr().out
+
+
+def test_inductor_is_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Skips its slow trial builds.
+    assert main([PRODUCT, "--inductor", "--no-tune", "--device", "cpu", "--output", str(tmp_path)]) == 0
+    entry = workloads_in(tmp_path)[PRODUCT]
+    assert (entry["plan"], entry["inductor_mode"], entry["trials"]) == ("default", "reduce-overhead", 0)
+    assert entry["inductor_ms"] > 0 and entry["nbtune_ms"] == entry["default_ms"]
+    assert "Gain over Inductor" in capsys.readouterr().out
 
 
 def test_a_workload_that_fails_is_recorded_and_fails_the_run(tmp_path):
