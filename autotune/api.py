@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autotune.budget import Limits
-from autotune.config import ConfigStore
+from autotune.config import ConfigStore, StoredChooser
 from autotune.session import Example, Session
 from compiler.errors import UsageError
 from compiler.settings import Settings
@@ -41,7 +41,7 @@ def compile(
     """
     settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
     example = _example(inputs, kwargs)
-    return Session(ConfigStore.open(config, must_exist=True), None).run(model, settings, example)
+    return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(model, settings, example)
 
 
 def autotune(
@@ -71,7 +71,7 @@ def autotune(
     """
     settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
     limits, example = Limits.of(budget, trials), _example(inputs, kwargs)
-    return Session(ConfigStore.open(config), limits).run(model, settings, example)
+    return Session(StoredChooser(ConfigStore.open(config)), limits).run(model, settings, example)
 
 
 def _example(inputs: Any, kwargs: object) -> Example | None:

@@ -6,6 +6,8 @@ import itertools
 import time
 from dataclasses import dataclass
 
+_REFERENCE = 12  # A check's runs of the model, one of them in higher precision, counted in eager calls.
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -28,8 +30,8 @@ class PhaseClock:
         """Of the phases that have ended."""
         return self._marks[-1][1] - self._marks[0][1]
 
-    def costs(self, call_seconds: float) -> Costs:
+    def costs(self, call_seconds: float, eager_seconds: float) -> Costs:
         spans = [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
-        # The last phase is the whole model's check. Those before it are the plans' own.
-        check = spans.pop()[1] if spans else 0.0
+        # The last phase compares the whole model's outputs. The checks before it are the plans' own.
+        check = (spans.pop()[1] if spans else 0.0) + _REFERENCE * eager_seconds
         return Costs(call_seconds, sum(seconds for phase, seconds in spans if phase in ("plan", "check")), check)

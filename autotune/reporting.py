@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 from autotune import timing
 from autotune.comparison import Comparison
@@ -17,6 +18,25 @@ if TYPE_CHECKING:
     from compiler.module import Controller
     from compiler.program import Program
     from compiler.runtime.executable import KernelUse
+
+
+class LiveReport(Report):
+    """Also tells what later calls meet: other shapes, their fallbacks, a change to train mode."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = weakref.ref(controller)
+        model = controller.model
+        super().__init__(getattr(model, "__name__", type(model).__name__), frozen=controller.settings.freeze)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name in ("notes", "fallbacks") and (controller := self._controller()):
+            value += [item for item in getattr(controller, name) if item not in value]
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain report."""
+        return Report, tuple(getattr(self, item.name) for item in fields(self))
 
 
 def mode_of(controller: Controller) -> Mode:
@@ -34,7 +54,7 @@ def add_plan(report: Report, controller: Controller, chooser: StoredChooser, def
     report.triton_kernels = sum(count * program.executable.triton_kernels for program, count in runs.items())
     report.library_calls = sum(count * program.executable.library_calls for program, count in runs.items())
     report.prepared_bytes = sum(executable.prepared_bytes for executable in executables)
-    report.fallbacks = [*controller.fallbacks, *(item for each in executables for item in each.fallbacks)]
+    report.fallbacks += [item for each in executables for item in each.fallbacks]
     report.disabled = sorted(controller.settings.disable.union(*(each.disabled for each in executables)))
     notes = [*(note for each in executables for note in each.notes), *chooser.store.warnings]
     report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]

@@ -14,7 +14,7 @@ import torch
 from autotune import reporting
 from autotune.budget import Budget, Limits
 from autotune.comparison import FULL_SECONDS, QUICK_SECONDS, Comparison, compare_with_eager
-from autotune.config import ConfigSaveError, ConfigStore, ConfigWarning, GraphEntry, StoredChooser
+from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
 from autotune.costs import PhaseClock
 from autotune.progress import Publisher, publishing
 from autotune.report import Report
@@ -22,7 +22,6 @@ from autotune.stored import graph_in_use, settles
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.errors import summarize
-from compiler.module import compile_model, controller_of
 from compiler.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,8 +37,8 @@ class Session:
     _controller: Controller
     _report: Report
 
-    def __init__(self, store: ConfigStore, limits: Limits | None) -> None:
-        self._chooser = StoredChooser(store)
+    def __init__(self, chooser: StoredChooser, limits: Limits | None) -> None:
+        self._chooser = chooser
         self._limits = limits
         self._progress: Publisher | None = None
         self._worker: LocalWorker | None = None
@@ -49,19 +48,23 @@ class Session:
 
     def run(self, model: Any, settings: Settings, example: Example | None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
+        from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
+
         fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
         controller = controller_of(fast)
-        self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
-        name = getattr(model, "__name__", type(model).__name__)
-        # One list of notes, so that the report also tells what later calls meet.
-        self._report = controller.report = Report(name, frozen=settings.freeze, notes=controller.notes)
-        controller.on_prepared = self._on_prepared
+        self._attach(controller)
         if example is not None:
             with self._running():
                 if self._limits and settings.executor == "auto" and torch.cuda.is_initialized():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
                 controller.prepare(*example)
         return fast
+
+    def _attach(self, controller: Controller) -> None:
+        self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
+        self._report = controller.report = reporting.LiveReport(controller)
+        controller.on_prepared = self._on_prepared
+        controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy)
 
     @contextmanager
     def _running(self) -> Iterator[Publisher]:
@@ -104,7 +107,8 @@ class Session:
             elif self._limits and report.mode == "interpreter":
                 report.notes.append("Nothing was searched: the interpreter's time says nothing of a GPU's.")
             reporting.add_plan(report, controller, self._chooser, self._default_us)
-        if comparison := self._comparison:
+        report.mode = reporting.mode_of(controller)  # A check that raises gives up the compiled model.
+        if (comparison := self._comparison) and controller.programs:
             reporting.add_times(report, comparison)
             if comparison.favours_eager and (self._limits or all(entry and entry.eager_faster for entry in stored)):
                 self._prefer_eager(comparison)
@@ -147,12 +151,13 @@ class Session:
         report.untuned_ms = before.compiled.ms
         six_rounds = 6e-3 * (before.eager.ms + before.compiled.ms)
         seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, six_rounds)
-        costs = self._clock.costs(before.compiled.ms / 1e3)
+        costs = self._clock.costs(before.compiled.ms / 1e3, before.eager.ms / 1e3)
         tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
         self._default_us = tuner.default_us
         entries: list[GraphEntry] = []
         try:
-            entries = tuner.run(programs, self._open_worker, reserve=seconds)
+            with torch.autocast(self._controller.torch_device.type, enabled=False):  # A first call may come under it.
+                entries = tuner.run(programs, self._open_worker, reserve=seconds)
             if report.tuning_gain or (before.speedup is None and budget.seconds_left > seconds / 2):
                 self._compare(progress, seconds)
         finally:
@@ -172,7 +177,7 @@ class Session:
 
     def _prefer_eager(self, comparison: Comparison) -> None:
         times = f"{comparison.compiled.ms:.3g} ms against {comparison.eager.ms:.3g} ms"
-        self._controller.prefer_eager(f"no plan was measurably faster than eager ({times})")
+        self._controller.prefer_eager(f"No plan was measurably faster than eager ({times}), so the model runs eagerly.")
         report = self._report
         report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
         report.compiled_ms = report.tuning_gain = None

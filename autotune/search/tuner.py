@@ -22,7 +22,7 @@ from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearc
 from autotune.stored import tunable, unsettled_kernels
 from autotune.workers import Worker
 from compiler.build import pool
-from compiler.errors import summarize
+from compiler.errors import NbtuneError, summarize
 
 if TYPE_CHECKING:
     from compiler.module import Controller
@@ -132,7 +132,7 @@ class Tuner:
 
     def _search_graphs(self, programs: Sequence[Program], searches: list[ModelSearch], reserve: float) -> None:
         runs, controller = Counter(programs), self._controller
-        weights = {program: count * len(program.executable.plan.steps) or 1 for program, count in runs.items()}
+        weights = {program: count * len(program.executable.plan.call_steps) or 1 for program, count in runs.items()}
         # Without a first trial, what the kernel search found would go unused.
         insist = self._report.kernel_trials > 0
         # The lightest first: what they leave goes to the heavier ones.
@@ -154,27 +154,26 @@ class Tuner:
         finalists = [search for search in searches if search.best is not search.baseline]
         self._publish("measure")
         gains = {search: gain for search in finalists if (gain := search.confirm(self._final_seconds / len(finalists)))}
-        problem: str | None = "the check was interrupted"
+        problem: str | None = "its check was interrupted"
         try:
             for search in gains:
                 search.program.install(search.best)
             problem = self._check() if gains else None
         finally:
-            if problem:
+            if problem and gains:
                 for search in gains:
                     search.program.install(search.baseline)
                 self._report.notes.append(f"The fastest plan was dropped: {problem}.")
+        if problem:
+            self._controller.check()  # So that the errors in the report are those of the plan in use.
         return {} if problem else gains
 
     def _check(self) -> str | None:
-        verdict = self._controller.verdict
         try:
             problem = self._controller.check().problem
-        except Exception as error:
-            problem = summarize(error)
-        if problem:
-            self._controller.verdict = verdict  # The baseline's, which goes back in.
-        return problem
+        except NbtuneError as error:
+            return summarize(error)
+        return problem if self._controller.programs else "the model could not be run with it"
 
     def _entry(self, search: ModelSearch, gain: float) -> GraphEntry:
         program, executable = search.program, search.program.executable

@@ -24,10 +24,16 @@ if TYPE_CHECKING:
 
 _START_SECONDS = 120.0
 # Not multiprocessing, which would run the user's script again, and not a fork, which CUDA does not survive.
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from autotune.workers.serve import serve; serve(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])"
-)
+# Our packages are found before the user's path is, since that may hold a `compiler.py` of their own.
+_BOOTSTRAP = """
+import json, sys
+root, path, arguments = json.loads(sys.argv[1])
+sys.path.insert(0, root)
+import autotune, compiler
+sys.path[:] = path
+from autotune.workers.serve import serve
+serve(*arguments)
+"""
 
 
 class LocalWorker:
@@ -113,10 +119,9 @@ class _Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            # The package comes first: the working folder may have changed, or hold a `compiler.py`.
-            path = json.dumps([_package_root(), *map(os.fspath, sys.path)])
+            setup = json.dumps([_package_root(), list(map(str, sys.path)), [theirs.fileno(), os.getpid(), timer]])
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, path, str(theirs.fileno()), str(os.getpid()), timer],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, setup],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

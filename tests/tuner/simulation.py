@@ -12,6 +12,7 @@ import torch
 from autotune import budget, costs, session, timing
 from autotune.workers import Outcome
 from compiler import kernels
+from compiler import module as compiled_module
 from compiler.accuracy import Verdict
 from compiler.build import pool
 from compiler.candidate import Candidate
@@ -95,8 +96,10 @@ class World:
         monkeypatch.setattr(pool, "build", lambda source, device: self.built.append(source) or done())
         monkeypatch.setattr(pool, "capacity", lambda: 2)
         monkeypatch.setattr(session, "LocalWorker", lambda: _Worker(self))
-        monkeypatch.setattr(session, "compile_model", lambda model, settings: _Controller(self, model, settings))
-        monkeypatch.setattr(session, "controller_of", lambda fast: fast)
+        monkeypatch.setattr(
+            compiled_module, "compile_model", lambda model, settings: _Controller(self, model, settings)
+        )
+        monkeypatch.setattr(compiled_module, "controller_of", lambda fast: fast)
         return self
 
     def jitter(self):
@@ -155,7 +158,7 @@ class _Program:
         self.world, self.user_disabled = world, settings.disable
         self.key = f"{sum(size * count for size, count in model.items()):012x}"
         uses = [(Spec(size), count) for size, count in model.items()]
-        self.plan = SimpleNamespace(tunable=lambda: uses, steps=uses)
+        self.plan = SimpleNamespace(tunable=lambda: uses, call_steps=uses)
         self.executable = self.assemble(settings.chooser(self.key, GPU))
 
     def assemble(self, choices):

@@ -1,6 +1,8 @@
 """`compile` and `autotune` with the real compiler, on the CPU."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 import time
@@ -63,6 +65,16 @@ def test_with_no_inputs_the_first_call_is_tuned(tmp_path):
     assert "not compiled yet" in str(fast.report)
     torch.testing.assert_close(fast(x), model(x))
     assert fast.report.trials == 1 and (tmp_path / "net.json").exists()
+
+
+def test_the_report_follows_later_calls_and_a_deep_copy_has_its_own():
+    fast = nbtune.compile(nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval(), x := torch.randn(2, 4), strict=True)
+    report, twin = fast.report, copy.deepcopy(fast)
+    assert ".eval()" not in str(report) and twin.report.mode == "pending"
+    twin(x)
+    fast.train()(x)
+    assert ".eval()" in str(report) and ".eval()" not in str(twin.report) and twin.report.mode == "cpu"
+    assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()
 
 
 def test_the_interpreter_is_never_timed_nor_given_up_for_eager(tmp_path):

@@ -140,7 +140,7 @@ def test_when_nothing_beats_eager_the_model_runs_eagerly(world, path):
     world.eager_factor = 0.8
     for fast in (autotune(SMALL, (), budget=5, config=path), compile(SMALL, (), config=path)):
         assert fast.runs_eagerly and fast.report.speedup is None
-        assert "runs eagerly" in str(fast.report) and "no plan was measurably faster" in str(fast.report)
+        assert "runs eagerly" in str(fast.report) and "No plan was measurably faster" in str(fast.report)
     assert not compile(SMALL, (), config=None).runs_eagerly
 
 

@@ -104,6 +104,7 @@ def test_a_script_without_a_main_guard_runs_once_and_takes_its_worker_along_when
             sys.path.insert(0, {str(ROOT)!r})
             from autotune.workers.local import LocalWorker
             from compiler.candidate import Candidate
+            sys.path.insert(0, "")
             worker = LocalWorker({TIMER!r}, trial_seconds=600)
             spec = types.SimpleNamespace(to_json=lambda: {{"marker": "hanging"}})
             print(int(worker.submit(spec, Candidate("fine")).result().time_us), flush=True)
@@ -118,3 +119,20 @@ def test_a_script_without_a_main_guard_runs_once_and_takes_its_worker_along_when
             process.send_signal(signal.SIGKILL)
     assert eventually(lambda: is_gone(pid), 10)
     assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_a_notebook_outlives_its_workers_crash(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    cell = f"""
+        import sys, types
+        sys.path.insert(0, {str(ROOT)!r})
+        from autotune.workers.local import LocalWorker
+        from compiler.candidate import Candidate
+        worker, spec = LocalWorker({TIMER!r}), types.SimpleNamespace(to_json=dict)
+        fine, crash = (worker.submit(spec, Candidate(variant)).result() for variant in ("fine", "segfault"))
+        worker.close()
+        print(bool(fine.time_us), crash.reason)
+    """
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell))])
+    nbclient.NotebookClient(notebook, timeout=150, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    assert notebook.cells[0].outputs[-1].text.startswith("True it crashed (Segmentation fault)")
