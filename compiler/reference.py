@@ -17,19 +17,6 @@ from compiler.torch_private import TorchDispatchMode, convolve_without_tf32, pyt
 
 _SCORES = 1 << 24  # The most attention scores that are held at once.
 
-# These compare their operands' dtypes, or choose a backend by them, before any ATen op runs.
-_DTYPE_SENSITIVE = (
-    functional.multi_head_attention_forward,
-    functional.bilinear,
-    torch.lstm,
-    torch.gru,
-    torch.rnn_tanh,
-    torch.rnn_relu,
-    torch.lstm_cell,
-    torch.gru_cell,
-    torch.tensordot,
-)
-
 
 class Upcasting(TorchDispatchMode):
     """Computes the reference: widens one op's operands at a time, so that no model is copied whole."""
@@ -89,6 +76,8 @@ class Upcasting(TorchDispatchMode):
 
 
 class _WideningComposites(TorchFunctionMode):
+    """Some functions compare their operands' dtypes, or choose a backend by them, before any ATen op runs."""
+
     def __init__(self, upcasting: Upcasting) -> None:
         super().__init__()
         self._widen = upcasting.widen
@@ -98,8 +87,12 @@ class _WideningComposites(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         is_attention = func is functional.scaled_dot_product_attention
-        if not is_attention and func not in _DTYPE_SENSITIVE:
-            return func(*args, **kwargs)
+        if not is_attention:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
         with autocasting(NO_AUTOCAST):
             return (_attend_in_pieces if is_attention else func)(*args, **kwargs)

@@ -22,6 +22,9 @@ fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 call_module = nn.Module._call_impl
 """`Module.__call__` without the detour that `Module.compile()` installs."""
 
+fused_multi_head_attention = torch._native_multi_head_attention
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
+
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _innermost_transform = torch._C._functorch.peek_interpreter_stack
 _jit_trace = torch._C._get_tracing_state
@@ -60,6 +63,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def enables_gradients(node: torch.fx.Node) -> bool:
+    """Whether this node of Dynamo's or export's graph opens a region of `enable_grad`."""
+    is_switch = getattr(node.target, "__name__", "") in ("_set_grad_enabled", "wrap_with_set_grad_enabled")
+    return is_switch and bool(node.args[0])
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,6 +25,7 @@ from compiler.tracing_private import (
 
 MAX_VERSIONS = 8
 """How often one function is traced again for one input shape, when values that it reads keep changing."""
+_MAX_LAYERS = 64
 
 _abandoned: list[CodeType] = []
 
@@ -44,7 +45,8 @@ class DynamoCapture:
         self._enter = FunctionType(_enter.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
         always_trace(self._enter.__code__)
         self._graphs: list[_Graph] = []
-        self._versions: Counter[int] = Counter()
+        self._versions: defaultdict[int, float] = defaultdict(float)
+        self._is_warm = False
         self._codes: list[CodeType] = []
         self._callback = FrameCompiler(_Backend(self), self._admit, self._list_break).callback()
         weakref.finalize(self, _abandoned.extend, self._codes)
@@ -55,6 +57,7 @@ class DynamoCapture:
             return self._enter(self._forward, args, kwargs)
         finally:
             set_frame_callback(prior)
+            self._is_warm = True
 
     def refresh(self) -> bool:
         for graph in self._graphs:
@@ -71,13 +74,14 @@ class DynamoCapture:
 
     def _admit(self, code: CodeType) -> bool:
         if self._versions[id(code)] < MAX_VERSIONS:
-            self._versions[id(code)] += 1
+            # Within the first call, each of a model's like layers may need a version of its own.
+            self._versions[id(code)] += 1 if self._is_warm else MAX_VERSIONS / _MAX_LAYERS
             self._codes.append(code)
             return True
         if code is not self._enter.__code__:
             self._record.add_note(
                 f"The code at {code.co_filename}:{code.co_firstlineno} reads a Python value that keeps changing. "
-                f"After {MAX_VERSIONS} versions, it runs eagerly for new values."
+                "It runs eagerly for new values."
             )
         return False
 

@@ -61,7 +61,7 @@ class ExportCapture:
         self.run: Callable[[Sequence[Tensor]], Sequence[Any]] = lambda given: self._runner([*self._weights, *given])
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.build_result(self._runner([*self._weights, *flatten((args, kwargs))[1]]))
+        return self.build_result(self.run(flatten((args, kwargs))[1]))
 
     def bind(self) -> None:
         """Take the short way in `run` from now on."""

@@ -12,12 +12,19 @@ from torch.fx.traceback import preserve_node_meta
 
 from compiler.capture.attention_op import keeping_attention_whole
 from compiler.capture.decompositions import decompositions
+from compiler.capture.fused_layers import SPELLED_OUT
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
 from compiler.tracing_private import Functionalized, functionalize
 
 _ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
-_STEP = re.compile(r"(?:\._modules)?\['?([^\]']*)'?\]")
+_INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
+_STEP = re.compile(r"\['?([^\]']*)'?\]")
+
+
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
 
 class _Interpreted(nn.Module):
@@ -25,7 +32,7 @@ class _Interpreted(nn.Module):
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
-        self._run = fx.Interpreter(graph).run
+        self._run = _Interpreter(graph).run
 
     def forward(self, *tensors: Tensor) -> Any:
         with preserve_node_meta():
@@ -63,6 +70,8 @@ def _simplify_module_paths(graph: fx.GraphModule) -> None:
     """Spell each path as `named_modules()` does, whichever tracer recorded it."""
     for node in graph.graph.nodes:
         if stack := node.meta.get("nn_module_stack"):
-            node.meta["nn_module_stack"] = {
-                key: (_STEP.sub(r".\1", _ROOT.sub("", path)).lstrip("."), kind) for key, (path, kind) in stack.items()
-            }
+            node.meta["nn_module_stack"] = {key: (_plain(path), kind) for key, (path, kind) in stack.items()}
+
+
+def _plain(path: str) -> str:
+    return _STEP.sub(r".\1", _INTERNALS.sub("", _ROOT.sub("", path))).lstrip(".")

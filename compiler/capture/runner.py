@@ -17,6 +17,7 @@ from compiler.errors import KernelError, NbtuneError, UnsupportedGraphError, sum
 from compiler.graph import TensorType
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
+from compiler.torch_private import enables_gradients
 
 Run = Callable[[Sequence[Tensor]], Sequence[Any]]
 
@@ -84,6 +85,8 @@ class GraphRunner:
         return self._run(tensors)
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
+        if torch.is_grad_enabled() or any(map(enables_gradients, self._graph.graph.nodes)):
+            raise UnsupportedGraphError("it turns gradients on")
         # Buffers made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
             lowered = lower(self._graph, tensors, lambda inputs: program(inputs))

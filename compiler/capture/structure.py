@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import operator
 import sys
 import types
 from collections import OrderedDict
@@ -25,21 +26,31 @@ _BY_IDENTITY = (nn.Module, type, enum.Enum, types.BuiltinFunctionType, torch.Gen
 _MAX_DEPTH = 24
 
 
-def flatten(value: Any, distinct: bool = True) -> tuple[Structure, list[Tensor]]:
-    """If `distinct`, a tensor that occurs twice is listed once."""
-    splitter = _Splitter(distinct)
+def flatten(value: Any) -> tuple[Structure, list[Tensor]]:
+    """A tensor that occurs twice is listed once."""
+    splitter = _Splitter()
     return splitter.visit(value, 0), splitter.tensors
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return flatten(value, distinct=False)[1]
+def tensors_in(value: Any, within: tuple[int, ...] = ()) -> list[Tensor]:
+    """Every occurrence, so that two results line up even if only one of them repeats a tensor."""
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in _CONSTANTS or isinstance(value, _BY_IDENTITY) or id(value) in within or len(within) >= _MAX_DEPTH:
+        return []
+    if isinstance(value, tuple | list):
+        parts = list(value)
+    else:
+        parts = list(value.values()) if isinstance(value, dict) else []
+        parts += [part for name, part in (_attributes(value) or {}).items() if not (parts and name in value)]
+    return [tensor for part in parts for tensor in tensors_in(part, (*within, id(value)))]
 
 
 def containers_in(value: Any) -> list[Any]:
     """The mutable objects that `builder` would make anew."""
-    splitter = _Splitter(distinct=True)
+    splitter = _Splitter()
     splitter.visit(value, 0)
-    return list(splitter.containers.values())
+    return [container for _, container in splitter.containers.values()]
 
 
 def is_record(value: Any) -> bool:
@@ -50,10 +61,9 @@ def is_record(value: Any) -> bool:
 
 
 class _Splitter:
-    def __init__(self, distinct: bool) -> None:
+    def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self.containers: dict[int, Any] = {}
-        self._distinct = distinct
+        self.containers: dict[int, tuple[int, Any]] = {}
         self._positions: dict[int, int] = {}
 
     def visit(self, value: Any, depth: int) -> Structure:
@@ -61,7 +71,7 @@ class _Splitter:
         if kind in _CONSTANTS:
             return ("constant", kind, value)
         if isinstance(value, Tensor):
-            position = self._positions.setdefault(id(value), len(self.tensors)) if self._distinct else len(self.tensors)
+            position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
                 self.tensors.append(value)
             return ("tensor", position)
@@ -69,18 +79,19 @@ class _Splitter:
             return ("float", value.hex())  # NaN does not equal itself, and -0.0 equals 0.0.
         if isinstance(value, numpy.generic):
             return ("constant", kind, value)
+        if isinstance(value, _BY_IDENTITY):
+            return ("shared", _Same(value))
+        if id(value) in self.containers:
+            return ("again", self.containers[id(value)][0])
         if depth < _MAX_DEPTH:
-            if isinstance(value, list):
-                self.containers[id(value)] = value
-            if isinstance(value, tuple | list):
-                return ("sequence", kind, tuple([self.visit(item, depth + 1) for item in value]))
-            if isinstance(value, _BY_IDENTITY):
-                return ("shared", _Same(value))
-            if id(value) not in self.containers and (isinstance(value, dict) or _attributes(value) is not None):
-                self.containers[id(value)] = value
-                items = self._items(value, depth) if isinstance(value, dict) else ()
-                return ("object", kind, items, self._items(_attributes(value) or {}, depth))
-        return ("opaque", kind, tuple(value.shape) if hasattr(value, "__array_interface__") else None)
+            if isinstance(value, tuple):
+                return ("tuple", kind, tuple([self.visit(item, depth + 1) for item in value]))
+            attributes = None if kind is dict or kind is list else _attributes(value)
+            if isinstance(value, dict | list) or attributes is not None:
+                self.containers[id(value)] = (len(self.containers), value)
+                items = value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {}
+                return ("object", kind, self._items(items, depth), self._items(attributes or {}, depth))
+        return ("opaque", kind, tuple(value.shape) if isinstance(value, numpy.ndarray) else None)
 
     def _items(self, mapping: dict[Any, Any], depth: int) -> tuple[Any, ...]:
         return tuple([(name, self.visit(item, depth + 1)) for name, item in mapping.items()])
@@ -112,49 +123,54 @@ class NotRebuildableError(Exception):
         super().__init__(f"an object of type {kind.__name__}")
 
 
+_Part = Callable[[Sequence[Tensor], list[Any]], Any]
+"""Builds one value from the tensors and the containers made so far."""
+
+
 def builder(structure: Structure) -> Callable[[Sequence[Tensor]], Any]:
     """The inverse of `flatten`, prepared once so that each use is quick."""
+    if structure[0] == "tensor":
+        return operator.itemgetter(0)
+    part = _part(structure)
+    return lambda tensors: part(tensors, [])
+
+
+def _part(structure: Structure) -> _Part:
     match structure:
         case ("tensor", position):
-            return lambda tensors: tensors[position]
+            return lambda tensors, made: tensors[position]
+        case ("again", position):
+            return lambda tensors, made: made[position]
         case ("constant", _, value):
-            return lambda tensors: value
+            return lambda tensors, made: value
         case ("float", text):
-            number = float.fromhex(text)
-            return lambda tensors: number
+            return _part(("constant", float, float.fromhex(text)))
         case ("shared", same) if not isinstance(same.value, nn.Module | torch.Generator):
-            return lambda tensors: same.value
-        case ("sequence", kind, items):
-            make, parts = _sequence_maker(kind), [builder(item) for item in items]
-            return lambda tensors: make([part(tensors) for part in parts])
+            return lambda tensors, made: same.value
+        case ("tuple", kind, items) if kind is tuple or hasattr(kind, "_make") or hasattr(kind, "n_sequence_fields"):
+            make, parts = getattr(kind, "_make", kind), [_part(item) for item in items]
+            return lambda tensors, made: make([part(tensors, made) for part in parts])
         case ("object", kind, items, attributes):
-            return _object_builder(kind, items, attributes)
+            return _object_part(kind, items, attributes)
     raise NotRebuildableError(type(structure[1].value) if structure[0] == "shared" else structure[1])
 
 
-def _sequence_maker(kind: Any) -> Callable[[list[Any]], Any]:
-    if hasattr(kind, "_make"):
-        return kind._make
-    if kind in (tuple, list) or hasattr(kind, "n_sequence_fields"):
-        return kind
-    raise NotRebuildableError(kind)
-
-
-def _object_builder(kind: Any, items: Structure, attributes: Structure) -> Callable[[Sequence[Tensor]], Any]:
+def _object_part(kind: Any, items: Structure, attributes: Structure) -> _Part:
     base: Any = next(base for base in kind.__mro__ if base.__module__ in ("builtins", "collections", "types"))
     has_hidden_state = any(vars(cls).get("__slots__") for cls in kind.__mro__) and not dataclasses.is_dataclass(kind)
-    if base not in (object, dict, OrderedDict, types.SimpleNamespace) or has_hidden_state:
+    if base not in (object, list, dict, OrderedDict, types.SimpleNamespace) or has_hidden_state:
         raise NotRebuildableError(kind)
-    item_parts = [(name, builder(item)) for name, item in items]
-    attribute_parts = [(name, builder(item)) for name, item in attributes]
+    put: Any = list.insert if base is list else getattr(base, "__setitem__", None)
+    item_parts = [(name, _part(item)) for name, item in items]
+    attribute_parts = [(name, _part(item)) for name, item in attributes]
 
-    def build(tensors: Sequence[Tensor]) -> Any:
+    def build(tensors: Sequence[Tensor], made: list[Any]) -> Any:
         # No `__init__`: the model has run it already, and it need not be safe to run twice.
-        result = base.__new__(kind)
+        made.append(result := base.__new__(kind))
         for name, part in item_parts:
-            base.__setitem__(result, name, part(tensors))
+            put(result, name, part(tensors, made))
         for name, part in attribute_parts:
-            object.__setattr__(result, name, part(tensors))
+            object.__setattr__(result, name, part(tensors, made))
         return result
 
     return build

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from compiler.accuracy import Upcasting, Verdict, judge, reference_dtype
-from compiler.capture.structure import containers_in, tensors_in
+from compiler.capture.structure import containers_in, flatten, tensors_in
 from compiler.errors import summarize
 from compiler.module.example import Example
 from compiler.module.reachable import Reachable
@@ -35,6 +35,7 @@ class Baseline:
         self.changes = rehearsal.changes
         self.has_python_effects = rehearsal.had_python_effects
         self.returns_old_objects = any(container in rehearsal.reachable for container in containers_in(result))
+        self.result_structure = flatten(result)[0]
         self._reference: list[Tensor] | None = None
         self.caveat: str | None = None
 

@@ -104,13 +104,17 @@ class WithGradients:
             result = self._compiled(args, kwargs, tensors)
         if not any(probe.differentiable):
             return result
-        structure, outputs = flatten(result, distinct=False)
+        outputs = tensors_in(result)
         if len(outputs) != len(probe.differentiable):  # The model took a branch that the probe did not.
             return self.forward(*args, **kwargs)
         # Autograd cannot save an inference tensor, but eager may not have needed to.
         inputs = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
         call = _Call(self.forward, flatten((args, kwargs))[0], census, probe.differentiable)
-        return self._builder(structure)(_Recompute.apply(call, outputs, *inputs, *census.parameters))
+        attached = dict(
+            zip(map(id, outputs), _Recompute.apply(call, outputs, *inputs, *census.parameters), strict=True)
+        )
+        structure, distinct = flatten(result)
+        return self._builder(structure)([attached.get(id(tensor), tensor) for tensor in distinct])
 
     def _take_census(self) -> _Census:
         if self._census is not None and self._record.settings.freeze:

@@ -8,7 +8,7 @@ import operator
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -78,7 +78,7 @@ class Reachable:
         elif isinstance(value, nn.Module):
             self.modules.append(value)
             return (vars(value), *self._methods(type(value))) if self._enter_modules else ()
-        elif not isinstance(value, type) and is_record(value):
+        elif not isinstance(value, type) and is_record(value) and not _is_shared_by_threads(value):
             return vars(value), *self._methods(type(value))
         return ()
 
@@ -121,9 +121,15 @@ class Changes:
                 scope[name] = value
 
 
+def _is_shared_by_threads(record: Any) -> bool:
+    """A logger or a progress bar changes for reasons of its own, and must not be put back."""
+    return any(type(part).__module__ in ("_thread", "threading") for part in vars(record).values())
+
+
 def _contents_of(container: Any) -> list[Any]:
     if isinstance(container, dict):
-        return [part for pair in container.items() for part in pair]
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict  # A subclass may load items lazily.
+        return [part for pair in base.items(container) for part in pair]
     if isinstance(container, CellType):
         try:
             return [container.cell_contents]

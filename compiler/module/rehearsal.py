@@ -25,6 +25,7 @@ class Journal(TorchDispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.saved: dict[Any, tuple[Tensor, Tensor]] = {}
         """The tensors that existed before and were written to, each with its earlier values."""
+        self.saw_nested = False
         self._layouts: dict[int, tuple[Tensor, Any]] = {}
         self._fresh: set[int] = set()
 
@@ -45,6 +46,7 @@ class Journal(TorchDispatchMode):
             elif (place := (_storage(tensor), tensor.dtype, layout)) not in self.saved:
                 self.saved[place] = (tensor.detach(), tensor.clone())
         result = func(*args, **kwargs)
+        self.saw_nested |= isinstance(result, Tensor) and result.is_nested
         self._fresh |= set(map(_storage, _strided_tensors(result))) - set(map(_storage, operands))
         return result
 
@@ -62,8 +64,8 @@ class Journal(TorchDispatchMode):
 
 
 def _strided_tensors(values: Any) -> list[Tensor]:
-    leaves = pytree.tree_leaves(values)
-    return [leaf for leaf in leaves if type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided]
+    plain = [leaf for leaf in pytree.tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter)]
+    return [tensor for tensor in plain if tensor.layout == torch.strided and not tensor.is_nested]
 
 
 def _storage(tensor: Tensor) -> int:

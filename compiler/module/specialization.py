@@ -13,6 +13,7 @@ from compiler.capture.dynamo import DynamoCapture
 from compiler.capture.export import ExportCapture, NotExportableError
 from compiler.capture.places import definition_of
 from compiler.capture.runner import SHORT_OF_MEMORY, Record
+from compiler.capture.structure import NotRebuildableError, builder
 from compiler.errors import KernelError, NbtuneError, summarize
 from compiler.module.check import Baseline
 from compiler.module.example import Example
@@ -24,6 +25,11 @@ from compiler.torch_private import has_global_hooks, has_hooks
 
 Call = Callable[[tuple[Any, ...], dict[str, Any], Sequence[Tensor]], Any]
 """Takes a call's arguments, and its tensors as `call_key` lists them."""
+
+_NESTED = (
+    "The model uses nested tensors, whose sizes depend on values. "
+    "An nn.TransformerEncoder does so for a padding mask: build it with enable_nested_tensor=False."
+)
 
 
 class Specialization:
@@ -42,6 +48,10 @@ class Specialization:
         self.call_with_gradients: Call = self.call
 
     def compile(self, example: Example, baseline: Baseline) -> None:
+        if baseline.rehearsal.journal.saw_nested:
+            self.record.add_fallback(Fallback("unsupported", "nested tensors", definition_of(self._forward), _NESTED))
+            self.verdict = Verdict()
+            return
         baseline.compute_reference()  # First, so that its memory and the programs' are not needed at once.
         self.capture = self._export(example, baseline) or DynamoCapture(
             self._forward, self._held(baseline), self.record
@@ -65,7 +75,7 @@ class Specialization:
         self.record.ran = []
         try:
             ours = baseline.run(self.capture)
-            self.programs = self.record.ran
+            self.programs = self.record.ran or self.programs  # A bound program runs unrecorded.
             self.record.settings.on_phase("check")
             self.verdict = baseline.judge(ours)
         except torch.OutOfMemoryError:
@@ -108,10 +118,13 @@ class Specialization:
         else:
             arguments = (example.args, example.kwargs)
             try:
+                builder(baseline.result_structure)  # Cheaper than finding out by exporting.
                 with baseline.rehearsal.run():
                     return ExportCapture(
                         forward, reachable.roots, lambda: Reachable(forward).tensors, arguments, self.record
                     )
+            except NotRebuildableError as error:
+                obstacle = f"it returns {error}"
             except NotExportableError as error:
                 obstacle = str(error)
         self.record.add_note(f"Though frozen, the model is checked for changes at every call, because {obstacle}.")
