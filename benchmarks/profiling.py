@@ -53,7 +53,7 @@ def _kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[s
 def _unsupported_us(fast: Any, device: torch.device) -> float | None:
     """Each op without a lowering is run alone, since a graph's replay does not say which op launched what."""
     controller = controller_of(fast)
-    if any(fallback.kind == "unsupported" for fallback in controller.fallbacks):
+    if not controller.programs or any(fallback.kind == "unsupported" for fallback in controller.fallbacks):
         return None  # A whole graph runs eagerly, and has no specs to time.
     uses = [use for program in controller.programs for use in program.executable.kernels() if use.spec.kind == "aten"]
     return sum(use.count * sum(_kernel_times(Bench(use.spec, device).load(ATEN), device)[0].values()) for use in uses)

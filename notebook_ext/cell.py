@@ -24,6 +24,8 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
         value = _execute(shell, recorder.visit(tree), filename)
     except BaseException as error:
+        if isinstance(error, SyntaxError) and error.filename == filename:  # IPython would show it under our frames.
+            raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.") from None
         _hide_our_frames(shell, error, filename)
         raise
     finally:
@@ -40,10 +42,10 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
 
 def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    exec(shell.compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
-    if not isinstance(last, ast.Expr):
-        return None
-    return eval(shell.compile(ast.Expression(last.value), filename, "eval"), shell.user_global_ns, shell.user_ns)
+    codes = [shell.compile(tree, filename, "exec")]
+    if isinstance(last, ast.Expr):
+        codes.append(shell.compile(ast.Expression(last.value), filename, "eval"))
+    return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
 
 
 def _cell_number(shell: InteractiveShell) -> int:

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.command import main
 
-TINY, PRODUCT, BROKEN = (f"tests.benchmarks.samples:{name}" for name in ("tiny", "product", "broken"))
+TINY, PARTLY, BROKEN = (f"tests.benchmarks.samples:{name}" for name in ("tiny", "partly_supported", "broken"))
 
 
 def workloads_in(folder):
@@ -13,8 +13,8 @@ def workloads_in(folder):
     return json.loads(path.read_text())["workloads"]
 
 
-def test_a_workload_is_tuned_timed_checked_replayed_and_profiled(tmp_path, capsys):
-    options = ["--device", "cpu", "--replay", "--profile", "--commit", "abc123", "--output", str(tmp_path)]
+def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
+    options = ["--device", "cpu", "--replay", "--commit", "abc123", "--output", str(tmp_path)]
     assert main([f"{TINY}=2", *options]) == 0
 
     entry = workloads_in(tmp_path)[TINY]
@@ -24,19 +24,18 @@ def test_a_workload_is_tuned_timed_checked_replayed_and_profiled(tmp_path, capsy
     assert (entry["plan"], entry["problem"], entry["inductor_ms"]) == ("tuned", None, None)
     assert (entry["replay_trials"], entry["replay_config_match"]) == (0, "exact")
     assert (entry["commit"], entry["versions"]["torch"].split("+")[0]) == ("abc123", torch.__version__.split("+")[0])
-    assert [fallback["kind"] for fallback in entry["fallbacks"]] == ["unsupported"]
-    assert entry["profile"]["kernels"] and entry["profile"]["unsupported_share"] > 0
     assert (tmp_path / "cpu.tuned.json").is_file()
-    assert "matrix_exp" in capsys.readouterr().out
 
 
-def test_inductor_is_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
+def test_the_default_plan_is_profiled_and_inductor_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Skips its slow trial builds.
-    assert main([PRODUCT, "--inductor", "--no-tune", "--device", "cpu", "--output", str(tmp_path)]) == 0
-    entry = workloads_in(tmp_path)[PRODUCT]
+    assert main([PARTLY, "--inductor", "--profile", "--no-tune", "--device", "cpu", "--output", str(tmp_path)]) == 0
+    entry = workloads_in(tmp_path)[PARTLY]
     assert (entry["plan"], entry["inductor_mode"], entry["trials"]) == ("default", "reduce-overhead", 0)
     assert entry["inductor_ms"] > 0 and entry["nbtune_ms"] == entry["default_ms"]
+    assert [fallback["kind"] for fallback in entry["fallbacks"]] == ["unsupported"]
+    assert entry["profile"]["kernels"] and entry["profile"]["unsupported_share"] > 0
     assert "Gain over Inductor" in capsys.readouterr().out
 
 

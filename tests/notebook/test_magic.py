@@ -67,7 +67,7 @@ def test_an_error_in_the_users_code_shows_their_own_traceback(shell, run):
 def test_a_syntax_error_names_its_line(run):
     succeeded, shown = run("%%compile\ny = 1\nnet(x")
     assert not succeeded
-    assert "line 3" in shown and "never closed" in shown and "notebook_ext" not in shown
+    assert shown == "UsageError: Line 3 is not valid Python: '(' was never closed. The cell did not run.\n"
 
 
 @pytest.mark.parametrize(
