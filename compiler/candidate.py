@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from compiler.device import Device
-
 if TYPE_CHECKING:
+    from compiler.device import Device
     from compiler.spec import KernelSpec
 
 Space = Mapping[str, tuple[int, ...]]

@@ -17,6 +17,10 @@ class KernelError(NbtuneError):
     """A generated kernel did not build, did not run or gave a wrong answer."""
 
 
+class UnsuitableError(KernelError):
+    """A candidate needs more than this GPU has, or rounds more than eager does. Another may well serve."""
+
+
 class UnsupportedGraphError(NbtuneError):
     """A captured graph holds something that a plan cannot express."""
 

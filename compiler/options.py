@@ -8,6 +8,7 @@ OPTIONS = {
     "epilogue": "Apply pointwise ops inside the kernel that produced their input.",
     "pointwise": "Compute a chain of pointwise ops inside the kernel that reads it.",
     "attention": "Run hand-written softmax(QK)V as one kernel.",
+    "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
     "dependent_launch": "Let a kernel start while the one before it drains (sm90 and newer).",
     "cuda_graph": "Replay all launches as one CUDA graph.",

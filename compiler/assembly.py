@@ -1,0 +1,107 @@
+"""Makes executables for one captured graph: plans it, builds its kernels and checks them on real values."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from compiler.candidate import Candidate, Choices
+from compiler.device import describe, target_device
+from compiler.errors import KernelError, UnsuitableError, UsageError, summarize
+from compiler.fusion.planner import make_plan
+from compiler.graph import Graph
+from compiler.plan import Plan
+from compiler.runtime.arena import last_uses
+from compiler.runtime.checking import Expectation, same_draws
+from compiler.runtime.executable import Executable, settle
+from compiler.runtime.launch import Machine
+from compiler.runtime.runner import run_steps, view_of
+from compiler.runtime.selection import Selection, build_for_target
+from compiler.settings import Fallback, Settings
+from compiler.torch_private import fp32_precision
+
+
+class Assembler:
+    def __init__(self, graph: Graph, example: list[Tensor], device: torch.device, settings: Settings) -> None:
+        self._graph, self._example, self._settings = graph, example, settings
+        self.machine = _machine(device, settings)
+        flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
+        self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device.type == "cuda")
+        self._plans: dict[frozenset[str], Plan] = {}
+        self._right_plans: set[int] = set()
+        self._proven: set[tuple[str, Candidate]] = set()
+
+    def plan_for(self, disabled: frozenset[str]) -> Plan:
+        # These two change how a plan is launched, and nothing in it.
+        disabled = (disabled | self._settings.disable) - {"dependent_launch", "cuda_graph"}
+        if disabled not in self._plans:
+            device = self.machine.torch_device.type
+            self._plans[disabled] = make_plan(self._graph, device, disabled, self._settings.freeze, self.tf32)
+        return self._plans[disabled]
+
+    def assemble(self, choices: Choices) -> Executable:
+        settings, device = self._settings, self.machine.torch_device
+        disabled = choices.disabled | settings.disable
+        settings.on_phase("plan")
+        plan = self.plan_for(disabled)
+        starts_early = (
+            self.machine.device.capability >= 90 and device.type == "cuda" and "dependent_launch" not in disabled
+        )
+        selection = Selection(
+            plan, choices, replace(self.machine, starts_early=starts_early), settings.strict, self._proven
+        )
+        settings.on_phase("build")
+        selection.start()
+        settled = settle(plan, self._example, self.machine)
+        expectation = None if id(plan) in self._right_plans else self._expect(selection)
+        if settings.target:
+            selection.fallbacks += build_for_target(plan, target_device(settings.target), settings.strict)
+        settings.on_phase("check")
+        buffers, steps = dict(enumerate(self._example)) | settled, plan.call_steps
+        with same_draws(device):
+            run_steps(steps, last_uses(steps, {buffer for buffer, _ in plan.outputs}), buffers, selection)
+        if expectation:
+            # A near miss is for the check of the whole model to judge.
+            with contextlib.suppress(UnsuitableError):
+                expectation.check([view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs])
+            self._right_plans.add(id(plan))
+        shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
+        return Executable(selection, self._example, settled, disabled, shown_for)
+
+    def assemble_safely(self, choices: Choices) -> Executable:
+        """If the plan as a whole is wrong, a fusion is at fault: find it and turn it off."""
+        try:
+            return self.assemble(choices)
+        except KernelError as error:
+            if self._settings.strict:
+                raise
+            suspects = sorted(self.plan_for(choices.disabled).options)
+            for names in (*([name] for name in suspects), suspects):
+                with contextlib.suppress(KernelError):
+                    executable = self.assemble(replace(choices, disabled=choices.disabled | set(names)))
+                    reason = f"this fusion was turned off, since with it {summarize(error)}"
+                    executable.fallbacks.append(Fallback("failed", ", ".join(names), "", reason))
+                    return executable
+            raise
+
+    def _expect(self, selection: Selection) -> Expectation | None:
+        try:
+            return Expectation(self._graph, self._example, self.machine.torch_device, bool(self.tf32))
+        except torch.OutOfMemoryError:
+            selection.notes.append("Memory was too short to check the plan as a whole.")
+            return None
+
+
+def _machine(device: torch.device, settings: Settings) -> Machine:
+    has_triton = importlib.util.find_spec("triton") is not None
+    if not has_triton and (settings.executor == "interpreter" or settings.target):
+        raise UsageError("The interpreter and target= need Triton, which is not installed. Leave them out.")
+    if settings.executor != "interpreter":
+        return Machine(device, describe(device if has_triton else torch.device("cpu")))
+    if device.type != "cpu":
+        raise UsageError("The interpreter runs on CPU tensors. Move the model to the CPU, or leave executor out.")
+    return Machine(device, target_device(settings.target or "sm90"), interprets=True)

@@ -1,0 +1,26 @@
+"""Runs generated kernels on CPU tensors, in Triton's interpreter."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler.build import triton_private
+from compiler.codegen.source import KernelSource
+
+_TORCH_NAMES = {"rint": "round"}
+
+
+def interpret(source: KernelSource, arguments: Sequence[Any]) -> None:
+    try:
+        triton_private.interpret(source.name, source.text, source.programs, arguments, _math)
+    except Exception as error:
+        # An index out of range is the user's error, and is raised as eager raises it.
+        raise error.__cause__ if isinstance(error.__cause__, IndexError) else error from None
+
+
+def _math(name: str, *arrays: Any) -> Any:
+    tensors = [torch.tensor(array, device="cpu") for array in arrays]
+    if name == "bfloat16_bits":
+        return tensors[0].bfloat16().view(torch.uint16).numpy()
+    return getattr(torch, _TORCH_NAMES.get(name, name))(*tensors).numpy()

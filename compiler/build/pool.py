@@ -1,0 +1,135 @@
+"""Builds kernels in a pool of processes: Triton holds Python's lock while it builds, and can abort."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from compiler.codegen.source import KernelSource
+from compiler.device import Device
+from compiler.errors import KernelError, UnsuitableError
+
+_IDLE_S = 20.0
+_LONGEST_BUILD_S = 120.0
+_START = "import sys; sys.path.insert(0, sys.argv[1]); from compiler.build.server import main; main()"
+
+_Job = tuple[KernelSource, Device, "Future[None]"]
+
+
+def capacity() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(32, cores if cores <= 4 else cores - 1)
+
+
+class _Pool:
+    """One thread tends each process. Both end when there has been nothing to build for a while."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+        self._built: set[tuple[KernelSource, Device]] = set()
+
+    def submit(self, source: KernelSource, device: Device) -> Future[None]:
+        future: Future[None] = Future()
+        if (source, device) in self._built:
+            future.set_result(None)
+            return future
+        with self._lock:
+            self._jobs.put((source, device, future))
+            self._unfinished += 1
+            if self._threads < min(capacity(), self._unfinished):
+                self._threads += 1
+                threading.Thread(target=self._tend, name="nbtune build", daemon=True).start()
+        return future
+
+    def _next_job(self) -> _Job | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._jobs.get(timeout=_IDLE_S)
+            with self._lock:
+                if self._jobs.empty():
+                    self._threads -= 1
+                    return None
+
+    def _tend(self) -> None:
+        server = _Server()
+        while job := self._next_job():
+            source, device, future = job
+            wanted = future.set_running_or_notify_cancel()
+            error = _problem(server.ask(source.request(device.arch)), device) if wanted else None
+            with self._lock:
+                self._unfinished -= 1
+            if error:
+                future.set_exception(error)
+            elif wanted:
+                self._built.add((source, device))
+                future.set_result(None)
+        server.stop()
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            process = self._process = self._process or self._start()
+            assert process.stdin and process.stdout
+            deadline = threading.Timer(_LONGEST_BUILD_S, process.kill)
+            deadline.daemon = True
+            deadline.start()
+            try:
+                print(json.dumps(request), file=process.stdin, flush=True)
+                return dict(json.loads(process.stdout.readline()))
+            finally:
+                deadline.cancel()
+        except (OSError, ValueError):
+            self.stop()
+            return {"error": "Triton crashed or took too long"}
+
+    @staticmethod
+    def _start() -> subprocess.Popen[str]:
+        # It has a session of its own so that a notebook's interrupt spares it, and ends when its input closes.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+
+    def stop(self) -> None:
+        if self._process:
+            with contextlib.suppress(OSError), self._process as process:
+                process.kill()
+        self._process = None
+
+
+def _problem(answer: dict[str, Any], device: Device) -> KernelError | None:
+    if "error" in answer:
+        return KernelError(f"it did not build for {device.arch}: {answer['error']}")
+    if answer["shared"] > device.shared_bytes:
+        return UnsuitableError(
+            f"it needs {answer['shared']} bytes of shared memory; {device.arch} has {device.shared_bytes}"
+        )
+    return None
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
+
+
+def build(source: KernelSource, device: Device) -> Future[None]:
+    """Afterwards any process finds the binary in Triton's cache. The future fails with a `KernelError`."""
+    return _pool.submit(source, device)

@@ -1,0 +1,136 @@
+"""Every use of Triton's private names. It imports no torch, so that build processes start quickly."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import linecache
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+__all__ = ["TensorDescriptor"]
+
+_NAMES = {"triton": triton, "tl": tl, "libdevice": libdevice}
+_NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
+_interpreter_lock = threading.RLock()
+
+
+def define(name: str, text: str, **replacements: Any) -> Any:
+    """The kernel that `text` defines. Triton reads a function's source back, so it goes into `linecache`."""
+    file = f"<nbtune kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    namespace = {"__name__": "nbtune_kernel", **_NAMES, **replacements}
+    exec(compile(text, file, "exec", dont_inherit=True), namespace)
+    return namespace[name]
+
+
+def compile_request(request: dict[str, Any]) -> Any:
+    """Build for any GPU, present or not, or read the result from Triton's cache."""
+    parameters, arch = request["parameters"], request["arch"]
+    signature = {name: kind for name, kind, _ in parameters}
+    # Without these hints loads are neither wide nor pipelined.
+    hints = {(place,): [["tt.divisibility", bytes_]] for place, (_, _, bytes_) in enumerate(parameters) if bytes_ > 1}
+    source = ASTSource(define(request["name"], request["text"]), signature, attrs=hints)
+    is_nvidia = arch.startswith("sm")
+    target = GPUTarget("cuda", int(arch[2:]), 32) if is_nvidia else GPUTarget("hip", arch, 64 if arch < "gfx:" else 32)
+    options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
+    options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
+    return triton.compile(source, target=target, options=options)
+
+
+def prebuild_launcher(binary: Any) -> None:
+    """Triton 3.6 compiles a C launcher for each list of parameters: do that off the user's thread."""
+    if binary.metadata.target.backend == "cuda":
+        from triton.backends.nvidia import driver
+
+        if hasattr(driver, "make_launcher"):
+            with contextlib.suppress(Exception):  # With no driver here, nothing will be launched either.
+                driver.CudaLauncher(binary.src, binary.metadata)
+
+
+def launcher(binary: Any, programs: int, starts_early: bool) -> Callable[..., None]:
+    """Takes a stream and the arguments. Dependent launch is a flag of the launch, so one binary serves both ways."""
+    run = copy.copy(binary.run)
+    run.launch_pdl = starts_early
+
+    def launch(stream: int, *arguments: Any) -> None:
+        run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
+
+    return launch
+
+
+def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], math: Callable[..., Any]) -> None:
+    """Run a kernel on CPU tensors. `math(name, *arrays)` stands in for what the interpreter lacks."""
+    import numpy as np
+    from triton.runtime import interpreter
+
+    class Library:
+        def __getattr__(self, function: str) -> Callable[..., Any]:
+            def call(*operands: Any) -> Any:
+                first, *rest = (tl.core.to_tensor(operand) for operand in operands)
+                first, second = tl.broadcast(first, rest[0]) if rest else (first, first)
+                result = math(function, *(operand.handle.data for operand in (first, second)[: len(operands)]))
+                return tl.tensor(interpreter.TensorHandle(result, first.dtype.scalar), first.type)
+
+            return call
+
+    stand_ins = {"libdevice": Library(), "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
+    with _interpreter_lock, _mended_interpreter(math), np.errstate(all="ignore"):
+        function = define(name, text, **stand_ins).fn
+        interpreter.InterpretedFunction(function)[(programs,)](*arguments)
+        interpreter.InterpretedFunction.rewritten_fn.pop(function, None)
+
+
+@contextlib.contextmanager
+def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
+    """Interpret without TRITON_INTERPRET, which would stop this process from building, and get bfloat16 right."""
+    import numpy as np
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    patch_tensor, cast, dot = interpreter._patch_lang_tensor, builder.cast_impl, builder.create_dot
+
+    def widened(operand: Any) -> Any:
+        if operand.dtype.scalar != tl.bfloat16:
+            return operand
+        return handle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast_with_rounding(self: Any, source: Any, wanted: Any) -> Any:
+        if wanted.scalar == tl.bfloat16:
+            return handle(math("bfloat16_bits", widened(source).data), tl.bfloat16)
+        return cast(self, widened(source), wanted)
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.reshape(())))
+
+    def device_assert(condition: Any, message: str) -> None:
+        if not condition.handle.data.all():
+            raise IndexError(message)
+
+    own = interpreter._LangPatchScope()
+    own.set_attr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
+    own.set_attr(builder, "cast_impl", cast_with_rounding)
+    own.set_attr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
+    own.set_attr(
+        JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)
+    )
+    own.set_attr(tl, "device_assert", device_assert)
+    language = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        yield
+    finally:
+        language.restore()
+        own.restore()

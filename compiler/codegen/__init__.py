@@ -1,0 +1,1 @@
+"""Index arithmetic, expressions and the one emitter that prints them as Triton."""

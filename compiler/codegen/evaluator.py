@@ -1,0 +1,106 @@
+"""Turns a kernel's graph into expressions: the value of any node at any position."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from compiler.codegen.index import Index, Position, broadcast, from_value, weighted_sum
+from compiler.codegen.memory import Guard, Guards, load, mask_for, statement
+from compiler.codegen.value import HALVES, Value, apply, where
+from compiler.graph import Graph, Node
+from compiler.ops.reductions import Row
+from compiler.ops.table import LOWERINGS
+
+
+class Evaluator:
+    def __init__(self, graph: Graph, index_type: torch.dtype) -> None:
+        self.index_type = index_type
+        self.pointers = {node: f"in{number}" for number, node in enumerate(graph.inputs)}
+        self.row: Row | None = None
+        self.homes: Mapping[Node, Position] = {}
+        """Where the anchor's tile lies in each node that follows from it."""
+        self._values: dict[tuple[Node, Position, Guards], Value] = {}
+        self._rounded = _feeding_steps(graph)
+
+    def provide(self, node: Node, value: Value) -> None:
+        """Give the value that an anchor computed, at the node's home."""
+        self._values[node, self.homes[node], ()] = self._finish(node, value)
+
+    def value(self, node: Node, position: Position, guards: Guards = ()) -> Value:
+        if node in self.homes:
+            position, guards = self.homes[node], ()  # Fusion made sure that it is read nowhere else.
+        key = (node, position, guards)
+        if key not in self._values:
+            if node in self.pointers:
+                offset = weighted_sum(position, node.type.strides)
+                self._values[key] = load(self.pointers[node], node.dtype, offset, guards).widened()
+            else:
+                emit = LOWERINGS[node.op].emit
+                assert emit is not None, f"{node.op} must be provided by its anchor"
+                self._values[key] = self._finish(node, emit(Site(self, node, position, guards)))
+        return self._values[key]
+
+    def _finish(self, node: Node, value: Value) -> Value:
+        if node in self._rounded:
+            return value.to(node.dtype).widened()
+        coarse = node.dtype in HALVES
+        if value.coarse == coarse:
+            return value
+        return (
+            replace(value, coarse=coarse) if value.number is not None else replace(apply("{0}", value), coarse=coarse)
+        )
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node at one position: all that a lowering sees."""
+
+    evaluator: Evaluator
+    node: Node
+    position: Position
+    guards: Guards
+
+    @property
+    def row(self) -> Row:
+        assert self.evaluator.row is not None
+        return self.evaluator.row
+
+    def read(
+        self, operand: Node, position: Position, guards: Iterable[Guard] = (), dtype: torch.dtype | None = None
+    ) -> Value:
+        """An operand's value. Where a guard fails, no memory is read and the value means nothing."""
+        needed = tuple(guard for guard in guards if guard.conditions())
+        value = self.evaluator.value(operand, position, self.guards + needed)
+        if dtype is None or dtype == operand.dtype:
+            return value
+        converted = value.to(dtype).widened()
+        return replace(apply("{0}", converted), coarse=False) if converted.coarse and dtype not in HALVES else converted
+
+    def operand(self, operand: Node, dtype: torch.dtype | None = None) -> Value:
+        return self.read(operand, broadcast(self.position, operand.shape), dtype=dtype)
+
+    def index(self, value: Value, size: int) -> Index:
+        """An index from a computed value that is known to lie in `range(size)`."""
+        wide = self.evaluator.index_type
+        return from_value(value if value.dtype == wide == torch.int32 else value.to(wide), size)
+
+    def lookup(self, indices: Node, position: Position, size: int, wrap: bool = False) -> Index:
+        """An index from the user's data. Out of range it stops the kernel, as it stops eager's."""
+        value = self.read(indices, position).to(torch.int64)
+        value = where(value < 0, value + size, value) if wrap else value
+        valid = (value >= 0) & (value < size)
+        active = mask_for(self.guards, value.axes)
+        check = statement('tl.device_assert({0}, "index out of range")', valid if active is None else valid | ~active)
+        return self.index(replace(apply("{0}", where(valid, value, 0), check), axes=value.axes), size)
+
+
+def _feeding_steps(graph: Graph) -> set[Node]:
+    """16-bit results normally stay in float32 until stored, but not on the way to a comparison or the like."""
+    feeding: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in feeding or LOWERINGS[node.op].is_step(node):
+            feeding.update(node.operands)
+    return {node for node in feeding if node.dtype in HALVES}

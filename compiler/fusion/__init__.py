@@ -1,0 +1,1 @@
+"""Divides a graph into kernels, and decides what lies in memory and how."""

@@ -1,0 +1,178 @@
+"""Grows kernels forward from their anchors. What joins none is computed by whichever kernel reads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from compiler.codegen.homes import anywhere, follow
+from compiler.codegen.index import Position, broadcast
+from compiler.codegen.value import Axis
+from compiler.fusion.attention import match_attention
+from compiler.graph import Graph, Node
+from compiler.ops.aten import is_random
+from compiler.ops.reductions import Row
+from compiler.ops.table import LOWERINGS, kind_of, refusal
+from compiler.options import Switches
+from compiler.plan import Phase
+
+PHASES: tuple[Phase, ...] = ("constant", "prepare", "run")
+_PHASE_OF_ROLE = {"constant": 0, "weight": 1, "state": 2, "argument": 2}
+_LOAD_COST = 4
+_SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
+_LARGEST_COST = 400  # Above this, a kernel would take too long to build.
+_LONGEST_EPILOGUE = 96
+
+
+@dataclass(eq=False)
+class Group:
+    kind: str
+    anchors: list[Node]
+    phase: int
+    rank: int = 0
+    """A group reads only from groups of a lower rank or an earlier phase."""
+    homes: dict[Node, Position] = field(default_factory=dict)
+    inner: tuple[Node, ...] = ()
+    """Members that can never be stored."""
+    row: Row | None = None
+    unsupported: str | None = None
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.homes or node in self.inner
+
+
+class Grouping:
+    def __init__(self, graph: Graph, device: str, switches: Switches) -> None:
+        self.device, self.switches = device, switches
+        self.users = graph.users()
+        self.groups: list[Group] = []
+        self.group_of: dict[Node, Group] = {}
+        self.phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
+        self._latest: dict[Node, int] = {}
+        """The highest rank among the groups of its own phase that a node depends on."""
+        self._work: dict[Node, dict[Node, int]] = {}
+        """For a node in no group: what reading it costs, part by part."""
+        matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
+        self._attention = {match.result: match for match in matches if switches.use("attention")}
+        self._inner = {node for match in self._attention.values() for node in match.inner}
+        for node in graph.nodes:
+            self._place(node)
+
+    def cost(self, node: Node) -> int:
+        return sum(self._work_of(node).values())
+
+    def _work_of(self, node: Node) -> dict[Node, int]:
+        return self._work.get(node, {node: _LOAD_COST})
+
+    def _place(self, node: Node) -> None:
+        has_effect = is_random(node) or (node.result is None and node.op != "getitem")
+        phase = self.phase[node] = 2 if has_effect else max((self.phase[op] for op in node.operands), default=0)
+        ranks = [self._latest.get(operand, -1) for operand in node.operands if self.phase[operand] == phase]
+        self._latest[node] = max(ranks, default=-1)
+        kind = kind_of(node)
+        if node.op == "getitem":
+            self._join(self.group_of[node.source], node, ())
+        elif reason := refusal(node, self.device):
+            self._start("aten", node, ()).unsupported = reason
+        elif node in self._inner:
+            return
+        elif match := self._attention.get(node):
+            group = self._start("attention", node, anywhere(node.shape))
+            group.anchors, group.inner = [match.scores, match.softmax, node], match.inner
+        elif kind == "reduction":
+            self._place_reduction(node)
+        elif kind not in ("view", "map", "pointwise"):
+            self._start("pointwise" if kind == "window" else str(kind), node, anywhere(node.shape))
+        elif not self._extend_epilogue(node):
+            self._float(node)
+
+    def _start(self, kind: str, anchor: Node, home: Position) -> Group:
+        group = Group(kind, [anchor], self.phase[anchor], len(self.groups))
+        self.groups.append(group)
+        self._join(group, anchor, home)
+        return group
+
+    def _join(self, group: Group, node: Node, home: Position) -> None:
+        group.homes[node], self.group_of[node], self._latest[node] = home, group, group.rank
+        self._work.pop(node, None)
+
+    def _can_read(self, group: Group, operand: Node) -> bool:
+        return self.phase[operand] < group.phase or self._latest.get(operand, -1) < group.rank
+
+    def _extend_epilogue(self, node: Node) -> bool:
+        if self._latest[node] < 0:
+            return False
+        group = self.groups[self._latest[node]]
+        inside = [operand for operand in node.operands if operand in group.homes]
+        if not inside or group.kind == "aten" or len(group.homes) > _LONGEST_EPILOGUE:
+            return False
+        if not all(operand in inside or self._can_read(group, operand) for operand in node.operands):
+            return False
+        home = follow(node, group.homes, group.row)
+        if home is None:
+            return False
+        if kind_of(node) == "pointwise":
+            aligned = all(broadcast(home, operand.shape) == group.homes[operand] for operand in inside)
+            if not aligned or not self.switches.use("epilogue"):
+                return False
+        self._join(group, node, home)
+        return True
+
+    def _float(self, node: Node) -> None:
+        lowering = LOWERINGS[node.op]
+        work = {part: cost for operand in node.operands for part, cost in self._work_of(operand).items()}
+        # Through a map the same operand is read at another position, so no work is shared with its other uses.
+        if lowering.kind == "pointwise":
+            self._work[node] = work | {node: lowering.cost}
+        else:
+            self._work[node] = {node: lowering.cost + sum(work.values())}
+        limit = _SHARED_COST if len(self.users[node]) > 1 else _LARGEST_COST
+        if lowering.kind != "view" and self.cost(node) > limit:
+            self._start("pointwise", node, anywhere(node.shape))
+
+    def _place_reduction(self, node: Node) -> None:
+        row_dims = LOWERINGS[node.op].row_dims
+        assert row_dims is not None
+        source = node.source
+        row = Row(anywhere(source.shape), source.shape, tuple(row_dims(node)), Axis("row", 1))
+        home = follow(node, {}, row)
+        assert home is not None
+        if group := self._group_over_same_rows(node, row):
+            group.anchors.append(node)
+            self._join(group, node, home)
+            return
+        adopted = self._shared_prologue(source)
+        group = self._start("reduction", node, home)
+        group.row = row
+        group.anchors[:0] = adopted[:1]
+        for member in adopted:
+            self._join(group, member, row.position)
+
+    def _group_over_same_rows(self, node: Node, row: Row) -> Group | None:
+        source = node.source
+        producers = [self.groups[self._latest[node]]] if self._latest[node] >= 0 else []
+        siblings = [self.group_of[user] for user in self.users[source] if user in self.group_of]
+        for group in (*producers, *siblings):
+            if group.row != row or group.phase != self.phase[node] or len(group.homes) > _LONGEST_EPILOGUE:
+                continue
+            reads_source = (
+                group.homes[source] == row.position if source in group.homes else self._can_read(group, source)
+            )
+            reads_rest = all(self._can_read(group, operand) for operand in node.operands[1:])
+            if reads_source and reads_rest and self.switches.use("epilogue"):
+                return group
+        return None
+
+    def _shared_prologue(self, source: Node) -> list[Node]:
+        """Pointwise ops before a reduction whose results later ops use too, such as a residual sum before a norm."""
+        chain: list[Node] = []
+        node = source
+        while node in self._work and kind_of(node) == "pointwise" and self.phase[node] == self.phase[source]:
+            placed_users = [user for user in self.users[node] if user in self.phase]
+            if len(placed_users) > 1 or node.shape != source.shape:
+                break
+            chain.insert(0, node)
+            if len(node.operands) != 1:
+                break
+            node = node.source
+        shared = any(len(self.users[member]) > 1 for member in chain)
+        return chain if shared and self.switches.use("pointwise") else []

@@ -1,0 +1,131 @@
+"""From a captured graph to a plan."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from compiler.fusion.groups import PHASES, Group, Grouping
+from compiler.fusion.storage import Buffer, Operand, Storage
+from compiler.graph import Graph, Node
+from compiler.layout import ALIGNMENT, dense_strides, memory_order
+from compiler.ops.table import kind_of, refusal
+from compiler.options import Switches
+from compiler.passes.simplify import simplify
+from compiler.plan import Plan, Slot, Step
+from compiler.spec import KernelSpec, operand_node
+
+
+def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool, tf32: frozenset[str]) -> Plan:
+    """`tf32` holds the kinds of kernel for which torch's flags allow it."""
+    switches = Switches(disabled)
+    graph = simplify(graph, device, switches)
+    grouping = Grouping(graph, device, switches)
+    storage = Storage(graph, grouping, switches)
+    groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
+    kernels = {group: _Kernel(group, storage) for group in groups}
+    numbers = {buffer: number for number, buffer in enumerate(storage.inputs)}
+    specs: dict[str, KernelSpec] = {}
+    steps = []
+    for group in _in_order(kernels, graph):
+        kernel = kernels[group]
+        spec = kernel.spec(group.kind in tf32, device)
+        inputs = tuple(Slot(numbers[operand.buffer], operand.offset) for operand in kernel.operands)
+        outputs = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in kernel.buffers)
+        origins = tuple(dict.fromkeys(node.origin for node in kernel.originals if str(node.origin)))
+        spec = specs.setdefault(spec.signature + spec.outputs[0].device if spec.outputs else spec.signature, spec)
+        steps.append(Step(spec, inputs, outputs, PHASES[group.phase], origins, group.unsupported))
+    results = tuple((numbers[output.buffer], output.type) for output in storage.outputs)
+    buffers = tuple(buffer.type for buffer in numbers)
+    return Plan(buffers, tuple(steps), results, frozen, frozenset(switches.applied))
+
+
+class _Kernel:
+    """Cuts one group's graph out of the whole."""
+
+    def __init__(self, group: Group, storage: Storage) -> None:
+        self._group, self._storage = group, storage
+        self.buffers: list[Buffer] = storage.written.get(group, [])
+        self.operands: dict[Operand, Node] = {}
+        self.originals: list[Node] = []
+        self._nodes: list[Node] = []
+        self._copies: dict[Node, Node] = {}
+        for node in (*group.anchors, *(buffer.node for buffer in self.buffers)):
+            self._copy_with_operands(node)
+
+    def spec(self, tf32: bool, device: str) -> KernelSpec:
+        group, anchor = self._group, self._group.anchors[-1]
+        graph = Graph(list(self.operands.values()), self._nodes, [self._copies[buffer.node] for buffer in self.buffers])
+        order: list[int] = []
+        if group.kind == "reduction":
+            order = memory_order(self._storage.layouts[anchor.source])
+        elif group.kind == "pointwise":
+            own = [buffer.type.strides for buffer in self.buffers if buffer.node is anchor]
+            order = memory_order(own[0] if own else self._storage.layouts[anchor])
+        # A copy of what no kernel can hold, such as a complex tensor, is left to ATen.
+        is_foreign = group.rank < 0 and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
+        return KernelSpec(
+            "aten" if is_foreign else group.kind,
+            graph,
+            tuple(self._copies[node] for node in group.anchors),
+            tuple(buffer.type for buffer in self.buffers),
+            tuple(order),
+            tf32 and anchor.dtype == torch.float32,
+        )
+
+    def _copy_with_operands(self, root: Node) -> None:
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node in self._copies:
+                pending.pop()
+            elif node not in self._group and (operand := self._operand(node)):
+                alignment = math.gcd(ALIGNMENT, operand.offset * node.dtype.itemsize)
+                self._copies[node] = self.operands.setdefault(operand, operand_node(operand.type, alignment))
+            elif missing := [operand for operand in node.operands if operand not in self._copies]:
+                pending += reversed(missing)
+            else:
+                self._copies[node] = self._copy(node)
+
+    def _operand(self, node: Node) -> Operand | None:
+        return self._storage.operands.get((self._group, node)) or self._storage.find(node, reader=self._group)
+
+    def _copy(self, node: Node) -> Node:
+        if node.op == "nbtune.restride":
+            return self._copies[node.source]
+        copy = node.with_operands(self._copies.__getitem__)
+        if node.is_tensor:  # Strides inside a kernel mean nothing, and must not tell equal kernels apart.
+            copy.result = replace(node.type, strides=dense_strides(node.shape))
+        self._nodes.append(copy)
+        self.originals += [node] if kind_of(node) != "view" or node in self._group.anchors else []
+        return copy
+
+
+def _in_order(kernels: dict[Group, _Kernel], graph: Graph) -> Iterator[Group]:
+    """Each after what it reads, and otherwise as in the model: random ops draw in eager's order."""
+    reads = {
+        group: {operand.buffer.writer for operand in kernel.operands if operand.buffer.writer}
+        for group, kernel in kernels.items()
+    }
+    ordered = [group for group in kernels if group.kind == "aten" and group.phase == 2]
+    ordered.sort(key=lambda group: group.rank)
+    for earlier, later in itertools.pairwise(ordered):
+        reads[later].add(earlier)
+    place = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
+    groups = sorted(kernels, key=lambda group: (group.phase, place[group.anchors[-1]]))
+    priority = {group: number for number, group in enumerate(groups)}
+    sorter = graphlib.TopologicalSorter(reads)
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for group in sorter.get_ready():
+            heapq.heappush(ready, priority[group])
+        group = groups[heapq.heappop(ready)]
+        yield group
+        sorter.done(group)

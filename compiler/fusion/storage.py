@@ -1,0 +1,209 @@
+"""Decides which values are stored, by which kernel and in which layout. Nothing is stored unless asked for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from compiler.fusion.groups import Group, Grouping
+from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_chain, wants_channels_last
+from compiler.graph import Graph, Node, TensorType
+from compiler.layout import ALIGNMENT, Strides, channels_last, dense_strides, densified, same_layout
+from compiler.ops.table import ATTENTION, LOWERINGS, kind_of
+from compiler.options import Switches
+
+Accept = Callable[[Strides, int], bool]
+"""Whether a reader can take an operand with these strides at this offset."""
+
+_CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    node: Node
+    type: TensorType
+    writer: Group | None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A strided view of a buffer."""
+
+    buffer: Buffer
+    type: TensorType
+    offset: int
+
+
+class Storage:
+    def __init__(self, graph: Graph, grouping: Grouping, switches: Switches) -> None:
+        self._grouping, self._switches = grouping, switches
+        self.layouts = natural_layouts(graph, grouping.device, switches)
+        self.inputs = [Buffer(node, node.type, None) for node in graph.inputs]
+        self.written: dict[Group, list[Buffer]] = defaultdict(list)
+        self.operands: dict[tuple[Group, Node], Operand] = {}
+        """The operands that anchors need whole in memory."""
+        self._buffers: dict[Node, list[Buffer]] = defaultdict(list, {buffer.node: [buffer] for buffer in self.inputs})
+        self._unread = list(grouping.groups)
+
+        for group in grouping.groups:
+            for node in group.homes if group.kind == "aten" else ():
+                if node.is_tensor:
+                    self._store(node, self.layouts[node], group)
+        # Readers that insist on a layout come first, so that the others can share their buffers.
+        for group in grouping.groups:
+            self._place_operands(group)
+        self.outputs: list[Operand] = []
+        for output in graph.outputs:
+            self.outputs.append(self._own_buffer(output))
+        while self._unread:
+            self._place_reads(self._unread.pop(0))
+
+    def find(
+        self, node: Node, accept: Accept = lambda strides, offset: True, reader: Group | None = None
+    ) -> Operand | None:
+        for base, position in view_chain(node):
+            for buffer in self._buffers.get(base, ()):
+                if reader and buffer.writer is reader:
+                    break  # Later copies may be made from this one.
+                view = strided_view(node.shape, position, buffer.type.strides)
+                if view and accept(*view):
+                    return Operand(buffer, replace(node.type, strides=view[0]), view[1])
+        return None
+
+    def _place_operands(self, group: Group) -> None:
+        for anchor in group.anchors:
+            if group.kind == "aten":
+                demands = [(operand, operand.type.strides, False) for operand in anchor.operands]
+            elif group.kind == "matmul":
+                demands = [(operand, dense_strides(operand.shape), True) for operand in anchor.operands[-2:]]
+            elif group.kind == "convolution":
+                layout = channels_last if wants_channels_last(anchor, self._switches) else dense_strides
+                demands = [(operand, layout(operand.shape), False) for operand in anchor.operands]
+            else:
+                return
+            for operand, strides, any_matrix in demands:
+                accept = _is_matrix(operand) if any_matrix else _is_laid_out(operand, strides)
+                found = self._in_memory(operand, densified(operand.shape, strides), accept)
+                exact = same_layout(operand.shape, found.type.strides, strides)
+                self.operands[group, operand] = (
+                    replace(found, type=replace(found.type, strides=strides)) if exact else found
+                )
+
+    def _in_memory(self, node: Node, strides: Strides, accept: Accept) -> Operand:
+        if found := self.find(node, accept):
+            return found
+        base, position = list(view_chain(node))[-1]
+        natural = densified(base.shape, self.layouts[base])
+        view = strided_view(node.shape, position, natural)
+        if view and accept(*view) and base not in self._buffers:
+            self._store(base, natural)
+        else:
+            self._store(*self._earliest(node, strides))
+        found = self.find(node, lambda found, offset: accept(found, offset) or same_layout(node.shape, found, strides))
+        assert found is not None
+        return found
+
+    def _earliest(self, node: Node, strides: Strides) -> tuple[Node, Strides]:
+        """The first tensor in a chain of views that can stand for the last: more readers can share that."""
+        stored, layout = node, strides
+        for base, position in list(view_chain(node))[1:]:
+            before = strides_before(stored, layout)
+            view = None if before is None else strided_view(node.shape, position, before)
+            if before is None or view is None or not same_layout(node.shape, view[0], strides):
+                break
+            stored, layout = base, before
+        return stored, layout
+
+    def _own_buffer(self, output: Node) -> Operand:
+        """An output is the whole of a buffer that this call writes, and that no other output shares."""
+        strides = output.type.strides
+        taken = {operand.buffer for operand in self.outputs}
+        if self._grouping.phase[output] == 2 and output.type.numel:
+            found = self._in_memory(output, strides, _is_laid_out(output, strides))
+            buffer = found.buffer
+            if buffer.writer and buffer not in taken and buffer.type.numel == output.type.numel:
+                return Operand(buffer, output.type, 0)
+        copier = self._new_group(output, phase=2)
+        self.written[copier].append(Buffer(output, output.type, copier))
+        return Operand(self.written[copier][0], output.type, 0)
+
+    def _store(self, node: Node, strides: Strides, writer: Group | None = None) -> None:
+        if writer is None:
+            writer = self._grouping.group_of.get(node)
+            if writer is None or writer.kind == "aten":
+                writer = self._new_group(node, self._grouping.phase[node])
+        buffer = Buffer(node, replace(node.type, strides=densified(node.shape, strides)), writer)
+        self._buffers[node].append(buffer)
+        self.written[writer].append(buffer)
+
+    def _new_group(self, node: Node, phase: int) -> Group:
+        """A kernel that only computes `node`, or copies it if it is in memory already."""
+        group = Group("pointwise", [node], phase, rank=-1)
+        self._unread.append(group)
+        return group
+
+    def _place_reads(self, group: Group) -> None:
+        """Make sure that all else a group reads is in memory, or can be computed from what is."""
+        seen: set[tuple[Node, bool]] = set()
+        pending = [(group.anchors[0], True)] if group.rank < 0 else []
+        for member in (*group.inner, *group.homes):
+            outside = [operand for operand in member.operands if operand not in group]
+            pending += [
+                (node, _reads_once(group, member, node)) for node in outside if (group, node) not in self.operands
+            ]
+        while pending:
+            node, once = read = pending.pop()
+            if read in seen or self.find(node, reader=group):
+                continue
+            seen.add(read)
+            if node in self._grouping.group_of:
+                self._store_for_reading(node)
+            elif kind_of(node) == "view" or self._inlines(node, group, once):
+                pending += [(operand, once) for operand in node.operands]
+            else:
+                self._store(node, self.layouts[node])
+
+    def _inlines(self, node: Node, reader: Group, once: bool) -> bool:
+        if reader.rank < 0 and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
+            return True
+        cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
+        same_phase = self._grouping.phase[node] == reader.phase
+        return (cheap or (once and same_phase)) and self._switches.use("pointwise")
+
+    def _store_for_reading(self, node: Node) -> None:
+        """Store a group's member, or better an earlier one from which its reader gets it for next to nothing."""
+        group, chain = self._grouping.group_of[node], [node]
+        while node not in group.anchors and len(node.operands) == 1 and _is_trivial(node):
+            chain.append(node := node.source)
+        if not any(member in self._buffers for member in chain):
+            smallest = min(reversed(chain), key=lambda member: member.dtype.itemsize)
+            self._store(smallest, self.layouts[smallest])
+
+
+def _is_trivial(node: Node) -> bool:
+    return LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar"
+
+
+def _reads_once(group: Group, member: Node, operand: Node) -> bool:
+    """Whether each element of the operand is needed about once, so that computing it there repeats no work."""
+    if group.kind == "attention" and (member in group.anchors or member in group.inner):
+        is_first_product = member.op == ATTENTION or member is group.anchors[0]
+        return is_first_product and operand is member.source
+    return kind_of(member) != "window"
+
+
+def _is_matrix(node: Node) -> Accept:
+    def accept(strides: Strides, offset: int) -> bool:
+        (rows, columns), (row_step, column_step) = node.shape[-2:], strides[-2:]
+        return (column_step == 1 and row_step >= columns) or (row_step == 1 and column_step >= rows)
+
+    return accept
+
+
+def _is_laid_out(node: Node, wanted: Strides) -> Accept:
+    def accept(strides: Strides, offset: int) -> bool:
+        aligned = offset * node.dtype.itemsize % ALIGNMENT == 0
+        return aligned and same_layout(node.shape, strides, wanted)
+
+    return accept

@@ -1,0 +1,83 @@
+"""Reads strides off index maps, and guesses the layout that each node is best stored in."""
+
+from collections.abc import Iterator
+
+from compiler.codegen.homes import anywhere, axes_of
+from compiler.codegen.index import Position, weighted_sum
+from compiler.graph import Graph, Node
+from compiler.layout import Strides, channels_last, dense_strides, densified
+from compiler.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
+from compiler.options import Switches
+
+_FEW_CHANNELS = 8  # Below this, channels-last offers no wide load.
+
+
+def view_chain(node: Node) -> Iterator[tuple[Node, Position]]:
+    """The node and each tensor that it is a view of, with the position there of any of its elements."""
+    position = anywhere(node.shape)
+    while True:
+        yield node, position
+        pull = LOWERINGS[node.op].pull if node.op in LOWERINGS and node.type.numel else None
+        if pull is None:
+            return
+        node, position = node.source, pull(node, position)
+
+
+def strided_view(shape: tuple[int, ...], position: Position, base: Strides) -> tuple[Strides, int] | None:
+    """The strides and offset of a view whose elements lie at `position` in a tensor with strides `base`."""
+    offset = weighted_sum(position, base)
+    strides = offset.strides(axes_of(shape))
+    if strides is None or min(strides, default=0) < 0:
+        return None
+    return _with_unit_dims(shape, strides), offset.offset
+
+
+def strides_before(view: Node, strides: Strides) -> Strides | None:
+    """The layout in which a view's source shares its memory, if there is one."""
+    push = LOWERINGS[view.op].push if view.op in LOWERINGS else None
+    found = push and strided_view(view.source.shape, push(view, anywhere(view.source.shape)), strides)
+    return found[0] if found else None
+
+
+def _with_unit_dims(shape: tuple[int, ...], strides: Strides) -> Strides:
+    """Give each dimension of size 1 the stride that it would have outside those after it."""
+    filled = list(strides)
+    for dim in reversed(range(len(shape))):
+        if shape[dim] == 1:
+            filled[dim] = max([1, *(shape[later] * filled[later] for later in range(dim + 1, len(shape)))])
+    return tuple(filled)
+
+
+def wants_channels_last(convolution: Node, switches: Switches) -> bool:
+    return convolution.args["input"].shape[1] >= _FEW_CHANNELS and switches.use("channels_last")
+
+
+def natural_layouts(graph: Graph, device: str, switches: Switches) -> dict[Node, Strides]:
+    """Much as eager passes layouts on, but starting from the ones that our anchors write best."""
+    layouts = {node: node.type.strides for node in graph.inputs}
+    for node in graph.nodes:
+        if node.is_tensor:
+            is_ours = node.op != "getitem" and not refusal(node, device)
+            strides = _natural_layout(node, layouts, switches) if is_ours else node.type.strides
+            layouts[node] = _with_unit_dims(
+                node.shape, strides if kind_of(node) == "view" else densified(node.shape, strides)
+            )
+    return layouts
+
+
+def _natural_layout(node: Node, layouts: dict[Node, Strides], switches: Switches) -> Strides:
+    lowering, rank = LOWERINGS[node.op], len(node.shape)
+    if lowering.kind == "convolution" and switches.use("channels_last"):
+        return channels_last(node.shape)
+    if node.op == ATTENTION and rank == 4:
+        return dense_strides(node.shape, (0, 2, 1, 3))
+    if lowering.pull:
+        found = strided_view(node.shape, lowering.pull(node, anywhere(node.shape)), layouts[node.source])
+        if found or node.shape == node.source.shape:
+            return found[0] if found else layouts[node.source]
+    elif lowering.kind in ("pointwise", "map", "window", "reduction") and node.op != "aten.layer_norm.default":
+        for operand in node.operands:
+            comparable = operand.shape == node.shape if lowering.kind == "pointwise" else len(operand.shape) == rank
+            if comparable and 0 not in layouts[operand]:
+                return layouts[operand]
+    return dense_strides(node.shape)

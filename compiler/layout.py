@@ -1,0 +1,57 @@
+"""Strides: the order of a tensor's dimensions in memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from compiler.graph import TensorType
+
+ALIGNMENT = 16
+"""Bytes. The widest load of one thread, and what every buffer starts on."""
+
+Strides = tuple[int, ...]
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Strides:
+    """Strides without gaps, for dimensions listed outermost first."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """Dimensions from outermost to innermost. Broadcast ones come first."""
+    return sorted(range(len(strides)), key=lambda dim: (strides[dim] != 0, -strides[dim]))
+
+
+def channels_last(shape: Sequence[int]) -> Strides:
+    return dense_strides(shape, [0, *range(2, len(shape)), 1])
+
+
+def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+def densified(shape: Sequence[int], strides: Sequence[int]) -> Strides:
+    """The same order with no gap or overlap."""
+    dense = dense_strides(shape, memory_order(strides))
+    return tuple(strides) if same_layout(shape, strides, dense) else dense
+
+
+def is_dense(tensor: TensorType) -> bool:
+    return densified(tensor.shape, tensor.strides) == tensor.strides
+
+
+def allocate(tensor: TensorType, device: torch.device) -> torch.Tensor:
+    """`device` says which GPU is meant by a type that is on one."""
+    where = device if tensor.device == device.type else torch.device(tensor.device)
+    return torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device=where)
+
+
+def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
+    """The same values, aligned and with these strides. Copies only if it must."""
+    if same_layout(tensor.shape, tensor.stride(), strides) and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, densified(tensor.shape, strides)).copy_(tensor)

@@ -1,0 +1,1 @@
+"""What each op means: its lowering to Triton expressions, and how ATen runs it."""

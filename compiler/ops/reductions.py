@@ -1,0 +1,136 @@
+"""Reductions and norms, written over one row. The reduction anchor decides how rows are walked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from compiler.codegen import functions as fn
+from compiler.codegen.index import Position, flatten
+from compiler.codegen.value import HALVES, Axis, Value, where
+from compiler.graph import Node
+from compiler.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from compiler.codegen.evaluator import Site
+
+FOLDS = ("sum", "max", "min")
+
+
+@dataclass(frozen=True)
+class Row:
+    """Where a reduction kernel is in the tensor that it reduces."""
+
+    position: Position
+    shape: tuple[int, ...]
+    dims: tuple[int, ...]
+    across: Axis
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape[dim] for dim in self.dims)
+
+    def fold(self, kind: str, value: Value) -> Value:
+        """`max` and `min` skip NaN, as Triton's do."""
+        return Value(kind, (value,), value.dtype, frozenset([self.across]), value.coarse, role=kind)
+
+    def mean(self, value: Value) -> Value:
+        return self.fold("sum", value) / self.length
+
+    def extreme(self, kind: str, value: Value) -> Value:
+        if not value.dtype.is_floating_point:
+            return self.fold(kind, value.to(torch.promote_types(value.dtype, torch.int32))).to(value.dtype)
+        return where(self.extreme("max", fn.is_nan(value)), math.nan, self.fold(kind, value))
+
+    def first_extreme(self, kind: str, value: Value) -> Value:
+        count = flatten([self.position[dim] for dim in self.dims], [self.shape[dim] for dim in self.dims])
+        found = value.equals(self.extreme(kind, value)) | fn.is_nan(value)
+        return self.fold("min", where(found, count.value().to(torch.int64), self.length))
+
+
+def _named_dims(node: Node) -> list[int]:
+    rank, dims = len(node.source.shape), node.args.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in dims) if rank else []
+
+
+def _trailing_dims(node: Node) -> list[int]:
+    return list(range(len(node.shape)))[-len(node.args["normalized_shape"]) :]
+
+
+def reduction(function: Callable[[Value, Row, Site], Value], *, converts: bool = True) -> Lowering:
+    """`converts`: the source is first brought to the result's type, as a sum's is."""
+
+    def emit(site: Site) -> Value:
+        node, row = site.node, site.row
+        value = site.read(node.source, row.position, dtype=node.dtype if converts else None)
+        result = function(value, row, site)
+        return result if node.dtype in HALVES else result.to(node.dtype)
+
+    return Lowering("reduction", emit, row_dims=_named_dims, is_step=lambda node: not node.dtype.is_floating_point)
+
+
+def _sum(x: Value, row: Row, site: Site) -> Value:
+    return row.fold("sum", x if x.dtype.is_floating_point else x.to(torch.int64))
+
+
+def _variance(x: Value, row: Row, site: Site) -> Value:
+    correction = site.node.args["correction"]
+    centred = x - row.mean(x)  # Two passes: the mean of squares cancels when the mean is large.
+    return row.fold("sum", centred * centred) / max(row.length - (1 if correction is None else correction), 0)
+
+
+def _vector_norm(x: Value, row: Row, site: Site) -> Value:
+    order = site.node.args["ord"]
+    if math.isinf(order):
+        return row.extreme("max" if order > 0 else "min", fn.absolute(x))
+    if order == 0:
+        return row.fold("sum", x.differs(0).to(x.dtype))
+    return fn.power(row.fold("sum", fn.power(fn.absolute(x), order)), 1 / order)
+
+
+def _softmax(x: Value, row: Row, site: Site) -> Value:
+    weights = fn.exp(x - row.fold("max", x))
+    return weights / row.fold("sum", weights)
+
+
+def _log_softmax(x: Value, row: Row, site: Site) -> Value:
+    shifted = x - row.fold("max", x)
+    return shifted - fn.log(row.fold("sum", fn.exp(shifted)))
+
+
+def _layer_norm(x: Value, row: Row, site: Site) -> Value:
+    args = site.node.args
+    centred = x - row.mean(x)
+    result = centred * fn.rsqrt(row.mean(centred * centred) + args["eps"])
+    result = result * site.operand(args["weight"]).to(x.dtype) if args["weight"] else result
+    return result + site.operand(args["bias"]).to(x.dtype) if args["bias"] else result
+
+
+_ANY = reduction(lambda x, row, site: row.extreme("max", x.to(torch.bool)), converts=False)
+_ALL = reduction(lambda x, row, site: row.extreme("min", x.to(torch.bool)), converts=False)
+_MAX = reduction(lambda x, row, site: row.extreme("max", x))
+_MIN = reduction(lambda x, row, site: row.extreme("min", x))
+
+REDUCTIONS: dict[str, Lowering] = {
+    "aten.sum.dim_IntList": reduction(_sum),
+    "aten.mean.dim": reduction(lambda x, row, site: row.mean(x)),
+    "aten.amax.default": _MAX,
+    "aten.amin.default": _MIN,
+    "aten.argmax.default": reduction(lambda x, row, site: row.first_extreme("max", x), converts=False),
+    "aten.argmin.default": reduction(lambda x, row, site: row.first_extreme("min", x), converts=False),
+    "aten.any.default": _ANY,
+    "aten.any.dim": _ANY,
+    "aten.all.default": _ALL,
+    "aten.all.dim": _ALL,
+    "aten.var.correction": reduction(_variance),
+    "aten.std.correction": reduction(lambda x, row, site: fn.sqrt(_variance(x, row, site))),
+    "aten.linalg_vector_norm.default": reduction(_vector_norm),
+    "aten._softmax.default": reduction(_softmax),
+    "aten._log_softmax.default": reduction(_log_softmax),
+    "aten.layer_norm.default": replace(reduction(_layer_norm), row_dims=_trailing_dims),
+}

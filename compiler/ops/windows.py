@@ -1,0 +1,161 @@
+"""Ops that combine a small window of their source for each element: pooling, interpolation, depthwise filters."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from compiler.codegen import functions as fn
+from compiler.codegen.index import ZERO, Index
+from compiler.codegen.memory import Guard, holds
+from compiler.codegen.value import Value, constant, where
+from compiler.graph import Node
+from compiler.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from compiler.codegen.evaluator import Site
+
+MOST_TAPS = 81
+"""Windows are unrolled, and a larger one takes too long to build."""
+
+
+def _per_dim(node: Node, name: str, rank: int) -> list[int]:
+    values = node.args.get(name, [1]) or node.args["kernel_size"]  # No stride means the window's size.
+    values = [values] if isinstance(values, int) else values
+    return values * rank if len(values) == 1 else values
+
+
+def _taps(site: Site, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[Guard]]]:
+    """Each place in the window that can touch the source, with its position there as one guard a dimension."""
+    node, rank = site.node, len(window)
+    strides, paddings, dilations = (_per_dim(node, name, rank) for name in ("stride", "padding", "dilation"))
+    for tap in itertools.product(*map(range, window)):
+        guards = [
+            Guard(site.position[dim] * strides[dim] + (tap[dim] * dilations[dim] - paddings[dim]), size)
+            for dim, size in zip(range(-rank, 0), node.source.shape[-rank:], strict=True)
+        ]
+        if not any(guard.never_holds for guard in guards):
+            yield tap, guards
+
+
+def _read(site: Site, guards: list[Guard], outside: float, leading: Sequence[Index] | None = None) -> Value:
+    leading = site.position[: -len(guards)] if leading is None else leading
+    value = site.read(site.node.source, (*leading, *(guard.index for guard in guards)), guards)
+    inside = holds(guards)
+    return value if inside is None else where(inside, value, outside)
+
+
+def _total(values: Sequence[Value], dtype: torch.dtype) -> Value:
+    return functools.reduce(Value.__add__, values) if values else constant(0, dtype)
+
+
+def _max_pool(site: Site, rank: int) -> Value:
+    taps = _taps(site, _per_dim(site.node, "kernel_size", rank))
+    values = [_read(site, guards, -math.inf) for _, guards in taps]
+    return functools.reduce(fn.maximum, values) if values else constant(-math.inf, site.node.dtype)
+
+
+def _average_pool(site: Site, rank: int) -> Value:
+    node = site.node
+    window, strides, paddings = (_per_dim(node, name, rank) for name in ("kernel_size", "stride", "padding"))
+    total = _total([_read(site, guards, 0) for _, guards in _taps(site, window)], node.dtype)
+    if node.args["divisor_override"]:
+        return total / node.args["divisor_override"]
+    count = total.like(1)
+    for dim in range(-rank, 0):
+        margin = paddings[dim] if node.args["count_include_pad"] else 0
+        start = (site.position[dim] * strides[dim] - paddings[dim]).value()
+        covered = fn.minimum(start + window[dim], node.source.shape[dim] + margin) - fn.maximum(start, -margin)
+        count = count * covered.to(total.dtype)
+    return total / count
+
+
+def _adaptive_window(node: Node, rank: int) -> list[int]:
+    sizes = zip(node.source.shape[-rank:], node.shape[-rank:], strict=True)
+    return [size // count if size % count == 0 else min(size, size // count + 2) for size, count in sizes]
+
+
+def _adaptive_average_pool(site: Site, rank: int) -> Value:
+    node = site.node
+    sizes = list(zip(site.position[-rank:], node.source.shape[-rank:], node.shape[-rank:], strict=True))
+    starts = [index * size // count for index, size, count in sizes]
+    lengths = [
+        ((index + 1) * size + (count - 1)) // count - start
+        for (index, size, count), start in zip(sizes, starts, strict=True)
+    ]
+    values = []
+    for tap in itertools.product(*map(range, _adaptive_window(node, rank))):
+        guards = [Guard(length - (step + 1), 1 << 30) for length, step in zip(lengths, tap, strict=True)]
+        position = (*site.position[:-rank], *(start + step for start, step in zip(starts, tap, strict=True)))
+        value, inside = site.read(node.source, position, guards), holds(guards)
+        values.append(value if inside is None else where(inside, value, 0))
+    total = _total(values, node.dtype)
+    return total / functools.reduce(Value.__mul__, (length.value().to(total.dtype) for length in lengths))
+
+
+def _linear_upsample(site: Site) -> Value:
+    node, wide = site.node, torch.promote_types(site.node.dtype, torch.float32)
+    scales = [scale for name, scale in node.args.items() if name.startswith("scales")]
+
+    def blend(position: tuple[Index, ...]) -> Value:
+        dim = len(position)
+        if dim == len(node.shape):
+            return site.read(node.source, position)
+        size, stretched, scale = node.source.shape[dim], node.shape[dim], scales[dim - 2]
+        at = site.position[dim].value().to(wide)
+        if node.args["align_corners"]:
+            at = at * ((size - 1) / (stretched - 1) if stretched > 1 else 0)
+        else:
+            at = fn.maximum((at + 0.5) * (1 / scale if scale else size / stretched) - 0.5, 0)
+        below = fn.minimum(at.to(torch.int32), size - 1)
+        share = fn.minimum(at - below.to(wide), 1)
+        low, high = (blend((*position, site.index(index, size))) for index in (below, fn.minimum(below + 1, size - 1)))
+        return low * (1 - share) + high * share
+
+    return blend(site.position[:2])
+
+
+def _depthwise(site: Site) -> Value:
+    node = site.node
+    weight, bias = node.args["weight"], node.args["bias"]
+    batch, channel = site.position[:2]
+    leading = (batch, channel // (node.shape[1] // node.source.shape[1]))
+    values = [
+        _read(site, guards, 0, leading) * site.read(weight, (channel, ZERO, *(ZERO + step for step in tap)))
+        for tap, guards in _taps(site, weight.shape[2:])
+    ]
+    return _total(values + ([site.read(bias, (channel,))] if bias else []), node.dtype)
+
+
+def _window(emit: Callable[[Site], Value], size: Callable[[Node], Sequence[int]]) -> Lowering:
+    def refusal(node: Node) -> str | None:
+        if not node.dtype.is_floating_point:
+            return "it is used on integers"
+        return f"its window has over {MOST_TAPS} elements" if math.prod(size(node)) > MOST_TAPS else None
+
+    return Lowering("window", emit, refusal)
+
+
+def _pool(emit: Callable[[Site, int], Value], rank: int) -> Lowering:
+    return _window(lambda site: emit(site, rank), lambda node: _per_dim(node, "kernel_size", rank))
+
+
+def _adaptive_pool(rank: int) -> Lowering:
+    return _window(lambda site: _adaptive_average_pool(site, rank), lambda node: _adaptive_window(node, rank))
+
+
+WINDOWS: dict[str, Lowering] = {
+    **{f"aten.max_pool{rank}d.default": _pool(_max_pool, rank) for rank in (2, 3)},
+    **{f"aten.avg_pool{rank}d.default": _pool(_average_pool, rank) for rank in (2, 3)},
+    **{f"aten._adaptive_avg_pool{rank}d.default": _adaptive_pool(rank) for rank in (2, 3)},
+    **{
+        f"aten.upsample_{name}.default": _window(_linear_upsample, lambda node: [2] * (len(node.shape) - 2))
+        for name in ("linear1d", "bilinear2d", "trilinear3d")
+    },
+    "nbtune.depthwise_convolution": _window(_depthwise, lambda node: node.args["weight"].shape[2:]),
+}

@@ -1,0 +1,1 @@
+"""Rewrites that bring a captured graph to the few forms that fusion knows."""

@@ -1,0 +1,113 @@
+"""Builds a new graph node by node, applying rewrites and sharing equal nodes as it goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from compiler.graph import Graph, Node, Origin, TensorType
+from compiler.layout import dense_strides
+from compiler.ops.aten import is_random, parameters
+from compiler.options import Switches
+
+Rewrite = Callable[["Builder", Node], Node | None]
+"""Gives what replaces a node, or None to keep it. The node's operands are already rewritten."""
+
+
+class Builder:
+    def __init__(self, device: str, switches: Switches, rewrites: Mapping[str, Sequence[Rewrite]]) -> None:
+        self.device, self.switches, self._rewrites = device, switches, rewrites
+        self._origin = Origin()
+        self._nodes: dict[Any, Node] = {}
+
+    def rebuild(self, graph: Graph, replacements: Mapping[Node, Rewrite] | None = None) -> Graph:
+        """`replacements` are rewrites for single nodes, chosen by a look at the whole graph."""
+        self.rebuilt: dict[Node, Node] = {node: node for node in graph.inputs}
+        for node in graph.nodes:
+            self._origin = node.origin
+            copy = node.with_operands(self.rebuilt.__getitem__)
+            replacement = replacements[node](self, copy) if replacements and node in replacements else None
+            self.rebuilt[node] = replacement or self.add(copy)
+        outputs = [self.rebuilt[output] for output in graph.outputs]
+        return _without_dead_nodes(Graph(graph.inputs, list(self._nodes.values()), outputs))
+
+    def add(self, node: Node) -> Node:
+        for rewrite in (*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())):
+            if (replacement := rewrite(self, node)) is not None:
+                return replacement
+        key = node if _has_effect(node) else (node.op, _hashable(list(node.args.values())))
+        return self._nodes.setdefault(key, node)
+
+    def make(self, op: str, shape: Sequence[int], result_dtype: torch.dtype, /, *args: Any, **keywords: Any) -> Node:
+        """An ATen op's arguments are given as in a call to it, and one of our own ops' all by name."""
+        if op.startswith("aten."):
+            given = dict(zip((parameter.name for parameter in parameters(op)), args, strict=False)) | keywords
+            keywords = {
+                parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters(op)
+            }
+        tensors = Node(op, keywords, None).operands
+        device = keywords["device"].type if keywords.get("device") else tensors[0].type.device
+        result = TensorType(tuple(shape), dense_strides(shape), result_dtype, device)
+        return self.add(Node(op, keywords, result, self._origin))
+
+    def reshape(self, node: Node, shape: Sequence[int]) -> Node:
+        return self.make("aten.reshape.default", shape, node.dtype, node, list(shape))
+
+    def permute(self, node: Node, dims: Sequence[int]) -> Node:
+        return self.make("aten.permute.default", [node.shape[dim] for dim in dims], node.dtype, node, list(dims))
+
+    def expand(self, node: Node, shape: Sequence[int]) -> Node:
+        return self.make("aten.expand.default", shape, node.dtype, node, list(shape))
+
+    def slice(self, node: Node, dim: int, start: int, stop: int, step: int = 1) -> Node:
+        shape = resized(node.shape, dim, len(range(start, stop, step)))
+        return self.make("aten.slice.Tensor", shape, node.dtype, node, dim, start, stop, step)
+
+    def cat(self, nodes: Sequence[Node], dim: int) -> Node:
+        shape = resized(nodes[0].shape, dim, sum(node.shape[dim] for node in nodes))
+        return self.make("aten.cat.default", shape, nodes[0].dtype, list(nodes), dim)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if node.dtype == dtype else self.make("nbtune.cast", node.shape, dtype, source=node, dtype=dtype)
+
+    def full(self, like: TensorType, value: Any) -> Node:
+        where = {"dtype": like.dtype, "device": torch.device(like.device)}
+        return self.make("aten.full.default", like.shape, like.dtype, list(like.shape), value, **where)
+
+    def binary(self, name: str, left: Node, right: Node | float, **options: Any) -> Node:
+        """A pointwise op whose result has the shape and type of `left`."""
+        return self.make(f"aten.{name}.Tensor", left.shape, left.dtype, left, right, **options)
+
+    def reduce(self, op: str, node: Node, dims: Sequence[int], **options: Any) -> Node:
+        """A reduction that keeps its source's rank and type."""
+        shape = [1 if dim in dims else size for dim, size in enumerate(node.shape)]
+        return self.make(op, shape, node.dtype, node, list(dims), keepdim=True, **options)
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
+    return [size if position == dim % len(shape) else old for position, old in enumerate(shape)]
+
+
+def product(shape: Sequence[int], dims: Sequence[int]) -> int:
+    return math.prod(shape[dim] for dim in dims)
+
+
+def _has_effect(node: Node) -> bool:
+    return is_random(node) or (node.result is None and node.op != "getitem")
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return value if isinstance(value, Node) else repr(value)  # Tells 1, 1.0 and True apart.
+
+
+def _without_dead_nodes(graph: Graph) -> Graph:
+    live = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node in live or _has_effect(node):
+            live.update([node, *node.operands])
+    return Graph(graph.inputs, [node for node in graph.nodes if node in live], graph.outputs)

@@ -1,0 +1,47 @@
+"""Brings matrix products and convolutions to the forms that their anchors take."""
+
+import math
+
+from compiler.graph import Node
+from compiler.ops.windows import MOST_TAPS
+from compiler.passes.builder import Builder, Rewrite
+
+CONVOLUTION = "aten.convolution.default"
+
+
+def _general_addmm(build: Builder, node: Node) -> Node | None:
+    """Only a plain bias stays in the product: the library has an epilogue for that."""
+    addend, left, right, beta, alpha = node.args.values()
+    if (beta == alpha == 1 and addend.shape == node.shape[1:]) or not node.dtype.is_floating_point:
+        return None
+    result = build.make("aten.mm.default", node.shape, node.dtype, left, right)
+    result = result if alpha == 1 else build.binary("mul", result, alpha)
+    return build.binary("add", result, addend, alpha=beta) if beta else result
+
+
+def _spell_out_geometry(build: Builder, node: Node) -> Node | None:
+    rank = len(node.shape) - 2
+    short = {name: node.args[name] * rank for name in ("stride", "padding", "dilation") if len(node.args[name]) < rank}
+    return build.make(node.op, node.shape, node.dtype, **node.args | short) if short else None
+
+
+def _depthwise(build: Builder, node: Node) -> Node | None:
+    """With one channel a group there is no product to speak of."""
+    _, channels, *window = node.args["weight"].shape
+    if channels > 1 or node.args["groups"] == 1 or node.args["transposed"] or math.prod(window) > MOST_TAPS:
+        return None
+    return build.make("nbtune.depthwise_convolution", node.shape, node.dtype, **node.args)
+
+
+def _bias_to_epilogue(build: Builder, node: Node) -> Node | None:
+    bias = node.args["bias"]
+    if bias is None:
+        return None
+    plain = build.make(node.op, node.shape, node.dtype, **node.args | {"bias": None})
+    return build.binary("add", plain, build.reshape(bias, [*bias.shape, *[1] * (len(node.shape) - 2)]))
+
+
+PRODUCT_REWRITES: dict[str, list[Rewrite]] = {
+    "aten.addmm.default": [_general_addmm],
+    CONVOLUTION: [_spell_out_geometry, _depthwise, _bias_to_epilogue],
+}

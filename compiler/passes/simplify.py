@@ -1,0 +1,46 @@
+"""Runs the rewrites."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from compiler.graph import Graph, Node
+from compiler.layout import densified
+from compiler.ops.aten import is_random
+from compiler.ops.table import refusal
+from compiler.options import Switches
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.products import PRODUCT_REWRITES
+from compiler.passes.reductions import REDUCTION_REWRITES
+from compiler.passes.views import VIEW_REWRITES
+
+REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
+for _table in (VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES):
+    for _op, _rewrites in _table.items():
+        REWRITES[_op] += _rewrites
+
+
+def simplify(graph: Graph, device: str, switches: Switches) -> Graph:
+    graph = Builder(device, switches, REWRITES).rebuild(_pin_layouts(graph, device))
+    graph.verify()
+    return graph
+
+
+def _pin_layouts(graph: Graph, device: str) -> Graph:
+    """Layouts are ours to choose, but for outputs and the operands of ops that may stay in ATen."""
+    nodes: list[Node] = []
+    copies = {node: node for node in graph.inputs}
+
+    def pinned(node: Node, strides: tuple[int, ...]) -> Node:
+        args = {"source": copies[node], "strides": list(strides)}
+        nodes.append(Node("nbtune.restride", args, replace(node.type, strides=strides), node.origin))
+        return nodes[-1]
+
+    for node in graph.nodes:
+        may_be_rewritten = node.op in REWRITES or (isinstance(node.result, tuple) and not is_random(node))
+        if may_be_rewritten or not refusal(node, device):
+            copies[node] = node.with_operands(copies.__getitem__)
+        else:
+            copies[node] = node.with_operands(lambda operand: pinned(operand, operand.type.strides))
+        nodes.append(copies[node])
+    outputs = [pinned(output, densified(output.shape, output.type.strides)) for output in graph.outputs]
+    return Graph(graph.inputs, nodes, outputs)

@@ -1,0 +1,168 @@
+"""One captured graph as a callable: takes the caller's tensors in, and gives fresh ones back."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.assembly import Assembler
+from compiler.candidate import Choices
+from compiler.capture.fx_import import Captured, Result
+from compiler.device import describe
+from compiler.layout import allocate, conform
+from compiler.ops.aten import is_view
+from compiler.plan import Plan
+from compiler.runtime.executable import Binding, Executable
+from compiler.serialization import digest, graph_to_json
+from compiler.settings import Settings
+from compiler.torch_private import current_stream_id
+
+
+class Program:
+    def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
+        self._captured, self._inputs = captured, captured.graph.inputs
+        self._torch_device = _main_device(captured, tensors)
+        self._lock = threading.Lock()
+        self._stream: torch.cuda.Stream | None = None
+        self._weights = [place for place, node in enumerate(self._inputs) if node.args["role"] in ("weight", "state")]
+        self._arguments = [place for place, node in enumerate(self._inputs) if node.args["role"] == "argument"]
+        with self._compiling():
+            # Arguments are copied to tensors of our own, whose addresses a CUDA graph can rely on.
+            self._example = list(tensors)
+            for constant in captured.constants:
+                self._example.append(conform(constant, self._inputs[len(self._example)].type.strides))
+            for place in self._arguments:
+                self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
+            self._take_weights(tensors)
+            self._assembler = Assembler(captured.graph, self._example, self._torch_device, settings)
+            self.device = describe(self._torch_device)
+            self.key = self._key(settings)
+            self.install(self._assembler.assemble_safely(settings.chooser(self.key, self.device)))
+
+    def plan_for(self, disabled: frozenset[str]) -> Plan:
+        return self._assembler.plan_for(disabled)
+
+    def assemble(self, choices: Choices) -> Executable:
+        """Another way to run the same graph, built and checked but not yet in use."""
+        with self._compiling():
+            executable = self._assembler.assemble(choices)
+            executable.binding()
+            return executable
+
+    def install(self, executable: Executable) -> None:
+        self.executable = executable
+        self._binding: Binding | None = None
+
+    def refresh(self) -> None:
+        """Prepare the weights again at the next call."""
+        self.executable.forget_weights()
+        self._binding, self._addresses = None, []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        with self._lock:
+            if self._addresses != [tensors[place].data_ptr() for place in self._weights]:
+                with self._compiling():
+                    self._take_weights(tensors)
+            return self._run(tensors)
+
+    def bind(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], list[Any]]:
+        """Fix the weights as they are now. The result takes only the other tensors."""
+        with self._lock, self._compiling():
+            if self._binding or self._addresses != [tensors[place].data_ptr() for place in self._weights]:
+                self.refresh()
+                self._take_weights(tensors)
+        weights: list[Any] = [None if place in self._arguments else tensor for place, tensor in enumerate(tensors)]
+
+        def call(arguments: Sequence[Tensor]) -> list[Any]:
+            tensors = weights.copy()
+            for place, argument in zip(self._arguments, arguments, strict=True):
+                tensors[place] = argument
+            with self._lock:
+                return self._run(tensors)
+
+        return call
+
+    def _take_weights(self, tensors: Sequence[Tensor]) -> None:
+        self._addresses = [tensors[place].data_ptr() for place in self._weights]
+        self._copied = list(self._arguments)
+        for place, address in zip(self._weights, self._addresses, strict=True):
+            self._example[place] = conform(tensors[place].detach(), self._inputs[place].type.strides)
+            if self._example[place].data_ptr() != address:  # Unaligned, so kernels cannot read it in place.
+                self._copied.append(place)
+        self._binding = None
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Any]:
+        if self._torch_device.type != "cuda":
+            outputs = self._run_directly(tensors)
+        elif torch.cuda.current_device() != self._torch_device.index:
+            with torch.cuda.device(self._torch_device):
+                return self._run(tensors)
+        else:
+            self._follow_last_stream()
+            recording = self._bound().recording
+            if recording is None or torch.cuda.is_current_stream_capturing():
+                outputs = self._run_directly(tensors)
+            else:
+                for place in self._copied:
+                    self._example[place].copy_(tensors[place])
+                recording.replay()
+                outputs = [output.clone() for output in recording.outputs]
+        for place, output in self._captured.mutations:
+            tensors[place].copy_(outputs[output])
+        return [_result(result, tensors, outputs) for result in self._captured.results]
+
+    def _bound(self) -> Binding:
+        if self._binding is None:
+            with self._compiling():
+                self._binding = self.executable.binding()
+        return self._binding
+
+    def _run_directly(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        inputs = list(self._example)
+        for place in self._copied:
+            inputs[place] = conform(tensors[place].detach(), self._inputs[place].type.strides)
+        return self._bound().run(inputs)
+
+    def _follow_last_stream(self) -> None:
+        """Calls share buffers, so one on another stream waits for the one before."""
+        if self._stream is None or self._stream.cuda_stream != current_stream_id(self._torch_device.index):
+            last, self._stream = self._stream, torch.cuda.current_stream(self._torch_device)
+            if last is not None and not torch.cuda.is_current_stream_capturing():
+                self._stream.wait_stream(last)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """What is made here outlives the caller's modes."""
+        device = self._torch_device
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), on_device:
+            yield
+
+    def _key(self, settings: Settings) -> str:
+        """The first part is the same for one model at any size."""
+        graph = self._captured.graph
+        details = [graph_to_json(graph, with_devices=False), settings.freeze, sorted(self._assembler.tf32)]
+        structure = [node.op for node in graph.nodes if not is_view(node)]
+        return f"{digest([structure, settings.freeze], 8)}-{digest(details, 12)}"
+
+
+def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:
+    devices = [tensor.device for tensor in (*tensors, *captured.constants) if tensor.device.type != "cpu"]
+    if not devices and any(node.is_tensor and node.type.device == "cuda" for node in captured.graph.nodes):
+        return torch.device("cuda", torch.cuda.current_device())
+    return devices[0] if devices else torch.device("cpu")
+
+
+def _result(result: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    if type(result) is not Result:
+        return result
+    base = (inputs if result.of_input else outputs)[result.source]
+    if result.view is None:
+        return base
+    shape, strides, offset = result.view
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset)

@@ -1,0 +1,1 @@
+"""Runs a plan: launches, buffers, checks and CUDA graphs."""

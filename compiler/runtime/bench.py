@@ -1,0 +1,75 @@
+"""One kernel alone, on made-up operands: what a tuning worker checks and times."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from compiler import kernels
+from compiler.candidate import Candidate
+from compiler.device import TARGETS, describe
+from compiler.domains import Domain, domains_of
+from compiler.errors import KernelError
+from compiler.graph import Node
+from compiler.layout import ALIGNMENT
+from compiler.runtime.checking import Expectation, run_poisoned
+from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.runner import view_of
+from compiler.spec import KernelSpec
+
+
+class Bench:
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        """On a CPU the kernels for sm90 run in the interpreter, which checks them but cannot time them."""
+        on_gpu = device.type == "cuda"
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
+        self._spec, self._machine = spec, Machine(device, describe(device) if on_gpu else TARGETS["sm90"], not on_gpu)
+        generator = torch.Generator(device).manual_seed(0)
+        self._inputs = [_make_up(node, domain, generator) for node, domain in domains_of(spec).items()]
+        with _tf32(spec.tf32):
+            self._expectation = Expectation(spec.graph, self._inputs, device, spec.tf32)
+
+    def load(self, candidate: Candidate) -> Callable[[], None]:
+        """A launch on the current stream. Raises `KernelError` unless the candidate gives the right answer."""
+        if reason := kernels.objection(self._spec, candidate, self._machine.device):
+            raise KernelError(reason)
+        kernel = Kernel(self._spec, candidate, self._machine)
+        with _tf32(self._spec.tf32):
+            outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
+        self._expectation.check(outputs)
+        return functools.partial(self._launch, kernel, None if kernel.allocates else list(outputs))
+
+    def _launch(self, kernel: Kernel, outputs: list[Tensor] | None) -> None:
+        with _tf32(self._spec.tf32):
+            kernel(self._inputs, outputs)
+
+
+def _make_up(node: Node, domain: Domain, generator: torch.Generator) -> Tensor:
+    # The operand starts as far off alignment as it does in the model.
+    lead = node.args["alignment"] % ALIGNMENT // node.dtype.itemsize
+    memory = torch.empty(lead + node.type.extent, dtype=node.dtype, device=generator.device)
+    if not node.dtype.is_floating_point:
+        memory.random_(int(domain.low), int(domain.high), generator=generator)
+    elif domain.low > 0:
+        memory.uniform_(domain.low, domain.high, generator=generator)
+    else:
+        memory.normal_(0, domain.high, generator=generator)
+    return view_of(memory, node.type, lead)
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """A worker has none of the user's flags, so the spec stands in for them."""
+    flags = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    before = [flag.allow_tf32 for flag in flags]
+    try:
+        for flag in flags:
+            flag.allow_tf32 = allowed
+        yield
+    finally:
+        for flag, value in zip(flags, before, strict=True):
+            flag.allow_tf32 = value

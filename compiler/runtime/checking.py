@@ -1,0 +1,56 @@
+"""Checks kernels and whole plans against ATen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from compiler.accuracy import judge, reference_dtype
+from compiler.errors import KernelError, UnsuitableError
+from compiler.graph import Graph
+from compiler.layout import allocate
+from compiler.ops.aten import run_graph
+from compiler.reference import Upcasting
+from compiler.runtime.launch import Kernel
+
+_ROUNDING_EPSILONS = 16  # A miss this small comes from the order of additions, not from a fault.
+_TF32_EPSILON = 2.0**-10
+
+
+def same_draws(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever is drawn inside is drawn again afterwards."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+class Expectation:
+    """What a graph gives in eager and in higher precision."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], device: torch.device, tf32: bool) -> None:
+        dtypes = [node.dtype for node in (*graph.inputs, *graph.nodes) if node.is_tensor]
+        precision = reference_dtype(dtypes)
+        with same_draws(device), Upcasting(precision):
+            self._reference = run_graph(graph, inputs)
+        with same_draws(device):
+            self._eager = run_graph(graph, inputs)
+        epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
+        self._rounding = max(_ROUNDING_EPSILONS * max(epsilons, default=0.0), 2 * _TF32_EPSILON * tf32)
+
+    def check(self, outputs: Sequence[Tensor]) -> None:
+        verdict = judge(outputs, self._eager, self._reference)
+        if not verdict.right:
+            is_rounding = verdict.error <= self._rounding + 8 * verdict.eager_error
+            raise (UnsuitableError if is_rounding else KernelError)(verdict.problem)
+
+
+def run_poisoned(kernel: Kernel, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
+    """Outputs start as NaN or its like, so that an element that is never written cannot pass."""
+    if kernel.allocates:
+        return kernel(inputs)
+    outputs = [allocate(tensor, device) for tensor in kernel.spec.outputs]
+    return kernel(
+        inputs,
+        [out.fill_(torch.nan if out.is_floating_point() else 1 if out.dtype == torch.bool else 93) for out in outputs],
+    )

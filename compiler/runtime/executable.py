@@ -1,0 +1,168 @@
+"""A plan with a checked kernel for each step."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from compiler.candidate import ATEN, Candidate
+from compiler.device import Device
+from compiler.errors import summarize
+from compiler.graph import Origin
+from compiler.listing import listing
+from compiler.plan import Plan, Step
+from compiler.runtime.arena import last_uses
+from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.recording import Recording, rehearse
+from compiler.runtime.runner import Buffers, Runner, run_steps
+from compiler.runtime.selection import Selection, defaults
+from compiler.settings import Fallback
+from compiler.spec import KernelSpec
+
+_MOST_RECORDINGS = 64  # One graph of Dynamo's can serve each of many like layers, with that layer's weights.
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    spec: KernelSpec
+    candidate: Candidate
+    count: int
+    origins: list[Origin]
+    source: str
+
+
+def settle(plan: Plan, inputs: Sequence[Tensor], machine: Machine) -> Buffers:
+    """Run the steps that no call repeats, and give those of their results that calls read."""
+    steps = [step for step in plan.steps if plan.runs_once(step)]
+    read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
+    buffers = dict(enumerate(inputs))
+    run_steps(steps, last_uses(steps, read), buffers, lambda step, operands: Kernel(step.spec, ATEN, machine)(operands))
+    return {number: tensor for number, tensor in buffers.items() if number >= len(inputs)}
+
+
+class Executable:
+    def __init__(
+        self, selection: Selection, example: list[Tensor], settled: Buffers, disabled: frozenset[str], shown_for: Device
+    ) -> None:
+        """`example` is the program's own list of inputs, which it keeps up to date."""
+        self.plan, self.disabled = selection.plan, disabled
+        self._kernels, self._machine, self._shown_for = selection.kernels, selection.machine, shown_for
+        self._example = example
+        self._runner = Runner(self.plan, self._kernels, self._machine.torch_device)
+        self.fallbacks = [*_unsupported(self.plan), *selection.fallbacks]
+        self.notes = list(dict.fromkeys(selection.notes))
+        self.prepared_bytes = sum(
+            self.plan.buffers[buffer].nbytes
+            for step in self.plan.steps
+            if step.phase != "run"
+            for buffer in step.outputs
+        )
+        self.uses_graph = self._machine.torch_device.type == "cuda" and "cuda_graph" not in disabled
+        self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
+        self._first_settled: Buffers | None = settled
+
+    @property
+    def options(self) -> frozenset[str]:
+        launches_early = self._machine.starts_early and self.triton_kernels > 1
+        return self.plan.options | ({"dependent_launch"} if launches_early else set())
+
+    @property
+    def picks(self) -> dict[str, Candidate]:
+        return {spec.signature: self._kernels[spec].candidate for spec, _ in self.plan.tunable()}
+
+    @property
+    def triton_kernels(self) -> int:
+        return sum(self._kernels[step.spec].generated_launches for step in self.plan.call_steps)
+
+    @property
+    def library_calls(self) -> int:
+        return sum(self._kernels[step.spec].library_calls for step in self.plan.call_steps)
+
+    def kernels(self) -> list[KernelUse]:
+        steps: dict[KernelSpec, list[Step]] = {}
+        for step in self.plan.call_steps:
+            steps.setdefault(step.spec, []).append(step)
+        return [self._use(spec, uses) for spec, uses in steps.items()]
+
+    def _use(self, spec: KernelSpec, steps: list[Step]) -> KernelUse:
+        candidate = shown = self._kernels[spec].candidate
+        if not self._machine.device.is_gpu:
+            shown = defaults(spec, Machine(self._machine.torch_device, self._shown_for))[0]
+        origins = list(dict.fromkeys(origin for step in steps for origin in step.origins))
+        return KernelUse(spec, candidate, len(steps), origins, listing(spec, shown, self._shown_for, steps[0].origins))
+
+    def replay(self) -> None:
+        """One run on the example, with nothing copied in or out."""
+        binding = next(reversed(self._bindings.values())) if self._bindings else self.binding()
+        if binding.recording:
+            binding.recording.replay()
+        else:
+            binding.run(self._example)
+
+    def binding(self) -> Binding:
+        """For the weights that the example holds now."""
+        key = tuple(tensor.data_ptr() for tensor in self._example)
+        if key not in self._bindings:
+            self._bindings[key] = self._bind()
+            if len(self._bindings) > _MOST_RECORDINGS:
+                self._bindings.popitem(last=False)
+        self._bindings.move_to_end(key)
+        return self._bindings[key]
+
+    def forget_weights(self) -> None:
+        self._bindings.clear()
+        self._first_settled = None if self.plan.frozen else self._first_settled
+
+    def _bind(self) -> Binding:
+        settled = self._first_settled
+        if settled is None:
+            settled = settle(self.plan, self._example, self._machine)
+        if self.plan.frozen:
+            self._first_settled = None
+
+        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+            with torch.autocast(self._machine.torch_device.type, enabled=False):
+                return self._runner(dict(enumerate(inputs)) | settled)
+
+        return Binding(run, self._record(lambda: run(self._example)) if self.uses_graph else None)
+
+    def _record(self, run: Callable[[], list[Tensor]]) -> Recording | None:
+        device = self._machine.torch_device
+        earlier = next((binding.recording for binding in self._bindings.values() if binding.recording), None)
+        operands = (self.plan.buffers[slot.buffer] for step in self.plan.call_steps for slot in step.inputs)
+        results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
+        if any(tensor.device != device.type for tensor in (*operands, *results)):
+            reason = "part of the work is on the CPU"
+        else:
+            try:
+                if self.library_calls and not earlier:
+                    rehearse(run, device)
+                return Recording(run, device, earlier)
+            except torch.OutOfMemoryError:
+                reason = "memory is short"
+            except RuntimeError as error:
+                reason = "an op waits for the GPU" if "synchroniz" in str(error) else summarize(error)
+        self.uses_graph = False
+        self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
+        return None
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An executable tied to one set of weights."""
+
+    run: Callable[[Sequence[Tensor]], list[Tensor]]
+    recording: Recording | None
+
+
+def _unsupported(plan: Plan) -> list[Fallback]:
+    found = [
+        Fallback("unsupported", step.spec.anchors[0].op, str(step.origins[0]) if step.origins else "", step.unsupported)
+        for step in plan.call_steps
+        if step.unsupported and any(tensor.numel for tensor in step.spec.outputs)
+    ]
+    return list(dict.fromkeys(found))

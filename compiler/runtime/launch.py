@@ -1,0 +1,138 @@
+"""One kernel, ready to run as one of its candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler import kernels
+from compiler.anchors.library import Library
+from compiler.candidate import ATEN, Candidate
+from compiler.codegen.source import KernelSource, Parameter
+from compiler.device import Device
+from compiler.graph import map_operands
+from compiler.layout import allocate, conform
+from compiler.ops.aten import call, run_graph
+from compiler.ops.table import kind_of
+from compiler.spec import KernelSpec
+from compiler.torch_private import current_stream_id
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where kernels run."""
+
+    torch_device: torch.device
+    device: Device
+    """What they are generated for."""
+    interprets: bool = False
+    starts_early: bool = False
+
+
+class Kernel:
+    def __init__(self, spec: KernelSpec, candidate: Candidate, machine: Machine) -> None:
+        self.spec, self.candidate, self._machine = spec, candidate, machine
+        variant = kernels.variant_of(spec, candidate, machine.device)
+        self._library = variant if isinstance(variant, Library) else None
+        self._generated = [_Generated(source, machine) for source in kernels.sources(spec, candidate, machine.device)]
+
+    @property
+    def allocates(self) -> bool:
+        """Whether torch makes its outputs, which then cannot be given planned places."""
+        return not self._generated and not (self._library and self.spec.kind == "matmul")
+
+    @property
+    def generated_launches(self) -> int:
+        return len(self._generated)
+
+    @property
+    def library_calls(self) -> int:
+        if self.candidate == ATEN:
+            return max(1, sum(kind_of(node) != "view" and node.op != "getitem" for node in self.spec.graph.nodes))
+        return len(self.spec.anchors) if self._library else 0
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        if self.allocates:
+            return self._owned(run_graph(self.spec.graph, inputs), inputs)
+        outputs = outputs or [allocate(tensor, self._machine.torch_device) for tensor in self.spec.outputs]
+        if self._library and not self._generated:
+            self._multiply_into(self._library, inputs, outputs)
+        elif self._library:
+            strides = self._library.result_type.strides
+            inputs = [*inputs, *(conform(product, strides) for product in run_graph(self._library.products, inputs))]
+        for generated in self._generated:
+            generated(inputs, outputs)
+        return outputs
+
+    def _multiply_into(self, library: Library, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        values: dict[Any, Any] = dict(zip(self.spec.graph.inputs, inputs, strict=True))
+        for node in library.products.nodes:
+            args = map_operands(node.args, values.__getitem__)
+            if node in self.spec.anchors:
+                out = outputs[self.spec.anchors.index(node)]
+                call(node.op.replace(".default", ".out"), args | {"out": out})
+            else:
+                values[node] = call(node.op, args)
+
+    def _owned(self, results: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Each result in its planned layout, in memory that nothing else uses."""
+        taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        owned = []
+        for result, planned in zip(results, self.spec.outputs, strict=True):
+            result = conform(result, planned.strides)
+            if result.untyped_storage().data_ptr() in taken:
+                result = allocate(planned, result.device).copy_(result)
+            taken.add(result.untyped_storage().data_ptr())
+            owned.append(result)
+        return owned
+
+
+class _Generated:
+    def __init__(self, source: KernelSource, machine: Machine) -> None:
+        self._source, self._machine = source, machine
+        self._launch = None if machine.interprets else _launcher(source, machine)
+        self._counters = {
+            parameter.name: torch.zeros(parameter.number, dtype=parameter.dtype, device=machine.torch_device)
+            for parameter in source.parameters
+            if parameter.role == "counters"
+        }
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        arguments = [self._argument(parameter, inputs, outputs) for parameter in self._source.parameters]
+        if self._launch:
+            self._launch(current_stream_id(self._machine.torch_device.index), *arguments)
+        else:
+            from compiler.build.interpreter import interpret
+
+            interpret(self._source, arguments)
+
+    def _argument(self, parameter: Parameter, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+        if parameter.role == "counters":
+            return self._counters[parameter.name]
+        if parameter.role == "scratch":
+            return torch.empty(parameter.number, dtype=parameter.dtype, device=self._machine.torch_device)
+        tensor = (inputs if parameter.role == "input" else outputs)[parameter.number]
+        if tiles := parameter.descriptor:
+            from compiler.build.triton_private import TensorDescriptor
+
+            return TensorDescriptor(tensor, list(tiles.shape), list(tiles.strides), list(tiles.block))
+        return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+
+
+def _launcher(source: KernelSource, machine: Machine) -> Callable[..., None]:
+    from compiler.build.triton_private import launcher
+
+    return launcher(_binary(source, machine.device.arch, machine.torch_device), source.programs, machine.starts_early)
+
+
+@lru_cache(maxsize=4096)
+def _binary(source: KernelSource, arch: str, gpu: torch.device) -> Any:
+    """A binary is loaded onto one GPU, so each has its own."""
+    from compiler.build.triton_private import compile_request
+
+    return compile_request(source.request(arch))

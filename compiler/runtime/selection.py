@@ -1,0 +1,138 @@
+"""Settles which candidate runs each kernel: the first of its contenders that builds and is right on real values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from compiler import kernels
+from compiler.build.pool import build
+from compiler.candidate import ATEN, Candidate, Choices
+from compiler.device import Device
+from compiler.errors import KernelError, UnsuitableError, summarize
+from compiler.plan import Plan, Step
+from compiler.runtime.checking import Expectation, run_poisoned
+from compiler.runtime.launch import Kernel, Machine
+from compiler.settings import Fallback
+from compiler.spec import KernelSpec
+
+_MOST_DEFAULTS = 3
+
+
+def defaults(spec: KernelSpec, machine: Machine) -> list[Candidate]:
+    """The default, and what to try if it does not suit. The interpreter is there to run generated code."""
+    ranked = kernels.suggestions(spec, machine.device)
+    if machine.interprets:
+        ranked.sort(key=lambda candidate: not candidate.settings)
+    generated = [candidate for candidate in ranked[:_MOST_DEFAULTS] if candidate != ATEN or candidate is ranked[0]]
+    return list(dict.fromkeys([*generated, *(candidate for candidate in ranked if not candidate.settings)]))
+
+
+def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[None]]:
+    try:
+        return [build(source, device) for source in kernels.sources(spec, candidate, device)]
+    except Exception as error:
+        failed: Future[None] = Future()
+        failed.set_exception(KernelError(f"its source could not be generated: {summarize(error)}"))
+        return [failed]
+
+
+def failure(step: Step, error: BaseException, strict: bool) -> Fallback:
+    where = str(step.origins[0]) if step.origins else ""
+    if strict:
+        place = f" at {where}" if where else ""
+        cure = "Without strict=True it runs in ATen instead."
+        raise KernelError(f"The kernel for {step.spec.label}{place} failed: {summarize(error)}.\n{cure}") from error
+    return Fallback("failed", step.spec.label, where, summarize(error))
+
+
+@dataclass
+class Selection:
+    """Called for each step in turn, with its real operands."""
+
+    plan: Plan
+    choices: Choices
+    machine: Machine
+    strict: bool
+    proven: set[tuple[str, Candidate]]
+    """Signatures and candidates that were right in an earlier plan of the same graph."""
+    kernels: dict[KernelSpec, Kernel] = field(default_factory=dict)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _builds: dict[tuple[KernelSpec, Candidate], list[Future[None]]] = field(default_factory=dict)
+
+    def start(self) -> None:
+        """Build every first choice at once."""
+        for spec, _ in self.plan.tunable():
+            self._building(spec, next(self._contenders(spec)))
+
+    def __call__(self, step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
+        spec = step.spec
+        if spec in self.kernels:
+            return self.kernels[spec](inputs)
+        expectation = None
+        for candidate in self._contenders(spec):
+            if candidate == ATEN:
+                break
+            try:
+                for future in self._building(spec, candidate):
+                    future.result()
+                kernel = Kernel(spec, candidate, self.machine)
+                outputs = run_poisoned(kernel, inputs, self.machine.torch_device)
+                if (spec.signature, candidate) not in self.proven:
+                    expectation = expectation or self._expect(step, inputs)
+                    if expectation:
+                        expectation.check(outputs)
+            except torch.OutOfMemoryError:
+                raise
+            except UnsuitableError as error:
+                self.notes.append(f"{spec.label} does not use '{candidate}': {error}.")
+            except Exception as error:
+                self.fallbacks.append(failure(step, error, self.strict))
+                break
+            else:
+                self.proven.add((spec.signature, candidate))
+                self.kernels[spec] = kernel
+                return outputs
+        self.kernels[spec] = Kernel(spec, ATEN, self.machine)
+        return self.kernels[spec](inputs)
+
+    def _expect(self, step: Step, inputs: list[Tensor]) -> Expectation | None:
+        try:
+            return Expectation(step.spec.graph, inputs, self.machine.torch_device, step.spec.tf32)
+        except torch.OutOfMemoryError:
+            self.notes.append(f"Memory was too short to check {step.spec.label} on its own.")
+            return None
+
+    def _contenders(self, spec: KernelSpec) -> Iterator[Candidate]:
+        pick = None if spec.kind == "aten" else self.choices.pick(spec)
+        is_for_interpreter = not (self.machine.interprets and pick == ATEN)
+        if pick and is_for_interpreter and not kernels.objection(spec, pick, self.machine.device):
+            yield pick
+        yield from (
+            candidate for candidate in defaults(spec, self.machine) if candidate != pick or not is_for_interpreter
+        )
+
+    def _building(self, spec: KernelSpec, candidate: Candidate) -> list[Future[None]]:
+        if (spec, candidate) not in self._builds and not self.machine.interprets:
+            self._builds[spec, candidate] = start_builds(spec, candidate, self.machine.device)
+        return self._builds.get((spec, candidate), [])
+
+
+def build_for_target(plan: Plan, target: Device, strict: bool) -> list[Fallback]:
+    """Build each kernel as it would run on a GPU that need not be present."""
+    machine, steps = Machine(torch.device("cpu"), target), {step.spec: step for step in reversed(plan.call_steps)}
+    started = {spec: start_builds(spec, defaults(spec, machine)[0], target) for spec in steps}
+    fallbacks = []
+    for spec, futures in started.items():
+        for place, candidate in enumerate(defaults(spec, machine)):
+            errors = [future.exception() for future in (start_builds(spec, candidate, target) if place else futures)]
+            error = next((error for error in errors if error), None)
+            if not isinstance(error, UnsuitableError):
+                fallbacks += [failure(steps[spec], error, strict)] if error else []
+                break
+    return fallbacks
