@@ -154,7 +154,7 @@ class Session:
         costs = self._clock.costs(before.compiled.ms / 1e3, before.eager.ms / 1e3)
         tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
         self._default_us = tuner.default_us
-        entries: list[GraphEntry] = []
+        entries: dict[Program, GraphEntry] = {}
         try:
             with torch.autocast(self._controller.torch_device.type, enabled=False):  # A first call may come under it.
                 entries = tuner.run(programs, self._open_worker, reserve=seconds)
@@ -162,8 +162,8 @@ class Session:
                 self._compare(progress, seconds)
         finally:
             eager_faster = (self._comparison or before).favours_eager
-            for entry in entries:
-                self._chooser.store.record(programs[0].device, replace(entry, eager_faster=eager_faster))
+            for program, entry in entries.items():
+                self._chooser.store.record(program.device, replace(entry, eager_faster=eager_faster))
             self._save()
             report.search_seconds = budget.elapsed
 

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from autotune.config.entries import library_versions
-from autotune.search.kernel_level import start_builds
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome, Worker
 from autotune.workers.local import LocalWorker
@@ -26,6 +25,7 @@ from benchmarks.replay_search import RECORDED
 from compiler.candidate import Candidate
 from compiler.device import Device, describe
 from compiler.module import compile_model, controller_of
+from compiler.runtime.selection import start_builds
 from compiler.settings import Settings
 from compiler.spec import KernelSpec
 

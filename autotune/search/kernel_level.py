@@ -5,24 +5,16 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 from autotune.config import KernelEntry, StoredChooser
 from autotune.search.kernel_search import TunedKernel
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
 from autotune.search.stake import floor_us
-from compiler import kernels
-from compiler.build import pool
-from compiler.candidate import Candidate
 from compiler.device import Device
 from compiler.spec import KernelSpec
 
 _STORED_SEEDS = 3
-
-
-def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[None]]:
-    return [pool.build(source, device) for source in kernels.sources(spec, candidate, device)]
 
 
 class KernelLevel:

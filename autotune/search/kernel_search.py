@@ -175,12 +175,7 @@ class KernelSearch:
         if (candidate := kernel.study.ask(hints)) is None:
             kernel.idle = True
             return
-        trial = _Trial(kernel, candidate, self._budget.elapsed, ())
-        try:
-            trial.builds = self._build(kernel.spec, candidate)
-        except Exception as error:  # Generating a candidate's source can fail as its build can.
-            self._record(trial, Outcome(reason=summarize(error)))
-            return
+        trial = _Trial(kernel, candidate, self._budget.elapsed, self._build(kernel.spec, candidate))
         self._building.append(trial)
         for build in trial.builds:
             build.add_done_callback(self._wakeups.put)

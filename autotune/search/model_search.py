@@ -11,7 +11,6 @@ import torch
 from autotune import timing
 from autotune.budget import Budget
 from autotune.config import StoredChooser
-from autotune.search.kernel_level import start_builds
 from autotune.search.model_study import ModelStudy, Point
 from autotune.stored import tunable
 from compiler import kernels
@@ -19,6 +18,7 @@ from compiler.candidate import Candidate, Choices
 from compiler.errors import KernelError, summarize
 from compiler.program import Program
 from compiler.runtime.executable import Executable
+from compiler.runtime.selection import start_builds
 from compiler.spec import KernelSpec
 
 TRIAL_ROUNDS = 5

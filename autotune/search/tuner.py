@@ -16,13 +16,15 @@ from autotune.costs import Costs
 from autotune.progress import Publisher
 from autotune.report import Report
 from autotune.search import studies
-from autotune.search.kernel_level import KernelLevel, default_us, start_builds
+from autotune.search.kernel_level import KernelLevel, default_us
 from autotune.search.kernel_search import KernelSearch
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
 from autotune.stored import tunable, unsettled_kernels
 from autotune.workers import Worker
 from compiler.build import pool
+from compiler.device import describe
 from compiler.errors import NbtuneError, summarize
+from compiler.runtime.selection import start_builds
 
 if TYPE_CHECKING:
     from compiler.module import Controller
@@ -56,7 +58,9 @@ class Tuner:
         self._final_seconds = timing_seconds(costs.call, timing.ROUNDS, min(_FINAL_SECONDS, budget.seconds_left / 10))
         self._complete = True
 
-    def run(self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float) -> list[GraphEntry]:
+    def run(
+        self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float
+    ) -> dict[Program, GraphEntry]:
         """`programs` has the repeats of one call. `reserve` seconds are left over. The caller records the entries."""
         reserve += self._final_seconds + self._costs.check
         searches: list[ModelSearch] = []
@@ -78,7 +82,7 @@ class Tuner:
             before = {search: (search.baseline_ms or 0.0) * programs.count(search.program) for search in searches}
             after = sum(ms / gains.get(search, 1.0) for search, ms in before.items())
             self._report.tuning_gain = sum(before.values()) / after
-        return [self._entry(search, gains.get(search, 1.0)) for search in searches]
+        return {search.program: self._entry(search, gains.get(search, 1.0)) for search in searches}
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -88,7 +92,8 @@ class Tuner:
             self._report.interrupted = True
 
     def _search_kernels(self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float) -> None:
-        whole, device = self._budget, programs[0].device
+        whole, device = self._budget, describe(self._controller.torch_device)
+        programs = [program for program in programs if program.device == device]
         if not (uses := unsettled_kernels(programs, self._chooser, whole.limits)):
             return
         level = KernelLevel(uses, device, self._chooser)

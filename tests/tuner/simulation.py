@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from autotune import budget, costs, session, timing
+from autotune.search import tuner
 from autotune.workers import Outcome
 from compiler import kernels
 from compiler import module as compiled_module
@@ -17,6 +18,7 @@ from compiler.accuracy import Verdict
 from compiler.build import pool
 from compiler.candidate import Candidate
 from compiler.device import Device
+from compiler.runtime import selection
 
 GPU = Device("Simulated", "sm90", 132, 232_448)
 SPACES = {"tiled": {"block": (16, 32, 64, 128, 256), "stages": (1, 2, 3, 4, 5), "warps": (1, 2, 4, 8)}, "aten": {}}
@@ -93,7 +95,8 @@ class World:
         monkeypatch.setattr(kernels, "suggestions", lambda spec, device: SUGGESTIONS)
         monkeypatch.setattr(kernels, "objection", lambda spec, candidate, device: objection(candidate))
         monkeypatch.setattr(kernels, "sources", lambda spec, candidate, device: [(spec, candidate)])
-        monkeypatch.setattr(pool, "build", lambda source, device: self.built.append(source) or done())
+        monkeypatch.setattr(selection, "build", lambda source, device: self.built.append(source) or done())
+        monkeypatch.setattr(tuner, "describe", lambda device: GPU)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
         monkeypatch.setattr(session, "LocalWorker", lambda: _Worker(self))
         monkeypatch.setattr(
