@@ -13,7 +13,7 @@ from autotune.config.store import update_file
 from benchmarks.job import Job
 from benchmarks.memory import MemoryMeter
 from benchmarks.processes import Step, Turns
-from benchmarks.profiling import profile_call
+from benchmarks.profiling import record_profile
 from benchmarks.subject import Subject
 
 _UNTIMED_PHASES = ("capture", "plan", "build", "check")
@@ -30,7 +30,7 @@ def measure(job: Job, turns: Turns) -> None:
         del fast
         fast = _measure_tuned_plan(job, subject, meter)
     if job.profile:  # Last, since the profiler slows every later launch of its process.
-        turns.record(profile=profile_call(subject, fast))
+        record_profile(subject, fast)
     subject.release_memory()
 
 

@@ -17,15 +17,14 @@ _CALLS = 5
 _NAME_LENGTH = 100  # Library kernels' names run to kilobytes.
 
 
-def profile_call(subject: Subject, fast: Any) -> dict[str, Any]:
+def record_profile(subject: Subject, fast: Any) -> None:
     times, launches = _kernel_times(lambda: fast(*subject.inputs), subject.device)
     total = sum(times.values())
-    unsupported = _unsupported_us(fast, subject.device)
-    return {
-        "total_us": total,
-        "unsupported_share": unsupported / total if total and unsupported is not None else None,
-        "kernels": [{"name": name, "count": launches[name] / _CALLS, "us": us} for name, us in times.items()],
-    }
+    kernels = [{"name": name, "count": launches[name] / _CALLS, "us": us} for name, us in times.items()]
+    figures = {"total_us": total, "kernels": kernels, "unsupported_share": None}
+    subject.turns.record(profile=figures)  # Now, since an op may reject the made-up operands of the next step.
+    if total and (unsupported := _unsupported_us(fast, subject.device)) is not None:
+        subject.turns.record(profile=figures | {"unsupported_share": unsupported / total})
 
 
 def _kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, float], Counter[str]]:
@@ -55,5 +54,9 @@ def _unsupported_us(fast: Any, device: torch.device) -> float | None:
     controller = controller_of(fast)
     if not controller.programs or any(fallback.kind == "unsupported" for fallback in controller.fallbacks):
         return None  # A whole graph runs eagerly, and has no specs to time.
-    uses = [use for program in controller.programs for use in program.executable.kernels() if use.spec.kind == "aten"]
-    return sum(use.count * sum(_kernel_times(Bench(use.spec, device).load(ATEN), device)[0].values()) for use in uses)
+    steps = [step for program in controller.programs for step in program.executable.plan.call_steps]
+    total = 0.0
+    for spec, count in Counter(step.spec for step in steps if step.unsupported).items():
+        times, _ = _kernel_times(Bench(spec, device).load(ATEN), device)
+        total += count * sum(times.values())
+    return total

@@ -67,6 +67,7 @@ def _show_on_cpu(console: Console, name: str, model: nn.Module, image: torch.Ten
     console.rule("Checking a small model's kernels in Triton's interpreter")
     small = nbtune.compile(SmallNet().eval(), torch.randn(1, 3, 16, 16), executor="interpreter", strict=True)
     console.print(repr(small.report))
+    _show_kernel(console, small.report)
 
     console.rule("What needs a GPU")
     console.print(
@@ -79,7 +80,6 @@ def _show_kernel(console: Console, report: Report) -> None:
     generated = [kernel for kernel in report.kernels if kernel.source]
     if not generated:
         return
-    kernel = max(generated, key=lambda kernel: (kernel.label.count("+"), kernel.count))
-    console.rule(f"The most fused of its {len(generated)} generated kernels")
-    console.print(kernel.label)
+    kernel = max(generated, key=lambda kernel: ("tl.dot" in kernel.source, kernel.label.count("+"), kernel.count))
+    console.rule(f"One of its {len(generated)} generated kernels")
     console.print(Syntax(kernel.source, "python", theme="ansi_dark"))

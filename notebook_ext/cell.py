@@ -19,7 +19,7 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
     recorder = Recorder(wanted)
     shell.user_ns[RECORDER] = recorder
     try:
-        tree = shell.transform_ast(shell.compile.ast_parse(source, filename))
+        tree = shell.transform_ast(ast.parse(source, filename))
         last = tree.body[-1].value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
         value = _execute(shell, recorder.visit(tree), filename)
