@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from compiler.module import Controller
 
 QUICK_SECONDS = 0.3
+QUICK_GRACE = 0.5
 FULL_SECONDS = 0.7
 _LIKELY_GAIN = 1.05
 
@@ -30,7 +31,9 @@ class Comparison:
         return self.speedup is None and self.eager.ms < _LIKELY_GAIN * self.compiled.ms
 
 
-def compare_with_eager(controller: Controller, seconds: float) -> Comparison:
+def compare_with_eager(controller: Controller, seconds: float, grace: float) -> Comparison:
     with controller.trial_calls() as (eager, compiled):
-        timings = timing.time_calls({"eager": eager, "compiled": compiled}, controller.torch_device, limit=seconds)
+        timings = timing.time_calls(
+            {"eager": eager, "compiled": compiled}, controller.torch_device, limit=seconds, grace=grace
+        )
     return Comparison(**timings)

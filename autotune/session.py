@@ -13,7 +13,7 @@ import torch
 
 from autotune import reporting
 from autotune.budget import Budget, Limits
-from autotune.comparison import FULL_SECONDS, QUICK_SECONDS, Comparison, compare_with_eager
+from autotune.comparison import FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
 from autotune.costs import PhaseClock
 from autotune.progress import Publisher, publishing
@@ -116,7 +116,7 @@ class Session:
     def _measure_and_tune(self, stored: list[GraphEntry | None], progress: Publisher) -> None:
         limits, report = self._limits, self._report
         try:
-            self._compare(progress, QUICK_SECONDS)
+            self._compare(progress, QUICK_SECONDS, QUICK_GRACE)
             if limits is None or self._comparison is None:
                 return
             pairs = zip(self._controller.programs, stored, strict=True)
@@ -133,10 +133,10 @@ class Session:
             if report.interrupted:
                 report.notes.append("The search was interrupted. This is the best so far; another run goes on from it.")
 
-    def _compare(self, progress: Publisher, seconds: float) -> None:
+    def _compare(self, progress: Publisher, seconds: float, grace: float = 0.0) -> None:
         progress.update(phase="measure")
         try:
-            self._comparison = compare_with_eager(self._controller, seconds)
+            self._comparison = compare_with_eager(self._controller, seconds, grace)
         except Exception as error:
             if self._controller.settings.strict:
                 raise
@@ -149,8 +149,8 @@ class Session:
         if report.mode == "cpu":
             report.notes.append("Without a GPU, only the graph's options were searched, by real CPU time.")
         report.untuned_ms = before.compiled.ms
-        six_rounds = 6e-3 * (before.eager.ms + before.compiled.ms)
-        seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, six_rounds)
+        enough = 8e-3 * (before.eager.ms + before.compiled.ms)  # For a warm-up and five rounds.
+        seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, enough)
         costs = self._clock.costs(before.compiled.ms / 1e3, before.eager.ms / 1e3)
         tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
         self._default_us = tuner.default_us

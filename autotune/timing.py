@@ -41,23 +41,27 @@ def time_calls(
     rounds: int = ROUNDS,
     round_seconds: float = ROUND_SECONDS,
     limit: float = math.inf,
+    grace: float = 0.0,
 ) -> dict[str, Timing]:
-    """Time the calls interleaved. To stay near `limit` seconds, rounds get shorter, and then fewer."""
+    """Time the calls interleaved. To stay near `limit` seconds, rounds get shorter, and then fewer.
+
+    Slow calls may take `grace` seconds more, to reach the rounds that can prove a gain.
+    """
     deadline = time.perf_counter() + limit
     round_seconds = min(round_seconds, limit / (len(calls) * (rounds + 2)))
     # A first call may allocate or pick algorithms, so it counts only where there is far too little time for another.
     first = {name: _round(call, 1, device) for name, call in calls.items()}
-    if min(first.values()) > limit:
+    if min(first.values()) > limit + grace:
         return {name: Timing((1e3 * seconds,)) for name, seconds in first.items()}
     counts = {name: _calls_in(round_seconds, call, device, deadline) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
-    for _ in range(rounds):
+    for done in range(1, rounds + 1):
         began = time.perf_counter()
         for name in order:
             samples[name].append(1e3 * _round(calls[name], counts[name], device))
         order.reverse()
-        if 2 * time.perf_counter() - began > deadline:
+        if 2 * time.perf_counter() - began > deadline + (grace if done <= _FEW_ROUNDS else 0.0):
             break
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 

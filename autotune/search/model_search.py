@@ -76,9 +76,9 @@ class ModelSearch:
         """The finalist's gain in a new timing, free of the luck that may have chosen it."""
         if self.best is self.baseline:
             return None
-        timings = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
-        self.baseline_ms = timings[0].ms
-        return timing.gain(*timings)
+        baseline, finalist = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
+        self.baseline_ms = baseline.ms
+        return timing.gain(baseline, finalist)
 
     def _try(self, point: Point, budget: Budget, trial_seconds: float, insist: bool) -> float | None:
         """The seconds that the trial took, builds aside, or None if there was no time for it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,8 @@ from autotune.search import studies
 from compiler.candidate import Candidate
 
 _PATIENCE = 20  # Sampled trials in a row without a gain, after which the search ends.
-_SAMPLER_TRIES = 20
+_SAMPLER_TRIES = 10
+_DRAWS = 100
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,16 @@ class ModelStudy:
         self._skipped: set[str] = set()
         self._pending: dict[str, optuna.Trial] = {}
         self._misses = 0
+        self._rng = random.Random(seed)
 
     def ask(self) -> Point | None:
-        for point in self._moves:
-            if self._is_new(point):
-                self._pending[point.digest] = self._start(point)
-                return point
+        if point := self._first_new(self._moves):
+            return point
         self._misses += 1
-        for _ in range(_SAMPLER_TRIES if self._misses <= _PATIENCE else 0):
-            trial = self.study.ask()
-            if self._is_new(point := self._suggest(trial)):
-                self._pending[point.digest] = trial
-                return point
-            studies.withdraw(self.study, trial, "a repeat")
-        return None
+        if self._misses > _PATIENCE:
+            return None
+        # In a small space TPE soon only repeats itself.
+        return self._sample() or self._first_new(self._draw() for _ in range(_DRAWS))
 
     def tell_baseline(self, ms: float) -> None:
         self.study.tell(self._start(self.best), ms)
@@ -109,6 +107,24 @@ class ModelStudy:
                 if self.best.picks[signature] != candidate:
                     yield replace(self.best, picks={**self.best.picks, signature: candidate})
                     break
+
+    def _sample(self) -> Point | None:
+        for _ in range(_SAMPLER_TRIES):
+            trial = self.study.ask()
+            if self._is_new(point := self._suggest(trial)):
+                self._pending[point.digest] = trial
+                return point
+            studies.withdraw(self.study, trial, "a repeat")
+        return None
+
+    def _draw(self) -> Point:
+        return replace(self.best, disabled=frozenset(name for name in self._options if self._rng.random() < 0.5))
+
+    def _first_new(self, points: Iterator[Point]) -> Point | None:
+        point = next(filter(self._is_new, points), None)
+        if point:
+            self._pending[point.digest] = self._start(point)
+        return point
 
     def _is_new(self, point: Point) -> bool:
         return point.digest not in self.tried and point.digest not in self._skipped

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from compiler.spec import KernelSpec
 
 _MB = 1 << 20
 _CACHE_BYTES = 384 * _MB  # With this process's CUDA context and a check's copies, under 1.5 GB.
+_SPARE_BYTES = 256 * _MB
 _HEADROOM = 128 * _MB
 _COPIES = 4  # A bench holds the operands, eager's answer and a reference of twice the width.
 
@@ -29,6 +31,7 @@ class KernelTimer:
     def __init__(self) -> None:
         self._benches: dict[str, tuple[Bench, int]] = {}  # With their bytes, the one in use last.
         self._stream: torch.cuda.Stream | None = None
+        importlib.import_module("triton")  # Now, while the model is still being captured.
 
     def prepare(self, spec: dict[str, Any], device: str) -> None:
         if self._stream is None:
@@ -43,7 +46,7 @@ class KernelTimer:
         bench, _ = next(reversed(self._benches.values()))
         with torch.no_grad():
             time_us = time_launch(bench.load(candidate))
-        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _CACHE_BYTES:
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
             torch.cuda.empty_cache()  # The pools of finished graphs stay reserved until then.
         return time_us
 

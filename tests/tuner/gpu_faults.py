@@ -16,7 +16,7 @@ class HarmfulTimer(KernelTimer):
     def time_us(self, candidate):
         if candidate.variant == "illegal":
             tensor = torch.zeros(1, device="cuda")
-            return time_launch(lambda: write_far_away[(1,)](tensor, 1 << 42))
+            return time_launch(lambda: write_far_away[(1,)](tensor, -(1 << 40)))
         if candidate.variant == "greedy":
             torch.empty(1 << 42, device="cuda")
         return super().time_us(candidate)

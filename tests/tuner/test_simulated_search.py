@@ -98,6 +98,12 @@ def test_an_option_that_hurts_is_turned_off_but_never_the_cuda_graph_nor_the_use
     assert compile(SMALL, (), config=path).report.disabled == ["dependent_launch"]
 
 
+def test_a_few_options_are_tried_in_every_combination(world, path):
+    world.options = {"epilogue": 1.3, "pointwise": 1.2, "attention": 1.1}
+    autotune({40: 1}, (), config=path)
+    assert len({off for off, _ in world.assembled}) == 8
+
+
 def test_a_failing_candidate_never_wins_and_is_not_tried_again(world, path):
     world.fault = lambda spec, candidate: Outcome(reason="wrong numbers") if candidate == BEST else None
     fast = autotune({40: 1}, (), budget=10, config=path)

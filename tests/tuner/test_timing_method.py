@@ -46,6 +46,12 @@ def test_a_limit_holds_down_to_one_call_each(clock, seconds, most):
     assert gain(timings["slow"], timings["fast"]) == pytest.approx(2.0)
 
 
+def test_grace_buys_a_slow_model_the_rounds_that_prove_a_small_gain(clock):
+    calls = {"slow": clock.taking(0.055), "fast": clock.taking(0.05)}
+    assert gain(*timing.time_calls(calls, CPU, limit=0.3).values()) is None
+    assert gain(*timing.time_calls(calls, CPU, limit=0.3, grace=0.5).values()) == pytest.approx(1.1)
+
+
 @pytest.mark.parametrize("rounds", [2, 3, 5, 7])
 def test_noise_seldom_passes_for_a_gain(rounds):
     rng = random.Random(0)
