@@ -28,10 +28,12 @@ class StoredChooser:
         self.store = store
         self._index = NearestIndex(store.config, store.skip)
         self._matches: dict[str, set[Match]] = {}
+        self._unused_picks: dict[str, set[str]] = {}
 
     def __call__(self, graph_key: str, device: Device) -> Choices:
         graph = self.graph(graph_key, device)
         found = self._matches[graph_key] = set()
+        unused = self._unused_picks[graph_key] = set(graph.picks if graph else ())
         if graph:
             disabled = graph.disabled
             found.add("exact" if graph == self._graph_as_stored(graph_key, device) else "partial")
@@ -40,6 +42,7 @@ class StoredChooser:
             found.add(match)
 
         def pick(spec: KernelSpec) -> Candidate | None:
+            unused.discard(spec.signature)
             candidate, match = self._pick(spec, device, graph)
             # A tuned graph also has kernels that are not worth tuning, and they take nothing from its match.
             if match and (graph is None or spec.signature in graph.picks):
@@ -54,8 +57,10 @@ class StoredChooser:
         return self.match_of(self._matches)
 
     def match_of(self, graph_keys: Iterable[str]) -> Match:
-        found = {match for key in graph_keys for match in self._matches.get(key, {"none"})}
-        if found == {"exact"}:
+        keys = list(graph_keys)
+        found = {match for key in keys for match in self._matches.get(key, {"none"})}
+        # A pick goes unused when the plan is not the tuned one: the user disabled a fusion, or an upgrade added one.
+        if found == {"exact"} and not any(self._unused_picks[key] for key in keys):
             return "exact"
         if found & {"exact", "partial"}:
             return "partial"

@@ -89,6 +89,11 @@ def test_a_pick_for_another_template_is_not_exact(chooser):
     assert choose(chooser, graph(picks={MATMUL: Pick(tiled(32), 0)})) == (set(), None, "partial")
 
 
+def test_another_plan_than_the_tuned_one_is_not_exact(chooser):
+    picks = {MATMUL: Pick(tiled(32), 1), "pointwise-fused": Pick(tiled(32), 1)}
+    assert choose(chooser, graph(picks=picks)) == (set(), tiled(32), "partial")
+
+
 def test_an_infeasible_pick_is_skipped_with_a_warning(chooser):
     with pytest.warns(ConfigWarning, match=f"net.json: skipped 'tiled block_m=999 warps=4' for {MATMUL}: too big"):
         result = choose(chooser, graph(picks={MATMUL: Pick(tiled(999), 1)}), entry(SPEC, 64))
