@@ -43,6 +43,7 @@ class Session:
         self._progress: Publisher | None = None
         self._worker: LocalWorker | None = None
         self._clock = PhaseClock()
+        self._inputs = ""
         self._comparison: Comparison | None = None
         self._default_us: dict[str, float] = {}
 
@@ -54,6 +55,7 @@ class Session:
         controller = controller_of(fast)
         self._attach(controller)
         if example is not None:
+            self._inputs = _describe(example)
             with self._running():
                 if self._limits and settings.executor == "auto" and torch.cuda.is_initialized():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
@@ -162,8 +164,9 @@ class Session:
                 self._compare(progress, seconds)
         finally:
             eager_faster = (self._comparison or before).favours_eager
+            label = f"{report.model} {self._inputs}".strip()
             for program, entry in entries.items():
-                self._chooser.store.record(program.device, replace(entry, eager_faster=eager_faster))
+                self._chooser.store.record(program.device, replace(entry, label=label, eager_faster=eager_faster))
             self._save()
             report.search_seconds = budget.elapsed
 
@@ -181,3 +184,10 @@ class Session:
         report = self._report
         report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
         report.compiled_ms = report.tuning_gain = None
+
+
+def _describe(example: Example) -> str:
+    """Enough of the inputs to tell one model's entries in a config apart."""
+    values = (*example[0], *example[1].values())
+    tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_nested][:3]
+    return ", ".join(f"{'x'.join(map(str, each.shape))} {str(each.dtype).removeprefix('torch.')}" for each in tensors)

@@ -192,7 +192,6 @@ class Tuner:
                 spec.signature: Pick(executable.picks[spec.signature], spec.version)
                 for spec, _ in tunable(executable.plan, program.device)
             },
-            label=self._report.model,
             finished=finished,
             budget_s=max(self._budget.limits.effort if finished else 0.0, stored.budget_s if stored else 0.0),
             # A finalist that an interrupt kept from its last timing deserves another trial.

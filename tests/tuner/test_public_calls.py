@@ -52,6 +52,7 @@ def test_without_a_gpu_the_options_are_searched_once_and_the_report_says_so(tmp_
     first = nbtune.autotune(model, x, budget="20s", trials=3, config=path, strict=True)
     assert first.report.model_trials > 0 == first.report.kernel_trials == first.report.failed_trials
     assert "by real CPU time" in str(first.report) and torch.equal(torch.get_rng_state(), state)
+    assert "Sequential 1x8x8x8 float32" in path.read_text()
     second = nbtune.autotune(model, x, budget="20s", trials=3, config=path, strict=True)
     assert (second.report.trials, second.report.config_match) == (0, "exact")
     assert second.report.disabled == first.report.disabled
