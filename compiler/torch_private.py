@@ -34,9 +34,13 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that this call of an ATen op writes to."""
-    if not op._schema.is_mutable and "norm" not in op.__name__:
+    if is_higher_order(op) or (not op._schema.is_mutable and "norm" not in op.__name__):
         return []
     arguments = op._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
@@ -118,6 +122,20 @@ def replacing_composite(op: Any, replacement: Callable[..., Any]) -> Iterator[No
         yield
     finally:
         op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def without_python_composite(op: Any) -> Iterator[None]:
+    """While tracing, let `op` dispatch as it does in eager, where no version written in Python takes it apart."""
+    kernels = dict(op.py_kernels)
+    for key in (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd):
+        op.py_kernels.pop(key, None)
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
         op.py_kernels.update(kernels)
         op._dispatch_cache.clear()
 

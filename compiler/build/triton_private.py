@@ -101,6 +101,7 @@ def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_tensor, cast, dot = interpreter._patch_lang_tensor, builder.cast_impl, builder.create_dot
+    combine = builder.binary_op
 
     def widened(operand: Any) -> Any:
         if operand.dtype.scalar != tl.bfloat16:
@@ -111,6 +112,10 @@ def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
         if wanted.scalar == tl.bfloat16:
             return handle(math("bfloat16_bits", widened(source).data), tl.bfloat16)
         return cast(self, widened(source), wanted)
+
+    def combine_with_type(self: Any, left: Any, right: Any, operation: Any) -> Any:
+        result = combine(self, left, right, operation)  # It gives a comparison the type of what was compared.
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
@@ -123,6 +128,7 @@ def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     own = interpreter._LangPatchScope()
     own.set_attr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
     own.set_attr(builder, "cast_impl", cast_with_rounding)
+    own.set_attr(builder, "binary_op", combine_with_type)
     own.set_attr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
     own.set_attr(
         JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)

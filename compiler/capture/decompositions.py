@@ -1,12 +1,14 @@
 """Ops that torch takes apart while tracing, because their parts have lowerings and fuse well."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from compiler.torch_private import get_decompositions
+from compiler.capture.attention_op import keeping_attention_whole
+from compiler.torch_private import get_decompositions, without_python_composite
 
 _OPS = """
     _fused_rms_norm _weight_norm_interface _unsafe_index addr aminmax baddbmm celu channel_shuffle copysign
@@ -14,8 +16,23 @@ _OPS = """
     log_sigmoid_forward logaddexp logit logsumexp mse_loss mv nan_to_num norm
     pixel_shuffle pixel_unshuffle rad2deg rot90 sgn sinc smooth_l1_loss softshrink stack std_mean xlogy
 """
+_RESIZING = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+"""
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _OPS.split()]))
+
+
+@contextlib.contextmanager
+def keeping_ops_whole() -> Iterator[None]:
+    """Trace under this. Torch would turn resizing into lookups in tables of indices, which we compute in place."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_attention_whole())
+        for name in _RESIZING.split():
+            for overload in ("vec", "default"):
+                stack.enter_context(without_python_composite(getattr(getattr(torch.ops.aten, name), overload)))
+        yield

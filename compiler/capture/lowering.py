@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.traceback import preserve_node_meta
 
-from compiler.capture.attention_op import keeping_attention_whole
-from compiler.capture.decompositions import decompositions
+from compiler.capture.decompositions import decompositions, keeping_ops_whole
 from compiler.capture.fused_layers import SPELLED_OUT
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
@@ -48,7 +47,7 @@ def lower(
             raise UnsupportedGraphError(f"it reads {problem}")
     _simplify_module_paths(graph)
     try:
-        with torch.no_grad(), quietly(), keeping_attention_whole():
+        with torch.no_grad(), quietly(), keeping_ops_whole():
             return functionalize(_Interpreted(graph), tensors, decompositions(), run)
     except Exception as error:
         raise UnsupportedGraphError(f"it could not be traced to ATen ops: {summarize(error)}") from error

@@ -71,10 +71,21 @@ def silu(x: Value) -> Value:
     return x / (1 + exp(-x))
 
 
+# A minimax fit of log2 of the normal distribution's tail. It is off by under 2e-7, as float32's own erf is,
+# in half the instructions, and it falls without bound.
+_NORMAL_TAIL = (-1.5e-6, 3.96630352e-5, -7.53132999e-4, 7.9484758e-3, -0.0531515888, -0.458982655, -1.15113311, -0.99999946)
+
+
 def gelu(x: Value, approximate: str) -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and cancels nothing.
         return x / (1 + exp(x * (x * x * 0.044715 + 1) * (-2 * math.sqrt(2 / math.pi))))
-    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    if not x.coarse:
+        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    distance, exponent = absolute(x), x.like(_NORMAL_TAIL[0])
+    for coefficient in _NORMAL_TAIL[1:]:
+        exponent = exponent * distance + coefficient
+    tail = apply("tl.exp2({0})", exponent)
+    return x * where(x > 0, 1 - tail, tail)
 
 
 def sign(x: Value) -> Value:
@@ -119,3 +130,23 @@ def power(base: Value, exponent: float) -> Value:
         return base if exponent else base.like(1)
     root = power(base, int(exponent) // 2)
     return root * root * base if exponent % 2 else root * root
+
+
+def tensor_power(base: Value, exponent: Value) -> Value:
+    if base.dtype.is_floating_point:
+        return library("pow")(base, exponent)
+    result, square = base.like(1), base
+    for bit in range(torch.iinfo(base.dtype).max.bit_length()):
+        result = where((exponent & 1 << bit).differs(0), result * square, result)
+        square = square * square
+    return where((exponent < 0) & absolute(base).differs(1), 0, result)
+
+
+def shift_left(x: Value, count: Value) -> Value:
+    inside = (count >= 0) & (count < 8 * x.dtype.itemsize)
+    return where(inside, apply("{0} << {1}", x, where(inside, count, 0)), 0)
+
+
+def shift_right(x: Value, count: Value) -> Value:
+    inside = (count >= 0) & (count < 8 * x.dtype.itemsize)
+    return where(inside, apply("{0} >> {1}", x, where(inside, count, 0)), -(x < 0).to(x.dtype))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -77,8 +76,13 @@ def logical(function: Callable[..., Value]) -> Lowering:
     return Lowering("pointwise", lambda site: _evaluate(site, function, torch.bool, False, True))
 
 
-def _floats_only(lowering: Lowering) -> Lowering:
-    return replace(lowering, refusal=lambda node: None if node.dtype.is_floating_point else "it is used on integers")
+def _true_divide(site: Site) -> Value:
+    divisor, dtype = site.node.args["other"], site.node.dtype
+    if site.node.type.device == "cuda" and isinstance(divisor, Number):
+        # Eager on a GPU multiplies by the reciprocal, and a later `floor` can tell the difference.
+        wide = torch.tensor(float(divisor), dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+        return site.operand(site.node.source, dtype) * wide.reciprocal().item()
+    return _evaluate(site, lambda a, b: a / b, dtype, False, False)
 
 
 def _add(a: Value, b: Value, alpha: Value) -> Value:
@@ -144,7 +148,7 @@ POINTWISE: dict[str, Lowering] = {
     **_overloads("sub", arithmetic(lambda a, b, alpha: a - _scaled(b, alpha))),
     **_overloads("rsub", arithmetic(lambda a, b, alpha: b - _scaled(a, alpha))),
     **_overloads("mul", arithmetic(lambda a, b: a * b)),
-    **_overloads("div", arithmetic(lambda a, b: a / b, 2)),
+    **_overloads("div", Lowering("pointwise", _true_divide, cost=2)),
     **_overloads("div", arithmetic(fn.divide, _CALL, step=True), "Tensor_mode Scalar_mode"),
     **_overloads("floor_divide", arithmetic(functools.partial(fn.divide, mode="floor"), _CALL, step=True), "default"),
     **_overloads("remainder", arithmetic(fn.remainder, _CALL, step=True), "Tensor Scalar Scalar_Tensor"),
@@ -158,12 +162,20 @@ POINTWISE: dict[str, Lowering] = {
     **_overloads("bitwise_and", arithmetic(lambda a, b: a & b, bitwise=True)),
     **_overloads("bitwise_or", arithmetic(lambda a, b: a | b, bitwise=True)),
     **_overloads("bitwise_xor", arithmetic(lambda a, b: a ^ b, bitwise=True)),
+    **{
+        f"aten.{name}": arithmetic(shift, 2)
+        for shift, short, long in ((fn.shift_left, "l", "left"), (fn.shift_right, "r", "right"))
+        for name in (
+            *(f"__{short}shift__.{overload}" for overload in ("Tensor", "Scalar")),
+            *(f"bitwise_{long}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar")),
+        )
+    },
     **_overloads("clamp", arithmetic(fn.clamp), "default Tensor"),
     **_overloads("clamp_min", arithmetic(fn.maximum), "default Tensor"),
     **_overloads("clamp_max", arithmetic(fn.minimum), "default Tensor"),
     **_overloads("masked_fill", arithmetic(lambda x, mask, value: where(mask, value, x), bitwise=True)),
     **_overloads("lerp", arithmetic(_lerp, 4)),
-    **_overloads("pow", _floats_only(arithmetic(fn.library("pow"), _CALL)), "Tensor_Tensor Scalar"),
+    **_overloads("pow", arithmetic(fn.tensor_power, _CALL), "Tensor_Tensor Scalar"),
     **{f"aten.{name}.default": arithmetic(fn.library(name), _CALL) for name in _LIBRARY.split()},
     **{f"aten.{name}.default": arithmetic(fn.rounding(name), step=True) for name in ("floor", "ceil", "trunc")},
     "aten.round.default": arithmetic(fn.rounding("rint"), step=True),
@@ -177,6 +189,8 @@ POINTWISE: dict[str, Lowering] = {
     "aten.exp.default": arithmetic(fn.exp, 4),
     "aten.maximum.default": arithmetic(fn.maximum),
     "aten.minimum.default": arithmetic(fn.minimum),
+    "aten.fmax.default": arithmetic(lambda a, b: where((a > b) | fn.is_nan(b), a, b), 2),
+    "aten.fmin.default": arithmetic(lambda a, b: where((a < b) | fn.is_nan(b), a, b), 2),
     "aten.addcmul.default": arithmetic(lambda x, a, b, value: x + _scaled(a * b, value), 2),
     "aten.addcdiv.default": arithmetic(lambda x, a, b, value: x + _scaled(a / b, value), 3),
     "aten.where.self": arithmetic(where, bitwise=True),

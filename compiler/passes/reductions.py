@@ -69,6 +69,14 @@ def _extreme(op: str) -> Callable[[Builder, Node, Node], Node]:
     )
 
 
+def _position_of(op: str) -> Callable[[Builder, Node, Node], Node]:
+    def rewrite(build: Builder, whole: Node, part: Node) -> Node:
+        source = build.cast(whole.source, torch.uint8) if whole.source.dtype == torch.bool else whole.source
+        return build.make(op, part.shape, part.dtype, **whole.args | {"self": source})
+
+    return rewrite
+
+
 _BATCH_NORMS = (
     "native_batch_norm.default cudnn_batch_norm.default miopen_batch_norm.default _batch_norm_no_update.default "
     "_native_batch_norm_legit_no_training.default _native_batch_norm_legit.no_stats "
@@ -84,8 +92,8 @@ _PARTS: dict[tuple[str, int], Callable[[Builder, Node, Node], Node | None]] = {
     ("aten.var_mean.correction", 1): _as(MEAN),
     ("aten.max.dim", 0): _extreme("aten.amax.default"),
     ("aten.min.dim", 0): _extreme("aten.amin.default"),
-    ("aten.max.dim", 1): _as("aten.argmax.default"),
-    ("aten.min.dim", 1): _as("aten.argmin.default"),
+    ("aten.max.dim", 1): _position_of("aten.argmax.default"),
+    ("aten.min.dim", 1): _position_of("aten.argmin.default"),
 }
 
 
@@ -142,6 +150,11 @@ def _split_long_rows(build: Builder, node: Node) -> Node | None:
     return build.reshape(build.cast(result, node.dtype), node.shape)
 
 
+def _drop_mean_of_one(build: Builder, node: Node) -> Node | None:
+    is_single = node.type.numel == node.source.type.numel and node.dtype == node.source.dtype
+    return build.reshape(node.source, node.shape) if is_single else None
+
+
 def _plain_softmax(build: Builder, node: Node) -> Node | None:
     if not node.args["half_to_float"]:
         return None
@@ -163,3 +176,4 @@ REDUCTION_REWRITES: dict[str, list[Rewrite]] = {
         for op in (MEAN, VARIANCE, "aten.sum.dim_IntList", "aten.amax.default", "aten.amin.default")
     },
 }
+REDUCTION_REWRITES[MEAN].append(_drop_mean_of_one)
