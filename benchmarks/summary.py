@@ -40,7 +40,7 @@ def table(entries: dict[str, Entry]) -> str:
 
 
 def details(entry: Entry) -> list[str]:
-    lines = []
+    lines = [f"note: {note}" for note in entry.get("notes", ())]
     if kinds := Counter((fallback["kind"], fallback["op"]) for fallback in entry.get("fallbacks", ())):
         lines.append("fallbacks: " + ", ".join(f"{count} x {op} ({kind})" for (kind, op), count in kinds.items()))
     if memory := entry.get("memory"):

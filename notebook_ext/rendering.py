@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
-_TOKEN_CLASSES = {
+_TOKEN_CLASSES: dict[Any, str] = {
     Token.Keyword: "k",
     Token.Operator.Word: "k",
     Token.Comment: "c",
