@@ -13,13 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from compiler.capture.attention_op import attention
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
-from compiler.torch_private import TorchDispatchMode, convolve_without_tf32, pytree, schema_of, written_by
+from compiler.torch_private import (
+    TorchDispatchMode,
+    convolve_without_tf32,
+    is_higher_order,
+    pytree,
+    schema_of,
+    written_by,
+)
 
 _SCORES = 1 << 24  # The most attention scores that are held at once.
 
 
 class Upcasting(TorchDispatchMode):
     """Computes the reference: widens one op's operands at a time, so that no model is copied whole."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -45,6 +54,8 @@ class Upcasting(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_higher_order(func):
+            return func(*args, **kwargs)
         if func is attention:
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
             return _attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
@@ -56,7 +67,13 @@ class Upcasting(TorchDispatchMode):
         new_args, new_kwargs = pytree.tree_map(self._narrowed if is_random else self.widen, (args, kwargs))
         if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
             new_args = (*new_args[:2], False)
-        result = func(*new_args, **new_kwargs)
+        try:
+            result = func(*new_args, **new_kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
+            new_args, new_kwargs = pytree.tree_map(self._narrowed, (args, kwargs))
+            result = func(*new_args, **new_kwargs)
         written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
         originals = {id(copy): _copy_back(original, copy) for original, copy in written if original is not copy}
         return pytree.tree_map(lambda value: originals.get(id(value), value), result) if originals else result
@@ -69,7 +86,7 @@ class Upcasting(TorchDispatchMode):
         return value
 
     def _narrowed(self, value: Any) -> Any:
-        """Random draws depend on the dtype, and must be the ones that eager makes."""
+        """Back to eager's dtype, on which random draws depend."""
         if isinstance(value, torch.Tensor):
             return value.to(self._narrow) if value.dtype == self.dtype else value
         return self._narrow if value is self.dtype else value
@@ -132,7 +149,9 @@ def _attend_in_pieces(
             attn_mask = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
             is_causal = False
         halves = [_halves(query, axis), (key, key), (value, value), _halves(attn_mask, axis)]
-    pieces = [_attend_in_pieces(*half, is_causal=is_causal, scale=scale) for half in zip(*halves, strict=True)]
+    pieces = [
+        _attend_in_pieces(q, k, v, mask, 0.0, is_causal, scale=scale) for q, k, v, mask in zip(*halves, strict=True)
+    ]
     if query.dim() == 4 and query.stride(1) < query.stride(2):  # Code may rely on the fused kernels' layout.
         return torch.cat([piece.transpose(1, 2) for piece in pieces], {-3: -2, -2: -3}.get(axis, axis)).transpose(1, 2)
     return torch.cat(pieces, axis)

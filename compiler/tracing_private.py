@@ -17,7 +17,7 @@ from torch._dynamo import config as _config
 from torch._dynamo import convert_frame as _convert_frame
 from torch._dynamo import utils as _utils
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -39,12 +39,13 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "skip_nnmodule_hook_guards": False,
-    "allow_rnn": True,
+    "record_runtime_overhead": False,
     # These limits count every model that ever shared a function. The caller keeps its own count.
     "recompile_limit": 1 << 30,
     "accumulated_recompile_limit": 1 << 30,
 }
 _SKIP_THIS_CALL = ConvertFrameReturn(apply_to_code=False)
+_SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +73,10 @@ class FrameCompiler:
 
     def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
         code = frame.f_code
-        if code in self._skipped or not self._admit(code):
+        if code in self._skipped:
             return _SKIP_THIS_CALL
+        if not self._admit(code):
+            return _SKIP_WITH_CALLEES
         known = len(_utils.graph_break_reasons)
         breaks, result = [], _SKIP_THIS_CALL
         try:
@@ -123,7 +126,8 @@ def functionalize(
     run: Callable[[list[torch.Tensor]], Sequence[Any]],
 ) -> Functionalized:
     """Trace `module` with AOTAutograd, as if no inputs overlapped. `run` stands in for the graph."""
-    seen = []
+    seen: list[tuple[Any, Any]] = []
+    trace: Any = aot_module_simplified
 
     def run_boxed(inputs: list[torch.Tensor]) -> Sequence[Any]:
         return run(inputs)
@@ -134,9 +138,7 @@ def functionalize(
 
     run_boxed._boxed_call = True  # type: ignore[attr-defined]
     with _fake_inputs(tensors) as fakes:
-        call = aot_module_simplified(
-            module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True
-        )
+        call = trace(module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True)
     graph, facts = seen.pop()
     mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata]
     is_direct = (

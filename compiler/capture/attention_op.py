@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.torch_private import call_composite, replacing_composite
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -17,7 +18,7 @@ def _attention(
 ) -> Tensor:
     # This serves fake tensors too: the choice of backend, and so the result's strides, are eager's.
     grouped = query.dim() == key.dim() == value.dim() > 2 and min(key.size(-3), value.size(-3)) < query.size(-3)
-    with torch.autocast(query.device.type, enabled=False):
+    with autocasting(NO_AUTOCAST):
         return call_composite(_SDPA, query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
 
 

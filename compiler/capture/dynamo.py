@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from compiler.capture.places import users_line
+from compiler.capture.places import definition_of, users_line
 from compiler.capture.runner import GraphRunner, Record
 from compiler.settings import Fallback
 from compiler.tracing_private import (
@@ -78,11 +78,11 @@ class DynamoCapture:
             self._versions[id(code)] += 1 if self._is_warm else MAX_VERSIONS / _MAX_LAYERS
             self._codes.append(code)
             return True
-        if code is not self._enter.__code__:
-            self._record.add_note(
-                f"The code at {code.co_filename}:{code.co_firstlineno} reads a Python value that keeps changing. "
-                "It runs eagerly for new values."
-            )
+        is_root = code is self._enter.__code__
+        where = definition_of(self._forward) if is_root else f"{code.co_filename}:{code.co_firstlineno}"
+        self._record.add_note(
+            f"The code at {where} reads a Python value that keeps changing. It runs eagerly for new values."
+        )
         return False
 
     def _list_break(self, found: GraphBreak) -> None:

@@ -52,7 +52,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg]
+        operands: tuple[Any, ...] = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        return _multi_head_attention(*operands)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = functional.linear(x, *widening)

@@ -148,7 +148,8 @@ def _part(structure: Structure) -> _Part:
         case ("shared", same) if not isinstance(same.value, nn.Module | torch.Generator):
             return lambda tensors, made: same.value
         case ("tuple", kind, items) if kind is tuple or hasattr(kind, "_make") or hasattr(kind, "n_sequence_fields"):
-            make, parts = getattr(kind, "_make", kind), [_part(item) for item in items]
+            make: Any = getattr(kind, "_make", kind)
+            parts = [_part(item) for item in items]
             return lambda tensors, made: make([part(tensors, made) for part in parts])
         case ("object", kind, items, attributes):
             return _object_part(kind, items, attributes)
@@ -160,7 +161,7 @@ def _object_part(kind: Any, items: Structure, attributes: Structure) -> _Part:
     has_hidden_state = any(vars(cls).get("__slots__") for cls in kind.__mro__) and not dataclasses.is_dataclass(kind)
     if base not in (object, list, dict, OrderedDict, types.SimpleNamespace) or has_hidden_state:
         raise NotRebuildableError(kind)
-    put: Any = list.insert if base is list else getattr(base, "__setitem__", None)
+    put: Any = list.insert if base is list else OrderedDict.__setitem__ if base is OrderedDict else dict.__setitem__
     item_parts = [(name, _part(item)) for name, item in items]
     attribute_parts = [(name, _part(item)) for name, item in attributes]
 

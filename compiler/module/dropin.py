@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, new_class
 from typing import Any
 
 from torch import nn
@@ -56,7 +56,7 @@ def _module(controller: Controller) -> nn.Module:
     }
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
-    fast: Any = object.__new__(type(cls)(cls.__name__, (cls,), members))
+    fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
     object.__setattr__(fast, "__dict__", vars(model))
     return fast
 

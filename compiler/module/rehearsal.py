@@ -20,6 +20,8 @@ from compiler.torch_private import TorchDispatchMode, pytree, written_by
 class Journal(TorchDispatchMode):
     """Copies a tensor that existed before only when it is first written to, so that no model is copied whole."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()

@@ -111,6 +111,8 @@ class Specialization:
         owner = getattr(forward, "__self__", None)  # Its own hooks run around `forward`, not within it.
         if has_global_hooks() or any(has_hooks(module) for module in reachable.modules if module is not owner):
             obstacle = "it has hooks"
+        elif any(isinstance(module, torch.nn.RNNBase) for module in reachable.modules):
+            obstacle = "it has a recurrent layer"  # Export would unroll what the library does in one call.
         elif baseline.has_python_effects:
             obstacle = "it changes Python state, prints or uses Python's random numbers"
         elif baseline.returns_old_objects:

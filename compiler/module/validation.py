@@ -56,7 +56,7 @@ def rejection(error: Exception, reachable: Reachable, arguments: Any) -> UsageEr
     )
 
 
-def _device_mismatch(weights: list[Tensor], arguments: Any) -> UsageError | None:
+def _device_mismatch(weights: Iterable[Tensor], arguments: Any) -> UsageError | None:
     # A CPU tensor with no dimensions is at home on any device.
     inputs = _devices(tensor for tensor in tensors_in(arguments) if tensor.dim() or not tensor.is_cpu)
     homes = _devices(weights)

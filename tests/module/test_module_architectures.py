@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, llama
+from architectures import ARCHITECTURES, llama, swinir, whisper
 
 from compiler.capture.structure import flatten, tensors_in
 from compiler.module import compile_model
@@ -11,7 +11,10 @@ from compiler.settings import Settings
 pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("ignore:torch.meshgrid")]
 
 
-@pytest.mark.parametrize("build", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("build", "freeze"),
+    [*((build, True) for build in ARCHITECTURES), (llama, False), (whisper, False), (swinir, False)],
+)
 def test_captured_whole(prepared, runs, build, freeze):
     model, args, kwargs = build()
     if not freeze and getattr(getattr(model, "config", None), "is_encoder_decoder", False):

@@ -144,8 +144,22 @@ def test_a_value_that_keeps_changing_stops_the_compiling(prepared, graphs):
     for step in range(3 * MAX_VERSIONS):
         settings["gain"] = float(step)
         assert fast(torch.ones(2)).tolist() == [step, step]
-    assert len(graphs) <= 2 * MAX_VERSIONS
+    assert len(graphs) == 1 + MAX_VERSIONS
     assert any("keeps changing" in note for note in controller.notes)
+
+
+def test_a_recurrent_layer_stays_the_librarys(prepared, device, freeze):
+    layer, x = nn.LSTM(4, 4).to(device).eval(), torch.randn(3, 2, 4, device=device)
+    fast, controller = prepared(lambda x: layer(x * 2)[0].tanh(), x, freeze=freeze)
+    assert_close(fast(x), layer(x * 2)[0].tanh())
+    assert [found.kind for found in controller.fallbacks] == ["graph_break"] and "RNN" in str(controller.fallbacks)
+
+
+def test_a_higher_order_op_runs_eagerly_and_says_so(prepared, freeze):
+    x = torch.ones(3)
+    fast, controller = prepared(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x, freeze=freeze)
+    assert_close((fast(x), fast(-x)), (x.sin(), x.cos()))
+    assert [found.kind for found in controller.fallbacks] == ["unsupported"]
 
 
 class Counting(nn.Module):

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from compiler.accuracy import Upcasting
 from compiler.errors import KernelError, UsageError
 from compiler.program import Program
+from compiler.torch_private import convolve_without_tf32
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -107,6 +108,25 @@ def test_the_reference_runs_layers_that_compare_dtypes(device):
     with Upcasting(torch.float64):
         reference = model(x)
     assert_close(reference, model.double()(x.double()), rtol=1e-12, atol=1e-12)
+
+
+def test_the_reference_convolves_without_tf32(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    x, weight = torch.randn(2, 64, 16, 16, device=device), torch.randn(64, 64, 3, 3, device=device)
+    got = convolve_without_tf32(x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    want = functional.conv2d(x.double(), weight.double())
+    assert (got - want).norm() < 2e-5 * want.norm()
+
+
+def test_the_reference_keeps_an_op_with_no_wide_kernel_narrow():
+    @torch.library.custom_op("nbtune_test::narrow", mutates_args=())
+    def narrow(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != torch.float32:
+            raise RuntimeError("float32 only")
+        return x * 2
+
+    with Upcasting(torch.float64):
+        assert (narrow(torch.ones(2) + 1) + 1).tolist() == [5, 5]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -129,6 +129,19 @@ def test_refresh_takes_in_new_weights_without_compiling(prepared, device, hooked
     assert controller.programs == programs
 
 
+def test_refresh_takes_in_a_tensor_that_is_a_plain_attribute(prepared, freeze):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.gains[0].exp() + self.shift
+
+    model = Scaled().eval()
+    model.gains, model.shift = [torch.randn(3)], torch.randn(3)
+    fast, _ = prepared(model, X, freeze=freeze)
+    model.gains, model.shift = [torch.randn(3)], torch.randn(3)
+    fast.refresh()
+    assert_close(fast(X), model(X))
+
+
 def test_refresh_compiles_again_after_a_change_of_shape(prepared):
     model = Net(3)
     fast, controller = prepared(model, X, freeze=True)
