@@ -24,7 +24,10 @@ def domains_of(spec: KernelSpec) -> dict[Node, Domain]:
         own = _demands(node, spec)
         for operand in node.operands:
             # What is asked of a result is asked of the operands that it is made from.
-            inherited = demands.get(node) if operand.dtype.is_floating_point == node.dtype.is_floating_point else None
+            alike = (
+                operand.is_tensor and node.is_tensor and operand.dtype.is_floating_point == node.dtype.is_floating_point
+            )
+            inherited = demands.get(node) if alike else None
             found = [domain for domain in (demands.get(operand), own.get(operand, inherited)) if domain]
             if found:
                 demands[operand] = Domain(max(domain.low for domain in found), min(domain.high for domain in found))
@@ -44,7 +47,7 @@ def _valid(domain: Domain | None, dtype: torch.dtype) -> Domain:
 
 
 def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:
-    name, args = node.op.split(".")[1], node.args
+    name, args = node.op.removeprefix("aten.").split(".")[0], node.args
     positive = Domain(1, 3)
     if name == "embedding":
         return {args["indices"]: Domain(0, args["weight"].shape[0])}

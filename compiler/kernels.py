@@ -8,8 +8,9 @@ from functools import lru_cache
 from compiler.anchors.attention import Flash
 from compiler.anchors.descriptors import Descriptors
 from compiler.anchors.library import Aten, Library
+from compiler.anchors.patches import Patches
+from compiler.anchors.pointers import Pointers
 from compiler.anchors.pointwise import Flat, Tiled
-from compiler.anchors.product import Pointers
 from compiler.anchors.reduction import Rows
 from compiler.anchors.variant import Variant
 from compiler.candidate import Candidate, Space
@@ -21,7 +22,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, Library),
-    "convolution": (Pointers, Descriptors, Library),
+    "convolution": (Pointers, Descriptors, Patches, Library),
     "attention": (Flash,),
     "aten": (),
 }

@@ -54,4 +54,16 @@ def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     """The same values, aligned and with these strides. Copies only if it must."""
     if same_layout(tensor.shape, tensor.stride(), strides) and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
-    return tensor.new_empty_strided(tensor.shape, densified(tensor.shape, strides)).copy_(tensor)
+    return tensor.new_empty_strided(
+        tensor.shape, strides if _is_apart(tensor.shape, strides) else densified(tensor.shape, strides)
+    ).copy_(tensor)
+
+
+def _is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether no two elements share a place."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True

@@ -14,6 +14,13 @@ def isolated_session(tmp_path_factory):
         yield
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """On the CPU, generated kernels run in the interpreter."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available():
         return

@@ -3,43 +3,52 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 
 import torch
 
-from compiler.anchors.product import Product
+from compiler.anchors.product import MOST_ACCUMULATORS, Product, Tile
 from compiler.anchors.variant import Knobs, powers_of_two
 from compiler.candidate import Space
 from compiler.codegen.index import ZERO
 from compiler.codegen.memory import statement
 from compiler.codegen.source import Descriptor, KernelSource
-from compiler.codegen.value import HALVES, Axis, Value
+from compiler.codegen.value import HALVES, Value
 from compiler.codegen.writer import Output, Writer
 from compiler.graph import Node
 from compiler.layout import ALIGNMENT
 
 
+def suits_copy_engine(strides: Sequence[int] | None, dtype: torch.dtype) -> bool:
+    """One dimension is contiguous, and steps along the others are aligned."""
+    if strides is None or min(strides) != 1:
+        return False
+    return all(stride * dtype.itemsize % ALIGNMENT == 0 for stride in sorted(strides)[1:])
+
+
 class Descriptors(Product):
     name = "descriptors"
 
-    def _operands(self) -> list[Node]:
+    def operands(self) -> list[Node]:
         rights = [self.problem.right(anchor, ZERO, ZERO, ZERO) for anchor in self.spec.anchors]
         return [access.operand for access in (self.problem.left(ZERO, ZERO, ZERO), *rights)]
+
+    def can_describe_operands(self) -> bool:
+        return all(suits_copy_engine(strides, self.problem.dtype) for strides in self.problem.matrices())
 
     def space(self) -> Space | None:
         problem = self.problem
         if self.device.capability < 90 or problem.dtype not in HALVES or self.spec.index_type != torch.int32:
             return None
-        if problem.batch > 1 or min(problem.m, problem.n, problem.k) < 32:
+        is_aligned = all(operand.args["alignment"] == ALIGNMENT for operand in self.operands())
+        if problem.batch > 1 or min(problem.m, problem.k) < 32 or not is_aligned or not self.can_describe_operands():
             return None
-        for operand, strides in zip(self._operands(), problem.matrices(), strict=True):
-            if not _suits_copy_engine(strides, problem.dtype) or operand.args["alignment"] < ALIGNMENT:
-                return None
         return {
             "block_m": powers_of_two(64, 256, problem.m),
             "block_n": powers_of_two(16, 256, problem.n),
-            "block_k": powers_of_two(32, 256, problem.k),
+            "block_k": powers_of_two(16 if problem.run_length < 32 else 32, 256, problem.run_length),
             "warps": (4, 8),
             "stages": (2, 3, 4, 5, 6, 8),
             "resident": (0, 1, 2, 3),
@@ -47,94 +56,93 @@ class Descriptors(Product):
         }
 
     def shared_bytes(self, knobs: Knobs) -> int:
-        # A resident program stages its result while the next tile's operands arrive.
+        # A resident program stages its result, and any residual, while the next tile's operands arrive.
         result = knobs["block_m"] * knobs["block_n"] * self.spec.outputs[0].dtype.itemsize
-        return super().shared_bytes(knobs) + 1024 + (result if knobs["resident"] else 0)
+        staged = result + (min(result, 32_768) if self._has_residual else 0)
+        return super().shared_bytes(knobs) + 1024 + (staged if knobs["resident"] else 0)
+
+    @cached_property
+    def _has_residual(self) -> bool:
+        others = [node for node in self.spec.graph.inputs if node not in self.operands()]
+        return any(node.type.extent > self.problem.m + self.problem.n for node in others)
 
     def objection(self, knobs: Knobs) -> str | None:
         resident = knobs["resident"]
         if resident and resident * self.device.processors >= self.tiles(knobs):
             return "there are too few tiles to keep programs resident"
-        if (
-            resident * self.shared_bytes(knobs) > self.device.shared_bytes
-            or resident * self.accumulators(knobs) > 32_768
-        ):
+        is_crowded = resident * self.accumulators(knobs) > MOST_ACCUMULATORS
+        if is_crowded or resident * self.shared_bytes(knobs) > self.device.shared_bytes:
             return "so many programs would not fit on a processor"
-        if not resident and knobs["stages"] > self.steps(knobs) + 1:
-            return "it has more stages than steps"
         return super().objection(knobs)
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         space = self.space()
         assert space is not None
         depths = [depth for depth in space["block_k"] if depth in (64, 128)] or space["block_k"]
-        for block_m, block_n, block_k, resident in itertools.product(
-            space["block_m"], space["block_n"], depths, (0, 1, 2)
-        ):
-            knobs = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "resident": resident}
+        for values in itertools.product(space["block_m"], space["block_n"], depths, (0, 1, 2)):
+            knobs = dict(zip(("block_m", "block_n", "block_k", "resident"), values, strict=True))
             area, is_one_wave = self.accumulators(knobs), self.tiles(knobs) <= self.device.processors
             knobs |= {"warps": 8 if area >= 16_384 else 4, "early_loads": int(area <= 4096)}
-            for stages in (6, 5, 4, 3, 2) if is_one_wave else (4, 3, 2) if resident else (3, 2):
+            for stages in (6, 5, 4, 3, 2) if is_one_wave else (4, 3, 2) if knobs["resident"] else (3, 2):
                 if not self.objection(knobs := knobs | {"stages": stages}):
-                    factor = 0.88 if resident else 0.97 if is_one_wave else 1.03
-                    yield self.cost(knobs) * factor * (1.5 if stages < min(3, self.steps(knobs)) else 1), knobs
+                    yield self.cost(knobs) * (0.88 if knobs["resident"] else 0.97), knobs
                     break
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
-        writer, problem, tiles = Writer(self.spec, self.device), self.problem, self.tiles(knobs)
+        writer, tiles, is_resident = Writer(self.spec, self.device), self.tiles(knobs), knobs["resident"] > 0
         programs = knobs["resident"] * self.device.processors or tiles
-        writer.wait_for_inputs()
-        if not knobs["resident"]:
+        if is_resident:
+            writer.wait_for_inputs()
+        else:
             writer.line("tile = program")
         loop = f"for tile in tl.range(program, {tiles}, {programs}, flatten=True):"
-        with writer.block(loop) if knobs["resident"] else nullcontext():
-            batch, m, n = self.tile_axes(writer, knobs, "tile")
-            stores = [self._store(writer, knobs, output, m, n) for output in self.epilogue(writer, batch, m, n)]
+        with writer.block(loop) if is_resident else nullcontext():
+            tile = self.locate(writer, knobs)
+            stores = [_store(writer, output, tile) for output in self.epilogue(writer, tile)]
             self.start_totals(writer, knobs)
+            if not is_resident:
+                self.prefetch_weights(writer, knobs, tile, ZERO)
+                writer.wait_for_inputs()
             if knobs["early_loads"]:
                 writer.emit_loads(stores)
             with writer.block(f"for step in range({self.steps(knobs)}):"):
-                depth = ("k", f"step * {knobs['block_k']}")
-                sides = [(("m", "m_start"), depth), *[(depth, ("n", "n_start"))] * len(self.spec.anchors)]
-                matrices = zip(self._operands(), problem.matrices(), sides, strict=True)
-                left, *rights = (self._load(writer, knobs, *matrix) for matrix in matrices)
+                left, *rights = self.load_step(writer, knobs, tile)
                 self.accumulate(writer, knobs, left, rights)
-            if not knobs["resident"]:
+            if not is_resident:
                 writer.let_next_kernel_start()
             for store in stores:
                 writer.emit(store)
         return [writer.finish(programs, knobs["warps"], knobs["stages"])]
 
-    def _load(
-        self,
-        writer: Writer,
-        knobs: Knobs,
-        operand: Node,
-        strides: tuple[int, ...] | None,
-        sides: tuple[tuple[str, str], ...],
-    ) -> Value:
-        assert strides is not None
-        is_transposed = strides[1] != 1
-        (outer, row), (inner, column) = reversed(sides) if is_transposed else sides
-        shape, block = (
-            (self.spec.sizes[outer], self.spec.sizes[inner]),
-            (knobs[f"block_{outer}"], knobs[f"block_{inner}"]),
-        )
-        name = writer.describe(writer.evaluator.pointers[operand], Descriptor(shape, (max(strides), 1), block))
-        text = f"{name}.load([{row}, {column}])"
-        return Value(f"tl.trans({text})" if is_transposed else text, (), operand.dtype)
-
-    def _store(self, writer: Writer, knobs: Knobs, output: Output, m: Axis, n: Axis) -> Value:
-        strides = output.offset.strides([m, n])
-        is_matrix = (
-            _suits_copy_engine(strides, output.dtype) and not output.offset.offset and {m, n} <= output.value.axes
-        )
-        if not strides or not is_matrix or strides[1] != 1 or not output.dtype.is_floating_point:
-            return output.stored()
-        descriptor = Descriptor((m.size, n.size), strides, (knobs["block_m"], knobs["block_n"]))
-        name = writer.describe(output.pointer, descriptor)
-        return statement(f"{name}.store([m_start, n_start], {{0}})", output.value.to(output.dtype))
+    def load_step(self, writer: Writer, knobs: Knobs, tile: Tile) -> list[Value]:
+        """The left operand's tile and each right one's."""
+        starts = {"m": "m_start", "n": "n_start", "k": f"step * {knobs['block_k']}"}
+        loaded = []
+        for operand, strides in zip(self.operands(), self.problem.matrices(), strict=True):
+            assert strides is not None
+            is_transposed = strides[1] != 1
+            sides = ("kn" if loaded else "mk")[:: -1 if is_transposed else 1]
+            shape, block = (
+                tuple(self.spec.sizes[side] for side in sides),
+                tuple(knobs[f"block_{side}"] for side in sides),
+            )
+            name = writer.describe(writer.evaluator.pointers[operand], Descriptor(shape, (max(strides), 1), block))
+            text = f"{name}.load([{', '.join(starts[side] for side in sides)}])"
+            loaded.append(Value(f"tl.trans({text})" if is_transposed else text, (), operand.dtype))
+        return loaded
 
 
-def _suits_copy_engine(strides: tuple[int, ...] | None, dtype: torch.dtype) -> bool:
-    return strides is not None and min(strides) == 1 and max(strides) * dtype.itemsize % ALIGNMENT == 0
+def _store(writer: Writer, output: Output, tile: Tile) -> Value:
+    """Through the copy engine where the tile is a box in the output, and else element by element."""
+    sides = [side for side in (*tile.rows, tile.columns) if side.axis.size > 1 or side.block > 1]
+    axes = [side.axis for side in sides]
+    strides = output.offset.strides(axes)
+    is_box = suits_copy_engine(strides, output.dtype) and not output.offset.offset and set(axes) <= output.value.axes
+    if not strides or not is_box or strides[-1] != 1 or not output.dtype.is_floating_point:
+        return output.stored()
+    block = tuple(side.block for side in sides)
+    name = writer.describe(output.pointer, Descriptor(tuple(axis.size for axis in axes), strides, block))
+    value = "{0}" if len(sides) == 2 else f"tl.reshape({{0}}, {block})"
+    return statement(
+        f"{name}.store([{', '.join(side.start for side in sides)}], {value})", output.value.to(output.dtype)
+    )

@@ -45,9 +45,7 @@ class Library(Variant):
         """How the library lays its result out."""
         anchor = self.spec.anchors[0]
         image = anchor.source.type
-        is_last = (
-            self.spec.kind == "convolution" and len(image.shape) > 3 and image.strides == channels_last(image.shape)
-        )
+        is_last = self.spec.kind == "convolution" and len(image.shape) > 3 and image.strides[1] == 1
         return replace(anchor.type, strides=(channels_last if is_last else dense_strides)(anchor.shape))
 
     @cached_property

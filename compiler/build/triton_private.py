@@ -133,6 +133,7 @@ def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     own.set_attr(
         JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)
     )
+    own.set_attr(tl, "inline_asm_elementwise", lambda text, constraints, operands, *rest: operands[0])
     own.set_attr(tl, "device_assert", device_assert)
     language = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:

@@ -9,18 +9,19 @@ from compiler.codegen.index import Position, broadcast
 from compiler.codegen.value import Axis
 from compiler.fusion.attention import match_attention
 from compiler.graph import Graph, Node
-from compiler.ops.aten import is_random
 from compiler.ops.reductions import Row
 from compiler.ops.table import LOWERINGS, kind_of, refusal
 from compiler.options import Switches
+from compiler.passes.phases import phases_of
+from compiler.passes.projections import are_gated
 from compiler.plan import Phase
 
 PHASES: tuple[Phase, ...] = ("constant", "prepare", "run")
-_PHASE_OF_ROLE = {"constant": 0, "weight": 1, "state": 2, "argument": 2}
 _LOAD_COST = 4
 _SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
 _LARGEST_COST = 400  # Above this, a kernel would take too long to build.
 _LONGEST_EPILOGUE = 96
+_DEEP_PRODUCT, _LARGE_PRODUCT = 512, 1 << 30
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Grouping:
         self.users = graph.users()
         self.groups: list[Group] = []
         self.group_of: dict[Node, Group] = {}
-        self.phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
+        self.phase = phases_of(graph)
         self._latest: dict[Node, int] = {}
         """The highest rank among the groups of its own phase that a node depends on."""
         self._work: dict[Node, dict[Node, int]] = {}
@@ -64,8 +65,7 @@ class Grouping:
         return self._work.get(node, {node: _LOAD_COST})
 
     def _place(self, node: Node) -> None:
-        has_effect = is_random(node) or (node.result is None and node.op != "getitem")
-        phase = self.phase[node] = 2 if has_effect else max((self.phase[op] for op in node.operands), default=0)
+        phase = self.phase[node]
         ranks = [self._latest.get(operand, -1) for operand in node.operands if self.phase[operand] == phase]
         self._latest[node] = max(ranks, default=-1)
         kind = kind_of(node)
@@ -80,6 +80,9 @@ class Grouping:
             group.anchors, group.inner = [match.scores, match.softmax, node], match.inner
         elif kind == "reduction":
             self._place_reduction(node)
+        elif kind == "matmul" and (partner := self._gate_partner(node)):
+            partner.anchors.append(node)
+            self._join(partner, node, anywhere(node.shape))
         elif kind not in ("view", "map", "pointwise"):
             self._start("pointwise" if kind == "window" else str(kind), node, anywhere(node.shape))
         elif not self._extend_epilogue(node):
@@ -112,10 +115,51 @@ class Grouping:
             return False
         if kind_of(node) == "pointwise":
             aligned = all(broadcast(home, operand.shape) == group.homes[operand] for operand in inside)
-            if not aligned or not self.switches.use("epilogue"):
+            if not aligned or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
                 return False
         self._join(group, node, home)
         return True
+
+    def _gate_partner(self, product: Node) -> Group | None:
+        """The group of an earlier product of the same left operand, where one of the two gates the other."""
+        left, right = product.operands[-2:]
+        for other in self.users[left]:
+            group = self.group_of.get(other)
+            if not group or group.kind != "matmul" or group.anchors != [other] or other.operands[-2] is not left:
+                continue
+            is_ready = group.phase == self.phase[product] and all(
+                self._can_read(group, node) for node in product.operands
+            )
+            if (
+                is_ready
+                and right is not left
+                and are_gated(other, product, self.users)
+                and self.switches.use("gated_activation")
+            ):
+                return group
+        return None
+
+    def _is_left_to_norm(self, group: Group, node: Node) -> bool:
+        """The library wins large, deep products, but only while no epilogue needs a kernel of its own."""
+        product = group.anchors[0]
+        if (
+            group.kind != "matmul"
+            or node.op != "aten.add.Tensor"
+            or [node.shape] * 2 != [op.shape for op in node.operands]
+        ):
+            return False
+        depth = product.operands[-1].shape[-2]
+        if depth < _DEEP_PRODUCT or depth * product.type.numel < _LARGE_PRODUCT:
+            return False
+        reader = node
+        while (
+            self.users[reader]
+            and len(reader.operands) <= (2 if reader is node else 1)
+            and kind_of(reader) == "pointwise"
+        ):
+            reader = self.users[reader][0]
+        is_bare = all(member is product or kind_of(member) == "view" for member in group.homes)
+        return is_bare and kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
     def _float(self, node: Node) -> None:
         lowering = LOWERINGS[node.op]
@@ -151,7 +195,7 @@ class Grouping:
         source = node.source
         producers = [self.groups[self._latest[node]]] if self._latest[node] >= 0 else []
         siblings = [self.group_of[user] for user in self.users[source] if user in self.group_of]
-        for group in (*producers, *siblings):
+        for group in (*producers, *siblings, *self.groups[-1:]):
             if group.row != row or group.phase != self.phase[node] or len(group.homes) > _LONGEST_EPILOGUE:
                 continue
             reads_source = (
@@ -167,7 +211,7 @@ class Grouping:
         chain: list[Node] = []
         node = source
         while node in self._work and kind_of(node) == "pointwise" and self.phase[node] == self.phase[source]:
-            placed_users = [user for user in self.users[node] if user in self.phase]
+            placed_users = [user for user in self.users[node] if user in self._latest]
             if len(placed_users) > 1 or node.shape != source.shape:
                 break
             chain.insert(0, node)

@@ -17,6 +17,7 @@ from compiler.graph import Graph, Node
 from compiler.layout import ALIGNMENT, dense_strides, memory_order
 from compiler.ops.table import kind_of, refusal
 from compiler.options import Switches
+from compiler.passes.phases import RUN
 from compiler.passes.simplify import simplify
 from compiler.plan import Plan, Slot, Step
 from compiler.spec import KernelSpec, operand_node
@@ -113,7 +114,7 @@ def _in_order(kernels: dict[Group, _Kernel], graph: Graph) -> Iterator[Group]:
         group: {operand.buffer.writer for operand in kernel.operands if operand.buffer.writer}
         for group, kernel in kernels.items()
     }
-    ordered = [group for group in kernels if group.kind == "aten" and group.phase == 2]
+    ordered = [group for group in kernels if group.kind == "aten" and group.phase == RUN]
     ordered.sort(key=lambda group: group.rank)
     for earlier, later in itertools.pairwise(ordered):
         reads[later].add(earlier)

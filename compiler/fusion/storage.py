@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from compiler.fusion.groups import Group, Grouping
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_chain, wants_channels_last
 from compiler.graph import Graph, Node, TensorType
 from compiler.layout import ALIGNMENT, Strides, channels_last, dense_strides, densified, same_layout
-from compiler.ops.table import ATTENTION, LOWERINGS, kind_of
+from compiler.ops.table import LOWERINGS, kind_of
 from compiler.options import Switches
+from compiler.passes.builder import resized
+from compiler.passes.phases import RUN
 
 Accept = Callable[[Strides, int], bool]
 """Whether a reader can take an operand with these strides at this offset."""
 
+_SHORT_SEQUENCE = 256
+_WIDE_ROW = 64
 _CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
 
 
@@ -73,28 +77,55 @@ class Storage:
 
     def _place_operands(self, group: Group) -> None:
         for anchor in group.anchors:
-            if group.kind == "aten":
-                demands = [(operand, operand.type.strides, False) for operand in anchor.operands]
-            elif group.kind == "matmul":
-                demands = [(operand, dense_strides(operand.shape), True) for operand in anchor.operands[-2:]]
-            elif group.kind == "convolution":
-                layout = channels_last if wants_channels_last(anchor, self._switches) else dense_strides
-                demands = [(operand, layout(operand.shape), False) for operand in anchor.operands]
-            else:
-                return
-            for operand, strides, any_matrix in demands:
-                accept = _is_matrix(operand) if any_matrix else _is_laid_out(operand, strides)
-                found = self._in_memory(operand, densified(operand.shape, strides), accept)
-                exact = same_layout(operand.shape, found.type.strides, strides)
-                self.operands[group, operand] = (
-                    replace(found, type=replace(found.type, strides=strides)) if exact else found
+            for operand, strides, accept in self._demands(group.kind, anchor):
+                found = self._in_memory(operand, strides, accept)
+                # Libraries choose their kernels by all strides, even those of dimensions of size 1.
+                if same_layout(operand.shape, found.type.strides, strides):
+                    found = replace(found, type=replace(found.type, strides=strides))
+                self.operands[group, operand] = found
+
+    def _demands(self, kind: str, anchor: Node) -> Iterator[tuple[Node, Strides, Accept]]:
+        """Each operand that must be in memory, the layout to store it in, and those that will do."""
+        if kind == "matmul":
+            for operand in anchor.operands[-2:]:
+                yield operand, *self._matrix_layout(operand, is_right=operand is anchor.operands[-1])
+        elif kind == "convolution":
+            layout = channels_last if wants_channels_last(anchor, self._switches) else dense_strides
+            for operand in anchor.operands:
+                strides = layout(operand.shape)
+                if layout is channels_last and self._pads(operand, 1) and anchor.args["groups"] == 1:
+                    strides = channels_last(_with_aligned(operand, 1))
+                yield operand, strides, _is_laid_out(operand, strides)
+        elif kind == "aten":
+            for operand in anchor.operands:
+                yield (
+                    operand,
+                    densified(operand.shape, operand.type.strides),
+                    _is_laid_out(operand, operand.type.strides),
                 )
+
+    def _matrix_layout(self, operand: Node, is_right: bool) -> tuple[Strides, Accept]:
+        depth = -2 if is_right else -1
+        if len(operand.shape) > 2 or not self._pads(operand, depth):
+            return dense_strides(operand.shape), _is_matrix(operand)
+        strides = dense_strides(_with_aligned(operand, depth), (1, 0) if is_right else (0, 1))
+        return strides, _is_laid_out(operand, strides)
+
+    def _pads(self, operand: Node, dim: int) -> bool:
+        size = operand.shape[dim]
+        is_unaligned = size >= _WIDE_ROW and size * operand.dtype.itemsize % ALIGNMENT != 0
+        return is_unaligned and operand.type.numel > size and self._switches.use("aligned_rows")
+
+    def _natural(self, node: Node) -> Strides:
+        if kind_of(node) == "matmul" and len(node.shape) == 2 and self._pads(node, 1):
+            return dense_strides(_with_aligned(node, 1))
+        return densified(node.shape, self.layouts[node])
 
     def _in_memory(self, node: Node, strides: Strides, accept: Accept) -> Operand:
         if found := self.find(node, accept):
             return found
         base, position = list(view_chain(node))[-1]
-        natural = densified(base.shape, self.layouts[base])
+        natural = self._natural(base)
         view = strided_view(node.shape, position, natural)
         if view and accept(*view) and base not in self._buffers:
             self._store(base, natural)
@@ -119,12 +150,12 @@ class Storage:
         """An output is the whole of a buffer that this call writes, and that no other output shares."""
         strides = output.type.strides
         taken = {operand.buffer for operand in self.outputs}
-        if self._grouping.phase[output] == 2 and output.type.numel:
+        if self._grouping.phase[output] == RUN and output.type.numel:
             found = self._in_memory(output, strides, _is_laid_out(output, strides))
             buffer = found.buffer
-            if buffer.writer and buffer not in taken and buffer.type.numel == output.type.numel:
+            if buffer.writer and buffer not in taken and buffer.type.extent == output.type.extent:
                 return Operand(buffer, output.type, 0)
-        copier = self._new_group(output, phase=2)
+        copier = self._new_group(output, RUN)
         self.written[copier].append(Buffer(output, output.type, copier))
         return Operand(self.written[copier][0], output.type, 0)
 
@@ -133,7 +164,7 @@ class Storage:
             writer = self._grouping.group_of.get(node)
             if writer is None or writer.kind == "aten":
                 writer = self._new_group(node, self._grouping.phase[node])
-        buffer = Buffer(node, replace(node.type, strides=densified(node.shape, strides)), writer)
+        buffer = Buffer(node, replace(node.type, strides=strides), writer)
         self._buffers[node].append(buffer)
         self.written[writer].append(buffer)
 
@@ -150,7 +181,7 @@ class Storage:
         for member in (*group.inner, *group.homes):
             outside = [operand for operand in member.operands if operand not in group]
             pending += [
-                (node, _reads_once(group, member, node)) for node in outside if (group, node) not in self.operands
+                (node, self._reads_once(group, member, node)) for node in outside if (group, node) not in self.operands
             ]
         while pending:
             node, once = read = pending.pop()
@@ -162,7 +193,21 @@ class Storage:
             elif kind_of(node) == "view" or self._inlines(node, group, once):
                 pending += [(operand, once) for operand in node.operands]
             else:
-                self._store(node, self.layouts[node])
+                self._store(node, self._natural(node))
+
+    def _reads_once(self, group: Group, member: Node, operand: Node) -> bool:
+        """Whether each element of the operand is needed so few times that computing it there costs little."""
+        if group.kind != "attention" or (member in group.homes and member not in group.anchors):
+            return kind_of(member) != "window"
+        if member is not group.anchors[0] or operand not in member.operands[:2]:
+            return False
+        if operand is member.source:
+            return True
+        base = list(view_chain(operand))[-1][0]
+        is_computed = base not in self._grouping.group_of and base.op != "input"
+        return (
+            is_computed and max(member.shape[-2], operand.shape[-2]) <= _SHORT_SEQUENCE and self._switches.use("rotary")
+        )
 
     def _inlines(self, node: Node, reader: Group, once: bool) -> bool:
         if reader.rank < 0 and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
@@ -178,19 +223,17 @@ class Storage:
             chain.append(node := node.source)
         if not any(member in self._buffers for member in chain):
             smallest = min(reversed(chain), key=lambda member: member.dtype.itemsize)
-            self._store(smallest, self.layouts[smallest])
+            self._store(smallest, self._natural(smallest))
 
 
 def _is_trivial(node: Node) -> bool:
     return LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar"
 
 
-def _reads_once(group: Group, member: Node, operand: Node) -> bool:
-    """Whether each element of the operand is needed about once, so that computing it there repeats no work."""
-    if group.kind == "attention" and (member in group.anchors or member in group.inner):
-        is_first_product = member.op == ATTENTION or member is group.anchors[0]
-        return is_first_product and operand is member.source
-    return kind_of(member) != "window"
+def _with_aligned(node: Node, dim: int) -> list[int]:
+    """The shape with one size rounded up to whole 32-byte sectors."""
+    grain = 2 * ALIGNMENT // node.dtype.itemsize
+    return resized(node.shape, dim, -(-node.shape[dim] // grain) * grain)
 
 
 def _is_matrix(node: Node) -> Accept:

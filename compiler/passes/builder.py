@@ -10,8 +10,9 @@ import torch
 
 from compiler.graph import Graph, Node, Origin, TensorType
 from compiler.layout import dense_strides
-from compiler.ops.aten import is_random, parameters
+from compiler.ops.aten import parameters
 from compiler.options import Switches
+from compiler.passes.phases import has_effect
 
 Rewrite = Callable[["Builder", Node], Node | None]
 """Gives what replaces a node, or None to keep it. The node's operands are already rewritten."""
@@ -25,20 +26,26 @@ class Builder:
 
     def rebuild(self, graph: Graph, replacements: Mapping[Node, Rewrite] | None = None) -> Graph:
         """`replacements` are rewrites for single nodes, chosen by a look at the whole graph."""
-        self.rebuilt: dict[Node, Node] = {node: node for node in graph.inputs}
+        self._rebuilt, self._replacements = {node: node for node in graph.inputs}, replacements or {}
         for node in graph.nodes:
-            self._origin = node.origin
-            copy = node.with_operands(self.rebuilt.__getitem__)
-            replacement = replacements[node](self, copy) if replacements and node in replacements else None
-            self.rebuilt[node] = replacement or self.add(copy)
-        outputs = [self.rebuilt[output] for output in graph.outputs]
+            self.rebuilt(node)
+        outputs = [self._rebuilt[output] for output in graph.outputs]
         return _without_dead_nodes(Graph(graph.inputs, list(self._nodes.values()), outputs))
+
+    def rebuilt(self, node: Node) -> Node:
+        """What a node of the old graph has become. A rewrite may ask for one that comes later."""
+        if node not in self._rebuilt:
+            copy, origin = node.with_operands(self.rebuilt), self._origin
+            self._origin = node.origin
+            replacement = self._replacements[node](self, copy) if node in self._replacements else None
+            self._rebuilt[node], self._origin = replacement or self.add(copy), origin
+        return self._rebuilt[node]
 
     def add(self, node: Node) -> Node:
         for rewrite in (*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())):
             if (replacement := rewrite(self, node)) is not None:
                 return replacement
-        key = node if _has_effect(node) else (node.op, _hashable(list(node.args.values())))
+        key = node if has_effect(node) else (node.op, _hashable(list(node.args.values())))
         return self._nodes.setdefault(key, node)
 
     def make(self, op: str, shape: Sequence[int], result_dtype: torch.dtype, /, *args: Any, **keywords: Any) -> Node:
@@ -95,10 +102,6 @@ def product(shape: Sequence[int], dims: Sequence[int]) -> int:
     return math.prod(shape[dim] for dim in dims)
 
 
-def _has_effect(node: Node) -> bool:
-    return is_random(node) or (node.result is None and node.op != "getitem")
-
-
 def _hashable(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(_hashable, value))
@@ -108,6 +111,6 @@ def _hashable(value: Any) -> Any:
 def _without_dead_nodes(graph: Graph) -> Graph:
     live = set(graph.outputs)
     for node in reversed(graph.nodes):
-        if node in live or _has_effect(node):
+        if node in live or has_effect(node):
             live.update([node, *node.operands])
     return Graph(graph.inputs, [node for node in graph.nodes if node in live], graph.outputs)

@@ -41,7 +41,24 @@ def _bias_to_epilogue(build: Builder, node: Node) -> Node | None:
     return build.binary("add", plain, build.reshape(bias, [*bias.shape, *[1] * (len(node.shape) - 2)]))
 
 
+def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
+    """On a small image, the outer taps of a filter may only ever see padding."""
+    args, weight, padding = node.args, node.args["weight"], list(node.args["padding"])
+    for dim in range(2, len(node.shape)) if not args["transposed"] else ():
+        size, stride, dilation = node.source.shape[dim], args["stride"][dim - 2], args["dilation"][dim - 2]
+        reach, margin = (node.shape[dim] - 1) * stride, padding[dim - 2]
+        live = [tap for tap in range(weight.shape[dim]) if -reach <= tap * dilation - margin < size]
+        if not live or len(live) == weight.shape[dim] or (margin := margin - live[0] * dilation) < 0:
+            continue
+        keeps_size = (size + 2 * margin - dilation * (len(live) - 1) - 1) // stride + 1 == node.shape[dim]
+        if keeps_size and build.switches.use("dead_taps"):
+            weight, padding[dim - 2] = build.slice(weight, dim, live[0], live[-1] + 1), margin
+    if weight is args["weight"]:
+        return None
+    return build.make(node.op, node.shape, node.dtype, **args | {"weight": weight, "padding": padding})
+
+
 PRODUCT_REWRITES: dict[str, list[Rewrite]] = {
     "aten.addmm.default": [_general_addmm],
-    CONVOLUTION: [_spell_out_geometry, _depthwise, _bias_to_epilogue],
+    CONVOLUTION: [_spell_out_geometry, _drop_dead_taps, _depthwise, _bias_to_epilogue],
 }

@@ -9,18 +9,22 @@ from compiler.ops.aten import is_random
 from compiler.ops.table import refusal
 from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.masks import MASK_REWRITES
+from compiler.passes.projections import regroup_projections
 from compiler.passes.products import PRODUCT_REWRITES
 from compiler.passes.reductions import REDUCTION_REWRITES
 from compiler.passes.views import VIEW_REWRITES
 
 REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
-for _table in (VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES):
+for _table in (VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES):
     for _op, _rewrites in _table.items():
         REWRITES[_op] += _rewrites
 
 
 def simplify(graph: Graph, device: str, switches: Switches) -> Graph:
     graph = Builder(device, switches, REWRITES).rebuild(_pin_layouts(graph, device))
+    if regrouped := regroup_projections(graph, device, switches):
+        graph = Builder(device, switches, REWRITES).rebuild(graph, regrouped)
     graph.verify()
     return graph
 

@@ -1,0 +1,80 @@
+"""Convolutions whose tiles are boxes of pixels. The copy engine shifts a box for each tap, and pads it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import lru_cache
+
+from compiler.anchors.descriptors import Descriptors, suits_copy_engine
+from compiler.anchors.product import Side, Tile
+from compiler.anchors.variant import Knobs, ceil_div, powers_of_two
+from compiler.codegen.index import along
+from compiler.codegen.source import Descriptor
+from compiler.codegen.value import Axis, Value
+from compiler.codegen.writer import COLUMN, Writer
+
+_PIXEL_DIMS = (0, 2, 3)
+
+
+@lru_cache(maxsize=1024)
+def _box(sizes: tuple[int, ...], pixels: int) -> tuple[int, ...]:
+    """The images, rows and columns in a tile: what wastes least, and then what is widest."""
+    boxes = [box for box in itertools.product(powers_of_two(1, pixels), repeat=3) if math.prod(box) == pixels]
+    return min(boxes, key=lambda box: (math.prod(map(ceil_div, sizes, box)), box[0], -min(box[2], 16), -box[1]))
+
+
+class Patches(Descriptors):
+    name = "patches"
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return tuple(self.spec.anchors[0].shape[dim] for dim in _PIXEL_DIMS)
+
+    def can_describe_operands(self) -> bool:
+        image, weight = (operand.type for operand in self.operands())
+        if len(image.shape) != 4 or set(self.spec.anchors[0].args["stride"]) != {1} or super().can_describe_operands():
+            return False
+        has_plain_taps = weight.strides[2] == weight.shape[3] * weight.strides[3]
+        is_channels_last = image.strides[1] == weight.strides[1] == 1 and image.shape[1] >= 16
+        return (
+            has_plain_taps and is_channels_last and all(suits_copy_engine(t.strides, t.dtype) for t in (image, weight))
+        )
+
+    def _channel_steps(self, knobs: Knobs) -> int:
+        return ceil_div(self.problem.run_length, knobs["block_k"])
+
+    def steps(self, knobs: Knobs) -> int:
+        return self.problem.k // self.problem.run_length * self._channel_steps(knobs)
+
+    def row_tiles(self, knobs: Knobs) -> int:
+        return math.prod(map(ceil_div, self._sizes, _box(self._sizes, knobs["block_m"])))
+
+    def locate_rows(self, writer: Writer, knobs: Knobs, batch: Axis, columns: Side) -> Tile:
+        box = _box(self._sizes, knobs["block_m"])
+        counts = list(map(ceil_div, self._sizes, box))
+        writer.line(f"pixel = tl.arange(0, {knobs['block_m']}){COLUMN}")
+        sides = []
+        for dim, (name, size, block) in enumerate(zip(("image", "y", "x"), self._sizes, box, strict=True)):
+            writer.line(f"{name}_start = row_tile // {math.prod(counts[dim + 1 :])} % {counts[dim]} * {block}")
+            writer.line(f"{name} = {name}_start + pixel // {math.prod(box[dim + 1 :])} % {block}")
+            sides.append(Side(Axis(name, size, is_ragged=size % block != 0), f"{name}_start", block))
+        image, y, x = (along(side.axis) for side in sides)
+        return Tile(batch, tuple(sides), columns, (image, along(columns.axis), y, x))
+
+    def load_step(self, writer: Writer, knobs: Knobs, tile: Tile) -> list[Value]:
+        (image, weight), args = self.operands(), self.spec.anchors[0].args
+        block_k, block_n, width = knobs["block_k"], knobs["block_n"], weight.shape[3]
+        channel_steps, pointers = self._channel_steps(knobs), writer.evaluator.pointers
+        writer.line(f"tap, channel = step // {channel_steps}, step % {channel_steps} * {block_k}")
+        shape, strides = (tuple(of[dim] for dim in (*_PIXEL_DIMS, 1)) for of in (image.shape, image.type.strides))
+        pixels = writer.describe(
+            pointers[image], Descriptor(shape, strides, (*(side.block for side in tile.rows), block_k))
+        )
+        shape, strides = (weight.shape[0], weight.shape[2] * width, weight.shape[1]), weight.type.strides
+        taps = writer.describe(pointers[weight], Descriptor(shape, (strides[0], strides[3], 1), (block_n, 1, block_k)))
+        y = f"y_start + tap // {width} * {args['dilation'][0]} - {args['padding'][0]}"
+        x = f"x_start + tap % {width} * {args['dilation'][1]} - {args['padding'][1]}"
+        left = f"tl.reshape({pixels}.load([image_start, {y}, {x}, channel]), ({knobs['block_m']}, {block_k}))"
+        right = f"tl.trans(tl.reshape({taps}.load([n_start, tap, channel]), ({block_n}, {block_k})))"
+        return [Value(text, (), image.dtype) for text in (left, right)]

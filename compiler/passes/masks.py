@@ -1,0 +1,49 @@
+"""Recognises attention masks that are made from sizes alone, and hide nothing or only the future."""
+
+from dataclasses import replace
+
+import torch
+
+from compiler.graph import Graph, Node
+from compiler.ops.aten import run_graph
+from compiler.ops.table import ATTENTION
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.phases import has_effect
+
+_LARGEST_MASK = 1 << 26
+
+
+def _made_from_sizes(mask: Node) -> Graph | None:
+    """The mask's own graph, moved to the CPU, unless it reads a tensor from outside."""
+    copies: dict[Node, Node] = {}
+    pending = [mask]
+    while pending:
+        node = pending[-1]
+        if node.op == "input" or has_effect(node) or not node.is_tensor or node.type.numel > _LARGEST_MASK:
+            return None
+        if missing := [operand for operand in node.operands if operand not in copies]:
+            pending += missing
+        elif pending.pop() not in copies:
+            copy = node.with_operands(copies.__getitem__)
+            copies[node] = (
+                replace(copy, args=copy.args | {"device": torch.device("cpu")}) if "device" in copy.args else copy
+            )
+    return Graph([], list(copies.values()), [copies[mask]])
+
+
+def _drop_known_mask(build: Builder, node: Node) -> Node | None:
+    mask = node.args["mask"]
+    graph = None if mask is None or node.args["is_causal"] else _made_from_sizes(mask)
+    if graph is None:
+        return None
+    [values] = run_graph(graph, [])
+    seen = values if values.dtype == torch.bool else values == 0
+    if values.dtype != torch.bool and not bool((seen | values.isneginf()).all()):
+        return None
+    past = torch.ones(node.shape[-2], node.args["key"].shape[-2], dtype=torch.bool, device="cpu").tril()
+    if not (bool(seen.all()) or bool((seen == past).all())):
+        return None
+    return build.add(replace(node, args=node.args | {"mask": None, "is_causal": not bool(seen.all())}))
+
+
+MASK_REWRITES: dict[str, list[Rewrite]] = {ATTENTION: [_drop_known_mask]}

@@ -1,0 +1,97 @@
+"""Regroups the products that one tensor goes through, by a look at the whole graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from compiler.graph import Graph, Node
+from compiler.ops.table import kind_of, refusal
+from compiler.options import Switches
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.phases import RUN, phases_of
+
+_PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
+_LONGEST_GATE = 8
+Users = Mapping[Node, list[Node]]
+
+
+def are_gated(first: Node, second: Node, users: Users) -> bool:
+    """Whether two tensors are only ever used to make one, element by element, as in SwiGLU."""
+    return first.shape == second.shape and bool(_sole_uses(first, users) & _sole_uses(second, users))
+
+
+def _sole_uses(node: Node, users: Users) -> set[Node]:
+    chain: set[Node] = set()
+    while len(chain) < _LONGEST_GATE and len(users[node]) == 1:
+        [node] = users[node]
+        if kind_of(node) != "pointwise" and node.op != "aten.reshape.default":
+            break
+        chain.add(node)
+    return chain
+
+
+def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[Node, Rewrite]:
+    phase, users = phases_of(graph), graph.users()
+    siblings: dict[tuple[str, Node], list[Node]] = defaultdict(list)
+    rewrites: dict[Node, Rewrite] = {}
+    for node in graph.nodes:
+        if node.op not in _PROJECTIONS or refusal(node, device):
+            continue
+        *bias, source, weight = node.operands
+        if phase[source] < RUN or any(phase[operand] == RUN for operand in (*bias, weight)):
+            continue
+        if (halves := _gated_halves(node, users)) and node not in graph.outputs and switches.use("gated_activation"):
+            rewrites |= {half: _half_of(node, half.args["start"]) for half in halves}
+        elif node.shape[1] % 8 == 0:  # Or those after it would lose their alignment.
+            siblings[node.op, source].append(node)
+    for nodes in siblings.values():
+        pairs = [pair for pair in itertools.pairwise(nodes) if are_gated(*pair, users)]
+        gated = {node for pair in pairs if switches.use("gated_activation") for node in pair}
+        merged = [node for node in nodes if node not in gated]
+        if len(merged) > 1 and switches.use("merge_projections"):
+            starts = itertools.accumulate((node.shape[1] for node in merged), initial=0)
+            rewrites |= {node: _part_of(merged, start) for node, start in zip(merged, starts, strict=False)}
+    return rewrites
+
+
+def _gated_halves(product: Node, users: Users) -> list[Node]:
+    """The two halves of a result's last dimension, if one gates the other."""
+    whole, parts = product, users[product]
+    if len(parts) == 1 and parts[0].op == "aten.reshape.default" and parts[0].shape[-1] == product.shape[-1]:
+        whole, parts = parts[0], users[parts[0]]
+    half = product.shape[1] // 2
+    wanted = [[len(whole.shape) - 1, start, start + half, 1] for start in (0, half)]
+    if len(parts) != 2 or any(part.op != "aten.slice.Tensor" for part in parts):
+        return []
+    is_halved = sorted(list(part.args.values())[1:] for part in parts) == wanted
+    return parts if is_halved and are_gated(parts[0], parts[1], users) else []
+
+
+def _project(build: Builder, like: Node, bias: Sequence[Node], weight: Node) -> Node:
+    source = build.rebuilt(like.operands[-2])
+    return build.make(like.op, (like.shape[0], weight.shape[1]), like.dtype, *bias, source, weight)
+
+
+def _half_of(product: Node, start: int) -> Rewrite:
+    """A product of its own for each half, which one kernel then computes side by side."""
+
+    def rewrite(build: Builder, half: Node) -> Node:
+        *bias, _, weight = map(build.rebuilt, product.operands)
+        stop = start + half.shape[-1]
+        bias = [build.slice(vector, 0, start, stop) for vector in bias]
+        return build.reshape(_project(build, product, bias, build.slice(weight, 1, start, stop)), half.shape)
+
+    return rewrite
+
+
+def _part_of(merged: list[Node], start: int) -> Rewrite:
+    def rewrite(build: Builder, node: Node) -> Node:
+        weights = build.cat([build.permute(build.rebuilt(part.operands[-1]), (1, 0)) for part in merged], 0)
+        bias = [build.cat([build.rebuilt(part.source) for part in merged], 0)] if len(node.operands) == 3 else []
+        return build.slice(
+            _project(build, merged[0], bias, build.permute(weights, (1, 0))), 1, start, start + node.shape[1]
+        )
+
+    return rewrite
