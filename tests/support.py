@@ -2,7 +2,7 @@
 
 import torch
 
-from compiler.accuracy import Upcasting, judge, reference_dtype
+from compiler.accuracy import Upcasting, judge
 from compiler.capture.decompositions import decompositions, keeping_ops_whole
 from compiler.capture.fx_import import import_fx
 from compiler.layout import same_layout
@@ -61,7 +61,7 @@ def expected(function, inputs):
     """Eager's outputs, and the reference's."""
     with torch.no_grad():
         eager = as_list(function(*inputs))
-        with Upcasting(reference_dtype([tensor.dtype for tensor in (*inputs, *eager)])):
+        with Upcasting(torch.float64):
             return eager, as_list(function(*inputs))
 
 

@@ -16,7 +16,7 @@ from compiler.codegen.memory import mask_for
 from compiler.codegen.source import KernelSource
 from compiler.codegen.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 from compiler.codegen.writer import COLUMN, ROW, Writer
-from compiler.ops.reductions import FOLDS, Row
+from compiler.ops.reductions import FOLDS, LONGEST_TILE, Row
 from compiler.ops.table import LOWERINGS, kind_of
 
 _MOST_PER_THREAD = 128
@@ -36,7 +36,9 @@ class Rows(Variant):
 
     def space(self) -> Space:
         rows, length = self.spec.sizes["rows"], self.spec.sizes["length"]
-        columns = powers_of_two(min(32, next_power_of_two(length)), 16_384, length)
+        columns = powers_of_two(min(32, next_power_of_two(length)), LONGEST_TILE, length)
+        if any(LOWERINGS[anchor.op].needs_whole_row for anchor in self.spec.anchors):
+            columns = columns[-1:]
         return {"rows": powers_of_two(1, 256, rows), "columns": columns, "warps": (1, 2, 4, 8, 16)}
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:

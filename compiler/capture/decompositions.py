@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from compiler.capture.attention_op import keeping_attention_whole
-from compiler.torch_private import get_decompositions, without_python_composite
+from compiler.torch_private import call_composite, get_decompositions, replacing_composite, without_python_composite
 
 _OPS = """
     _fused_rms_norm _weight_norm_interface _unsafe_index addr aminmax baddbmm celu channel_shuffle copysign
@@ -27,11 +27,20 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _OPS.split()]))
 
 
+def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Looking each index up checks its range, which torch's traced version does on some releases only."""
+    if num_classes < 1 or indices.dtype != torch.int64:
+        return call_composite(torch.ops.aten.one_hot.default, indices, num_classes)
+    classes = torch.arange(num_classes, device=indices.device)
+    return (torch.embedding(classes[:, None], indices) == classes).long()
+
+
 @contextlib.contextmanager
 def keeping_ops_whole() -> Iterator[None]:
     """Trace under this. Torch would turn resizing into lookups in tables of indices, which we compute in place."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_attention_whole())
+        stack.enter_context(replacing_composite(torch.ops.aten.one_hot.default, _one_hot))
         for name in _RESIZING.split():
             for overload in ("vec", "default"):
                 stack.enter_context(without_python_composite(getattr(getattr(torch.ops.aten, name), overload)))

@@ -139,6 +139,10 @@ class _Importer:
         first = traced.all_input_nodes[0]
         root = _alias_root(first)
         base, view = root.meta["val"], traced.meta["val"]
+        if root.op == "placeholder" and args.get("storage_offset") is not None:
+            raise UnsupportedGraphError(
+                f"{op} counts from the start of an input's storage, which differs between calls"
+            )
         if op in _BY_STRIDES and is_dense(TensorType.of(base)) and base.dtype == view.dtype:
             offset = view.storage_offset() - base.storage_offset()
             if offset >= 0 and offset + TensorType.of(view).extent <= base.numel():

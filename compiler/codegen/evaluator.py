@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from compiler.codegen.index import Index, Position, broadcast, from_value, weighted_sum
 from compiler.codegen.memory import Guard, Guards, load, mask_for, statement
-from compiler.codegen.value import HALVES, Value, apply, where
+from compiler.codegen.value import HALVES, Value, apply, walk, where
 from compiler.graph import Graph, Node
 from compiler.ops.reductions import Row
 from compiler.ops.table import LOWERINGS
@@ -38,9 +38,9 @@ class Evaluator:
                 offset = weighted_sum(position, node.type.strides)
                 self._values[key] = load(self.pointers[node], node.dtype, offset, guards).widened()
             else:
-                emit = LOWERINGS[node.op].emit
+                emit, site = LOWERINGS[node.op].emit, Site(self, node, position, guards)
                 assert emit is not None, f"{node.op} must be provided by its anchor"
-                self._values[key] = self._finish(node, emit(Site(self, node, position, guards)))
+                self._values[key] = self._finish(node, site.checked(emit(site)))
         return self._values[key]
 
     def _finish(self, node: Node, value: Value) -> Value:
@@ -62,6 +62,7 @@ class Site:
     node: Node
     position: Position
     guards: Guards
+    _looked_up: list[Value] = field(default_factory=list)
 
     @property
     def row(self) -> Row:
@@ -94,7 +95,15 @@ class Site:
         valid = (value >= 0) & (value < size)
         active = mask_for(self.guards, value.axes)
         check = statement('tl.device_assert({0}, "index out of range")', valid if active is None else valid | ~active)
-        return self.index(replace(apply("{0}", where(valid, value, 0), check), axes=value.axes), size)
+        self._looked_up.append(replace(apply("{0}", where(valid, value, 0), check), axes=value.axes))
+        return self.index(self._looked_up[-1], size)
+
+    def checked(self, result: Value) -> Value:
+        """Indices are checked even where the result is the same for all, as in a table of one row."""
+        used = set(walk([result])) if self._looked_up else set()
+        for index in self._looked_up:
+            result = result if index in used else where(index >= 0, result, 0)
+        return result
 
 
 def _feeding_steps(graph: Graph) -> set[Node]:

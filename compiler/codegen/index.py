@@ -133,6 +133,11 @@ def unflatten(index: Index, shape: Sequence[int], order: Sequence[int] | None = 
     return tuple(position)
 
 
+def replaced(position: Position, dim: int, index: Index) -> Position:
+    dim %= len(position)
+    return (*position[:dim], index, *position[dim + 1 :])
+
+
 def broadcast(position: Position, shape: Sequence[int]) -> Position:
     """Where a tensor of `shape` is read when it is broadcast to cover `position`."""
     tail = position[len(position) - len(shape) :]

@@ -45,6 +45,7 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,
+    "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
     "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,
 }
 """Ops that only our graphs hold, each with its twin in torch. Arguments are passed in order."""

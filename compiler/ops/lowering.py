@@ -36,3 +36,5 @@ class Lowering:
     """Roughly, in additions: what recomputing the op costs."""
     row_dims: Callable[[Node], list[int]] | None = None
     """For a reduction: the dimensions of its source that make up a row."""
+    needs_whole_row: bool = False
+    """For a reduction: whether one tile must cover a row, as for a running sum."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from compiler.codegen import functions as fn
-from compiler.codegen.index import ZERO, Index, Position, broadcast, flatten, unflatten, weighted_sum
+from compiler.codegen.index import Position, broadcast, flatten, replaced, unflatten, weighted_sum
 from compiler.codegen.memory import Guard, holds
 from compiler.codegen.value import Value, constant, where
 from compiler.graph import Node
@@ -29,24 +29,19 @@ def view(pull: PositionMap, push: PositionMap | None = None) -> Lowering:
     return Lowering("view", emit, pull=pull, push=push, cost=0)
 
 
-def _replaced(position: Position, dim: int, index: Index) -> Position:
-    dim %= len(position)
-    return (*position[:dim], index, *position[dim + 1 :])
-
-
 def _unpermute(node: Node, position: Position) -> Position:
     return tuple(position[node.args["dims"].index(dim)] for dim in range(len(position)))
 
 
 def _slice(node: Node, position: Position) -> Position:
     dim = node.args["dim"]
-    return _replaced(position, dim, position[dim] * node.args["step"] + node.args["start"])
+    return replaced(position, dim, position[dim] * node.args["step"] + node.args["start"])
 
 
 def _roll(direction: int) -> PositionMap:
     def move(node: Node, position: Position) -> Position:
         for shift, dim in zip(node.args["shifts"], node.args["dims"], strict=True):
-            position = _replaced(position, dim, (position[dim] + direction * shift) % node.shape[dim])
+            position = replaced(position, dim, (position[dim] + direction * shift) % node.shape[dim])
         return position
 
     return move
@@ -54,7 +49,7 @@ def _roll(direction: int) -> PositionMap:
 
 def _flip(node: Node, position: Position) -> Position:
     for dim in node.args["dims"] if position else ():
-        position = _replaced(position, dim, position[dim] * -1 + (node.shape[dim] - 1))
+        position = replaced(position, dim, position[dim] * -1 + (node.shape[dim] - 1))
     return position
 
 
@@ -74,7 +69,7 @@ def _cat(site: Site) -> Value:
     for piece, end in zip(pieces, itertools.accumulate(piece.shape[dim] for piece in pieces), strict=True):
         guard = Guard(site.position[dim] - (end - piece.shape[dim]), piece.shape[dim])
         if not guard.never_holds:
-            value, inside = site.read(piece, _replaced(site.position, dim, guard.index), [guard]), holds([guard])
+            value, inside = site.read(piece, replaced(site.position, dim, guard.index), [guard]), holds([guard])
             result = value if result is None or inside is None else where(inside, value, result)
     return result or constant(0, site.node.dtype)
 
@@ -84,7 +79,7 @@ def _slice_scatter(site: Site) -> Value:
     dim, part = args["dim"], args["src"]
     distance = site.position[dim] - args["start"]
     guards = [Guard(distance // args["step"], part.shape[dim]), Guard(distance % args["step"], 1)]
-    value, inside = site.read(part, _replaced(site.position, dim, guards[0].index), guards), holds(guards)
+    value, inside = site.read(part, replaced(site.position, dim, guards[0].index), guards), holds(guards)
     return value if inside is None else where(inside, value, site.read(args["self"], site.position))
 
 
@@ -131,44 +126,6 @@ def _nearest(centre: float) -> Lowering:
     return Lowering("map", emit)
 
 
-def _embedding(site: Site) -> Value:
-    table = site.node.args["weight"]
-    row = site.lookup(site.node.args["indices"], site.position[:-1], table.shape[0])
-    return site.read(table, (row, site.position[-1]))
-
-
-def _gather(site: Site) -> Value:
-    """Also `index_select`, whose indices lie along `dim` alone."""
-    source, dim, indices = (site.node.args[name] for name in ("self", "dim", "index"))
-    at = site.position if len(indices.shape) == len(site.position) else (site.position[dim],)[: len(indices.shape)]
-    return site.read(source, _replaced(site.position, dim, site.lookup(indices, at, source.shape[dim])))
-
-
-def _index(site: Site) -> Value:
-    source, indices = site.node.args["self"], site.node.args["indices"]
-    dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
-    rank = len(site.position) - len(source.shape) + len(dims)
-    first = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0  # Apart, the indexed dimensions move to the front.
-    shared = site.position[first : first + rank]
-    plain = iter(site.position[:first] + site.position[first + rank :])
-    position = tuple(
-        site.lookup(indices[dim], broadcast(shared, indices[dim].shape), size, wrap=True)
-        if dim in dims
-        else next(plain, ZERO)
-        for dim, size in enumerate(source.shape)
-    )
-    return site.read(source, position)
-
-
-def _needs_dimensions(node: Node) -> str | None:
-    return None if node.source.shape else "its source has no dimensions"
-
-
-def _no_masks(node: Node) -> str | None:
-    masked = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in node.args["indices"])
-    return "it is indexed by a mask" if masked else None
-
-
 _REFLECT = _edge_pad(lambda index, last: last - fn.absolute(last - fn.absolute(index)))
 _REPLICATE = _edge_pad(lambda index, last: fn.clamp(index, 0, last))
 
@@ -190,10 +147,6 @@ MAPS: dict[str, Lowering] = {
     ),
     "aten.slice_scatter.default": Lowering("map", _slice_scatter),
     "aten.constant_pad_nd.default": Lowering("map", _constant_pad),
-    "aten.embedding.default": Lowering("map", _embedding, cost=8),
-    "aten.gather.default": Lowering("map", _gather, _needs_dimensions, cost=8),
-    "aten.index_select.default": Lowering("map", _gather, _needs_dimensions, cost=8),
-    "aten.index.Tensor": Lowering("map", _index, _no_masks, cost=8),
     **{f"aten.reflection_pad{rank}d.default": _REFLECT for rank in (1, 2, 3)},
     **{f"aten.replication_pad{rank}d.default": _REPLICATE for rank in (1, 2, 3)},
     **{f"aten.upsample_nearest{rank}d.default": _nearest(0.0) for rank in (1, 2, 3)},

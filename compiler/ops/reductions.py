@@ -11,7 +11,7 @@ import torch
 
 from compiler.codegen import functions as fn
 from compiler.codegen.index import Position, flatten
-from compiler.codegen.value import HALVES, Axis, Value, where
+from compiler.codegen.value import HALVES, Axis, Value, apply, where
 from compiler.graph import Node
 from compiler.ops.lowering import Lowering
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from compiler.codegen.evaluator import Site
 
 FOLDS = ("sum", "max", "min")
+LONGEST_TILE = 16_384
+_FEW_RESULTS = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Row:
     def length(self) -> int:
         return math.prod(self.shape[dim] for dim in self.dims)
 
+    @property
+    def count(self) -> Value:
+        """The place in the row."""
+        return flatten([self.position[dim] for dim in self.dims], [self.shape[dim] for dim in self.dims]).value()
+
     def fold(self, kind: str, value: Value) -> Value:
         """`max` and `min` skip NaN, as Triton's do."""
         return Value(kind, (value,), value.dtype, frozenset([self.across]), value.coarse, role=kind)
@@ -47,13 +54,18 @@ class Row:
         return where(self.extreme("max", fn.is_nan(value)), math.nan, self.fold(kind, value))
 
     def first_extreme(self, kind: str, value: Value) -> Value:
-        count = flatten([self.position[dim] for dim in self.dims], [self.shape[dim] for dim in self.dims])
         found = value.equals(self.extreme(kind, value)) | fn.is_nan(value)
-        return self.fold("min", where(found, count.value().to(torch.int64), self.length))
+        return self.fold("min", where(found, self.count.to(torch.int64), self.length))
+
+    def scan(self, name: str, value: Value) -> Value:
+        """`cumsum` or `cumprod`. The `where` spreads a value that is the same all along the row."""
+        return apply(f"tl.{name}({{0}}, 1)", where(self.count >= 0, value, 0)) if self.length > 1 else value
 
 
 def _named_dims(node: Node) -> list[int]:
     rank, dims = len(node.source.shape), node.args.get("dim")
+    if dims == [] and node.op.endswith(".dims"):  # To every other op, an empty list means all.
+        return []
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     return sorted(dim % rank for dim in dims) if rank else []
 
@@ -74,8 +86,29 @@ def reduction(function: Callable[[Value, Row, Site], Value], *, converts: bool =
     return Lowering("reduction", emit, row_dims=_named_dims, is_step=lambda node: not node.dtype.is_floating_point)
 
 
-def _sum(x: Value, row: Row, site: Site) -> Value:
-    return row.fold("sum", x if x.dtype.is_floating_point else x.to(torch.int64))
+def may_cancel(node: Node) -> bool:
+    """A few float32 sums of mixed signs: no others average their errors out, so they are added in float64."""
+    is_square = node.source.op == "aten.pow.Tensor_Scalar" and node.source.args["exponent"] == 2
+    return node.dtype == torch.float32 and node.type.numel < _FEW_RESULTS and not is_square
+
+
+def _addend(x: Value, in_float64: bool) -> Value:
+    if not x.dtype.is_floating_point:
+        return x.to(torch.int64)
+    return x.to(torch.float64) if in_float64 else x
+
+
+def _running(function: Callable[[Value, Row], Value]) -> Lowering:
+    def refusal(node: Node) -> str | None:
+        length = math.prod(node.source.shape[dim] for dim in _named_dims(node))
+        return f"its rows have over {LONGEST_TILE} elements" if length > LONGEST_TILE else None
+
+    lowering = reduction(lambda x, row, site: function(_addend(x, site.node.dtype == torch.float32), row))
+    return replace(lowering, refusal=refusal, needs_whole_row=True)
+
+
+def _product(x: Value, row: Row) -> Value:
+    return row.fold("sum", where(row.count.equals(row.length - 1), row.scan("cumprod", x), 0))
 
 
 def _variance(x: Value, row: Row, site: Site) -> Value:
@@ -98,6 +131,10 @@ def _softmax(x: Value, row: Row, site: Site) -> Value:
     return weights / row.fold("sum", weights)
 
 
+def _safe_softmax(x: Value, row: Row, site: Site) -> Value:
+    return where(row.extreme("min", x.equals(-math.inf)), 0, _softmax(x, row, site))
+
+
 def _log_softmax(x: Value, row: Row, site: Site) -> Value:
     shifted = x - row.fold("max", x)
     return shifted - fn.log(row.fold("sum", fn.exp(shifted)))
@@ -117,20 +154,27 @@ _MAX = reduction(lambda x, row, site: row.extreme("max", x))
 _MIN = reduction(lambda x, row, site: row.extreme("min", x))
 
 REDUCTIONS: dict[str, Lowering] = {
-    "aten.sum.dim_IntList": reduction(_sum),
-    "aten.mean.dim": reduction(lambda x, row, site: row.mean(x)),
+    "aten.sum.dim_IntList": reduction(lambda x, row, site: row.fold("sum", _addend(x, may_cancel(site.node)))),
+    "aten.mean.dim": reduction(lambda x, row, site: row.mean(_addend(x, may_cancel(site.node)))),
+    "aten.cumsum.default": _running(lambda x, row: row.scan("cumsum", x)),
+    "aten.cumprod.default": _running(lambda x, row: row.scan("cumprod", x)),
+    "aten.prod.default": _running(_product),
+    "aten.prod.dim_int": _running(_product),
     "aten.amax.default": _MAX,
     "aten.amin.default": _MIN,
     "aten.argmax.default": reduction(lambda x, row, site: row.first_extreme("max", x), converts=False),
     "aten.argmin.default": reduction(lambda x, row, site: row.first_extreme("min", x), converts=False),
     "aten.any.default": _ANY,
     "aten.any.dim": _ANY,
+    "aten.any.dims": _ANY,
+    "aten.all.dims": _ALL,
     "aten.all.default": _ALL,
     "aten.all.dim": _ALL,
     "aten.var.correction": reduction(_variance),
     "aten.std.correction": reduction(lambda x, row, site: fn.sqrt(_variance(x, row, site))),
     "aten.linalg_vector_norm.default": reduction(_vector_norm),
     "aten._softmax.default": reduction(_softmax),
+    "aten._safe_softmax.default": reduction(_safe_softmax),
     "aten._log_softmax.default": reduction(_log_softmax),
     "aten.layer_norm.default": replace(reduction(_layer_norm), row_dims=_trailing_dims),
 }

@@ -4,6 +4,7 @@ import torch
 
 from compiler.codegen.value import HALVES, TRITON_TYPES
 from compiler.graph import Node
+from compiler.ops.lookups import LOOKUPS
 from compiler.ops.lowering import Lowering
 from compiler.ops.maps import MAPS
 from compiler.ops.pointwise import POINTWISE
@@ -32,6 +33,7 @@ def _attention_refusal(node: Node) -> str | None:
 LOWERINGS: dict[str, Lowering] = {
     **POINTWISE,
     **MAPS,
+    **LOOKUPS,
     **WINDOWS,
     **REDUCTIONS,
     "aten.mm.default": Lowering("matmul", refusal=_product_refusal),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from compiler.codegen import functions as fn
-from compiler.codegen.index import ZERO, Index
+from compiler.codegen.index import ZERO, Index, unflatten
 from compiler.codegen.memory import Guard, holds
 from compiler.codegen.value import Value, constant, where
 from compiler.graph import Node
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 MOST_TAPS = 81
 """Windows are unrolled, and a larger one takes too long to build."""
+_CUBIC = -0.75  # The slope of torch's cubic filter at its first zero.
 
 
 def _per_dim(node: Node, name: str, rank: int) -> list[int]:
@@ -80,7 +81,8 @@ def _adaptive_window(node: Node, rank: int) -> list[int]:
     return [size // count if size % count == 0 else min(size, size // count + 2) for size, count in sizes]
 
 
-def _adaptive_average_pool(site: Site, rank: int) -> Value:
+def _adaptive_taps(site: Site, rank: int, outside: float) -> tuple[list[Value], list[Index]]:
+    """The values in the window, and its length along each dimension."""
     node = site.node
     sizes = list(zip(site.position[-rank:], node.source.shape[-rank:], node.shape[-rank:], strict=True))
     starts = [index * size // count for index, size, count in sizes]
@@ -93,31 +95,70 @@ def _adaptive_average_pool(site: Site, rank: int) -> Value:
         guards = [Guard(length - (step + 1), 1 << 30) for length, step in zip(lengths, tap, strict=True)]
         position = (*site.position[:-rank], *(start + step for start, step in zip(starts, tap, strict=True)))
         value, inside = site.read(node.source, position, guards), holds(guards)
-        values.append(value if inside is None else where(inside, value, 0))
-    total = _total(values, node.dtype)
+        values.append(value if inside is None else where(inside, value, outside))
+    return values, lengths
+
+
+def _adaptive_max_pool(site: Site, rank: int) -> Value:
+    return functools.reduce(fn.maximum, _adaptive_taps(site, rank, -math.inf)[0])
+
+
+def _adaptive_average_pool(site: Site, rank: int) -> Value:
+    values, lengths = _adaptive_taps(site, rank, 0)
+    total = _total(values, site.node.dtype)
     return total / functools.reduce(Value.__mul__, (length.value().to(total.dtype) for length in lengths))
 
 
-def _linear_upsample(site: Site) -> Value:
-    node, wide = site.node, torch.promote_types(site.node.dtype, torch.float32)
-    scales = [scale for name, scale in node.args.items() if name.startswith("scales")]
+def _linear_taps(at: Value) -> list[tuple[Value, Value]]:
+    at = fn.maximum(at, 0)
+    below = at.to(torch.int32)
+    share = at - below.to(at.dtype)
+    return [(below, 1 - share), (below + 1, share)]
 
-    def blend(position: tuple[Index, ...]) -> Value:
-        dim = len(position)
+
+def _cubic_taps(at: Value) -> list[tuple[Value, Value]]:
+    def near(distance: Value) -> Value:
+        return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1
+
+    def far(distance: Value) -> Value:
+        return ((distance * _CUBIC - 5 * _CUBIC) * distance + 8 * _CUBIC) * distance - 4 * _CUBIC
+
+    below = fn.floor(at)
+    share = at - below
+    weights = (far(share + 1), near(share), near(1 - share), far(2 - share))
+    return [(fn.maximum(below.to(torch.int32) + step, 0), weight) for step, weight in enumerate(weights, start=-1)]
+
+
+def _interpolation(taps_at: Callable[[Value], list[tuple[Value, Value]]]) -> Lowering:
+    """`taps_at` gives the pixels around a coordinate in the source, each with its weight."""
+
+    def blend(site: Site, position: tuple[Index, ...]) -> Value:
+        node, dim = site.node, len(position)
         if dim == len(node.shape):
             return site.read(node.source, position)
-        size, stretched, scale = node.source.shape[dim], node.shape[dim], scales[dim - 2]
-        at = site.position[dim].value().to(wide)
+        size, stretched = node.source.shape[dim], node.shape[dim]
+        scale = [scale for name, scale in node.args.items() if name.startswith("scales")][dim - 2]
+        at = site.position[dim].value().to(torch.promote_types(node.dtype, torch.float32))
         if node.args["align_corners"]:
             at = at * ((size - 1) / (stretched - 1) if stretched > 1 else 0)
         else:
-            at = fn.maximum((at + 0.5) * (1 / scale if scale else size / stretched) - 0.5, 0)
-        below = fn.minimum(at.to(torch.int32), size - 1)
-        share = fn.minimum(at - below.to(wide), 1)
-        low, high = (blend((*position, site.index(index, size))) for index in (below, fn.minimum(below + 1, size - 1)))
-        return low * (1 - share) + high * share
+            at = (at + 0.5) * (1 / scale if scale else size / stretched) - 0.5
+        pixels = [(site.index(fn.minimum(pixel, size - 1), size), weight) for pixel, weight in taps_at(at)]
+        return _total([blend(site, (*position, pixel)) * weight for pixel, weight in pixels], node.dtype)
 
-    return blend(site.position[:2])
+    return _window(lambda site: blend(site, site.position[:2]), lambda node: ())
+
+
+def _patches(site: Site) -> Value:
+    """`im2col`: the rows count channels and taps, and the columns count windows."""
+    node, sizes = site.node, site.node.source.shape[-2:]
+    window, *geometry = (_per_dim(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation"))
+    strides, paddings, dilations = geometry
+    across = (sizes[1] + 2 * paddings[1] - dilations[1] * (window[1] - 1) - 1) // strides[1] + 1
+    channel, *tap = unflatten(site.position[-2], [node.source.shape[-3], *window])
+    place = unflatten(site.position[-1], [node.shape[-1] // across, across])
+    guards = [Guard(place[d] * strides[d] + tap[d] * dilations[d] - paddings[d], sizes[d]) for d in range(2)]
+    return _read(site, guards, 0, (*site.position[:-2], channel))
 
 
 def _depthwise(site: Site) -> Value:
@@ -145,17 +186,19 @@ def _pool(emit: Callable[[Site, int], Value], rank: int) -> Lowering:
     return _window(lambda site: emit(site, rank), lambda node: _per_dim(node, "kernel_size", rank))
 
 
-def _adaptive_pool(rank: int) -> Lowering:
-    return _window(lambda site: _adaptive_average_pool(site, rank), lambda node: _adaptive_window(node, rank))
+def _adaptive_pool(emit: Callable[[Site, int], Value], rank: int) -> Lowering:
+    return _window(lambda site: emit(site, rank), lambda node: _adaptive_window(node, rank))
 
 
 WINDOWS: dict[str, Lowering] = {
     **{f"aten.max_pool{rank}d.default": _pool(_max_pool, rank) for rank in (2, 3)},
     **{f"aten.avg_pool{rank}d.default": _pool(_average_pool, rank) for rank in (2, 3)},
-    **{f"aten._adaptive_avg_pool{rank}d.default": _adaptive_pool(rank) for rank in (2, 3)},
-    **{
-        f"aten.upsample_{name}.default": _window(_linear_upsample, lambda node: [2] * (len(node.shape) - 2))
-        for name in ("linear1d", "bilinear2d", "trilinear3d")
-    },
+    **{f"aten._adaptive_avg_pool{rank}d.default": _adaptive_pool(_adaptive_average_pool, rank) for rank in (2, 3)},
+    "nbtune.adaptive_max_pool2d": _adaptive_pool(_adaptive_max_pool, 2),
+    "aten.upsample_linear1d.default": _interpolation(_linear_taps),
+    "aten.upsample_bilinear2d.default": _interpolation(_linear_taps),
+    "aten.upsample_trilinear3d.default": _interpolation(_linear_taps),
+    "aten.upsample_bicubic2d.default": _interpolation(_cubic_taps),
+    "aten.im2col.default": Lowering("map", _patches),
     "nbtune.depthwise_convolution": _window(_depthwise, lambda node: node.args["weight"].shape[2:]),
 }

@@ -42,7 +42,7 @@ class Builder:
         return self._rebuilt[node]
 
     def add(self, node: Node) -> Node:
-        for rewrite in (*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())):
+        for rewrite in (*self._rewrites.get("*", ()), *self._rewrites.get(node.op, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return replacement
         key = node if has_effect(node) else (node.op, _hashable(list(node.args.values())))

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from compiler.graph import Node
+from compiler.ops.reductions import may_cancel
 from compiler.ops.table import LOWERINGS, refusal
 from compiler.passes.builder import Builder, Rewrite, product
 
-MEAN, VARIANCE = "aten.mean.dim", "aten.var.correction"
+SUM, MEAN, VARIANCE = "aten.sum.dim_IntList", "aten.mean.dim", "aten.var.correction"
 _LONG_ROW = 16_384
 _ENOUGH_ROWS = 512
 _PIECE = 128
@@ -48,7 +49,7 @@ def _group_norm(build: Builder, norm: Node, part: Node) -> Node:
     batch, channels, area, groups = (norm.args[name] for name in ("N", "C", "HxW", "group"))
     grouped = build.reshape(x, [batch, groups, channels // groups, area])
     mean, variance = _statistics(build, grouped, [2, 3])
-    if mean.source is _wide(build, grouped):  # Not split, so one kernel does it all.
+    if variance.op == VARIANCE:  # Not split, so one kernel does it all.
         return build.reshape(_normalize(build, grouped, mean, variance, [*grouped.shape[1:3], 1], norm.args), x.shape)
     per_channel = [channels] + [1] * (len(x.shape) - 2)
     mean, variance = (
@@ -77,6 +78,12 @@ def _position_of(op: str) -> Callable[[Builder, Node, Node], Node]:
     return rewrite
 
 
+def _adaptive_max_pool(build: Builder, whole: Node, part: Node) -> Node:
+    if part.shape[-2:] == (1, 1):
+        return build.reduce("aten.amax.default", whole.source, [len(part.shape) - 2, len(part.shape) - 1])
+    return build.make("nbtune.adaptive_max_pool2d", part.shape, part.dtype, **whole.args)
+
+
 _BATCH_NORMS = (
     "native_batch_norm.default cudnn_batch_norm.default miopen_batch_norm.default _batch_norm_no_update.default "
     "_native_batch_norm_legit_no_training.default _native_batch_norm_legit.no_stats "
@@ -88,6 +95,7 @@ _PARTS: dict[tuple[str, int], Callable[[Builder, Node, Node], Node | None]] = {
     ("aten.native_layer_norm.default", 0): _as("aten.layer_norm.default"),
     ("aten.max_pool2d_with_indices.default", 0): _as("aten.max_pool2d.default"),
     ("aten.max_pool3d_with_indices.default", 0): _as("aten.max_pool3d.default"),
+    ("aten.adaptive_max_pool2d.default", 0): _adaptive_max_pool,
     ("aten.var_mean.correction", 0): _as(VARIANCE),
     ("aten.var_mean.correction", 1): _as(MEAN),
     ("aten.max.dim", 0): _extreme("aten.amax.default"),
@@ -133,9 +141,9 @@ def _split_long_rows(build: Builder, node: Node) -> Node | None:
         return None
     if not build.switches.use("split_reduction"):
         return None
-    pieces = build.reshape(
-        _wide(build, node.source), [*shape[:longest], shape[longest] // piece, piece, *shape[longest + 1 :]]
-    )
+    cancels = node.op in (MEAN, SUM) and may_cancel(node)
+    source = build.cast(node.source, torch.float64) if cancels else _wide(build, node.source)
+    pieces = build.reshape(source, [*shape[:longest], shape[longest] // piece, piece, *shape[longest + 1 :]])
     inner, outer = [longest + 1], [dim + (dim > longest) for dim in dims]
     if node.op == VARIANCE:
         # The variance of the whole is the mean of the pieces' variances plus the variance of their means.
@@ -163,7 +171,7 @@ def _plain_softmax(build: Builder, node: Node) -> Node | None:
 
 REDUCTION_REWRITES: dict[str, list[Rewrite]] = {
     "getitem": [_single_result],
-    "aten.sum.default": [_over_all_dims("aten.sum.dim_IntList")],
+    "aten.sum.default": [_over_all_dims(SUM)],
     "aten.mean.default": [_over_all_dims(MEAN)],
     "aten.max.default": [_over_all_dims("aten.amax.default")],
     "aten.min.default": [_over_all_dims("aten.amin.default")],
@@ -171,9 +179,6 @@ REDUCTION_REWRITES: dict[str, list[Rewrite]] = {
     "aten._adaptive_avg_pool2d.default": [_global_pool],
     "aten._softmax.default": [_plain_softmax],
     "aten._log_softmax.default": [_plain_softmax],
-    **{
-        op: [_split_long_rows]
-        for op in (MEAN, VARIANCE, "aten.sum.dim_IntList", "aten.amax.default", "aten.amin.default")
-    },
+    **{op: [_split_long_rows] for op in (SUM, MEAN, VARIANCE, "aten.amax.default", "aten.amin.default")},
 }
 REDUCTION_REWRITES[MEAN].append(_drop_mean_of_one)

@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from compiler.graph import Node
+from compiler.ops.lookups import indices_of
 from compiler.ops.table import LOWERINGS
 from compiler.passes.builder import Builder, Rewrite, resized
 
@@ -122,6 +123,18 @@ def _convert(build: Builder, node: Node) -> Node | None:
     return build.expand(build.cast(source, node.dtype), node.shape)
 
 
+def _masked_assignment(build: Builder, node: Node) -> Node | None:
+    """`x[mask] = number`, which in ATen waits for the GPU to count the mask."""
+    (mask, dim), *others = indices_of(node)
+    value = node.args["values"]
+    if others or node.args["accumulate"] or mask.dtype != torch.bool or value.type.numel != 1:
+        return None
+    if mask.type.device != node.type.device:
+        return None
+    mask = build.reshape(mask, [*mask.shape, *[1] * (len(node.shape) - dim - len(mask.shape))])
+    return build.make("aten.where.self", node.shape, node.dtype, mask, build.reshape(value, []), node.source)
+
+
 def _constant(value: int | None) -> Rewrite:
     def rewrite(build: Builder, node: Node) -> Node:
         given = [node.args[name] for name in ("fill_value", "value", "s") if name in node.args]
@@ -171,6 +184,7 @@ VIEW_REWRITES: dict[str, list[Rewrite]] = {
     **_each("select.int", _select),
     **_each("slice_scatter", _simplify_slice_scatter),
     **_each("select_scatter", _select_scatter),
+    **_each("index_put", _masked_assignment),
     **_each("cat", _simplify_cat),
     **_each("roll", _simplify_roll),
     **_each("constant_pad_nd", _drop_empty_padding),

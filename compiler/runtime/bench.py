@@ -12,13 +12,10 @@ from torch import Tensor
 from compiler import kernels
 from compiler.candidate import Candidate
 from compiler.device import TARGETS, describe
-from compiler.domains import Domain, domains_of
+from compiler.domains import make_operands
 from compiler.errors import KernelError
-from compiler.graph import Node
-from compiler.layout import ALIGNMENT
 from compiler.runtime.checking import Expectation, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
-from compiler.runtime.runner import view_of
 from compiler.spec import KernelSpec
 
 
@@ -29,7 +26,7 @@ class Bench:
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
         self._spec, self._machine = spec, Machine(device, describe(device) if on_gpu else TARGETS["sm90"], not on_gpu)
         generator = torch.Generator(device).manual_seed(0)
-        self._inputs = [_make_up(node, domain, generator) for node, domain in domains_of(spec).items()]
+        self._inputs = make_operands(spec, generator)
         with _tf32(spec.tf32):
             self._expectation = Expectation(spec.graph, self._inputs, device, spec.tf32)
 
@@ -46,19 +43,6 @@ class Bench:
     def _launch(self, kernel: Kernel, outputs: list[Tensor] | None) -> None:
         with _tf32(self._spec.tf32):
             kernel(self._inputs, outputs)
-
-
-def _make_up(node: Node, domain: Domain, generator: torch.Generator) -> Tensor:
-    # The operand starts as far off alignment as it does in the model.
-    lead = node.args["alignment"] % ALIGNMENT // node.dtype.itemsize
-    memory = torch.empty(lead + node.type.extent, dtype=node.dtype, device=generator.device)
-    if not node.dtype.is_floating_point:
-        memory.random_(int(domain.low), int(domain.high), generator=generator)
-    elif domain.low > 0:
-        memory.uniform_(domain.low, domain.high, generator=generator)
-    else:
-        memory.normal_(0, domain.high, generator=generator)
-    return view_of(memory, node.type, lead)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from compiler.accuracy import judge, reference_dtype
 from compiler.errors import KernelError, UnsuitableError
 from compiler.graph import Graph
 from compiler.layout import allocate
-from compiler.ops.aten import run_graph
+from compiler.ops.aten import is_view, run_graph
 from compiler.reference import Upcasting
 from compiler.runtime.launch import Kernel
 
@@ -30,7 +30,9 @@ class Expectation:
 
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], device: torch.device, tf32: bool) -> None:
         dtypes = [node.dtype for node in (*graph.inputs, *graph.nodes) if node.is_tensor]
-        precision = reference_dtype(dtypes)
+        # What only reads 16-bit floats, and computes in float32, would otherwise be its own reference.
+        computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]
+        precision = reference_dtype(computed or dtypes)
         with same_draws(device), Upcasting(precision):
             self._reference = run_graph(graph, inputs)
         with same_draws(device):

@@ -70,6 +70,9 @@ MOVES = _cases("""
     F.pad(image, (1, 2, 3, 0), "reflect"); F.pad(image, (1, 2, 3, 0), "replicate"); F.pad(image, [1] * 4, "circular")
     F.pad(volume, [1] * 6, "reflect"); F.pad(volume, [1] * 6, "replicate"); F.pixel_shuffle(image, 2)
     F.embedding(i, x); x.gather(0, i); x.index_select(1, i[0]); x[i - 6]; x[i, i[0]]; image[:, i % 4, :, i]
+    x.index_copy(1, i[0, :1] + 2, y[:, :1]); x.index_put(((i[1, 0] + torch.arange(3, device=i.device)) % 6 - 6,), y[:3])
+    x.index_put((m,), s); x.scatter(1, i.view(-1, 1)[:6], d); x.scatter(0, m[:1].long(), 1); F.one_hot(i, 7)
+    F.unfold(image, (3, 2), 2, 1, (1, 2)); x.repeat_interleave(3, 0)
     F.interpolate(x[None], 33); F.interpolate(image, scale_factor=2); F.interpolate(volume, (5, 3, 9))
     F.interpolate(x[None], 7, mode="nearest-exact"); F.interpolate(image, scale_factor=1.7, mode="nearest-exact")
     F.interpolate(volume, scale_factor=2, mode="nearest-exact")
@@ -79,6 +82,8 @@ REDUCTIONS = _cases("""
     x.amax(1); x.amin(0); d.max(); d.min(); x.argmax(1); x.argmin(0); d.argmax(); y.max(1)[1]; y.min(0)[0]
     x.any(); x.any(1); x.all(); x.all(0); d.var(1); d.std(0, correction=0); (d + 100).var(); d.norm(dim=1)
     d.norm(1, 0); x.norm(math.inf, 1); x.norm(0, 1); d.norm(3); x.softmax(1); image.softmax(1); d.log_softmax(0)
+    x.cumsum(1); m.cumsum(0); d.cumprod(0); d.prod(0); d[:2, :3].prod(); image.any((0, 2)); image.all((1, 3))
+    aten._safe_softmax(x.masked_fill(m[:, :1], -math.inf), 1); torch._weight_norm(d, d[:, :1], 0)
     d.logsumexp(1); F.layer_norm(d, [20], d[0], d[1]); F.layer_norm(image, [7, 6]); F.rms_norm(d, [20], d[0])
     F.group_norm(image, 2, d[0, :4], d[1, :4]); F.normalize(d); F.adaptive_avg_pool2d(image, 1)
     F.batch_norm(image, d[0, :4], d[1, :4].abs(), d[2, :4], d[3, :4]); F.instance_norm(image)
@@ -89,6 +94,7 @@ WINDOWS = _cases("""
     F.avg_pool2d(image, 2, divisor_override=3); F.avg_pool3d(volume, 2, 1, 1); F.adaptive_avg_pool1d(d, 7)
     F.adaptive_avg_pool2d(image, (3, 4)); F.adaptive_avg_pool3d(volume, 2); F.interpolate(d[None], 31, mode="linear")
     F.interpolate(image, scale_factor=2, mode="bilinear"); F.interpolate(volume, 3, mode="trilinear")
+    F.adaptive_max_pool2d(image, (3, 4)); F.adaptive_max_pool1d(x, 1); F.interpolate(image, (9, 5), mode="bicubic")
     F.interpolate(image, (9, 4), mode="bilinear", align_corners=True)
     F.conv2d(image, d[:4, :9].reshape(4, 1, 3, 3), d[5, :4], 2, 1, groups=4)
 """)

@@ -1,0 +1,53 @@
+"""A kernel that has travelled as JSON can be checked alone, on operands made up for it."""
+
+import json
+
+import pytest
+import torch
+
+from compiler import kernels
+from compiler.device import TARGETS, describe
+from compiler.domains import make_operands
+from compiler.fusion.planner import make_plan
+from compiler.ops.aten import run_graph
+from compiler.runtime.bench import Bench
+from compiler.spec import KernelSpec
+from tests.ops.cases import PRODUCTS, function_of, operands
+from tests.support import capture
+
+CASES = [
+    *PRODUCTS,
+    "F.embedding(i + 2, x.t()) * 2",
+    "F.embedding(i - 1, x)",
+    "F.layer_norm(F.embedding((i != 1).cumsum(1) * (i != 1), x), [20])",
+    "x[i[i[0] % 3]]",
+    "x.index_copy(1, i[0], y[:, :5])",
+    "x.scatter(1, i.view(-1)[:12].view(6, 2), y)",
+    "i // (i - 1)",
+    "F.batch_norm(image, d[0, :4], d[1, :4]).relu()",
+    "F.max_pool2d(image, 3).sqrt()",
+    "x.masked_fill(m, -math.inf).softmax(0)",
+]
+
+
+def specs_of(case, device):
+    graph = capture(function_of(case), operands(torch.float16, device)).graph
+    specs = [spec for spec, _ in make_plan(graph, device, frozenset(), False, frozenset()).tunable()]
+    return [KernelSpec.from_json(json.loads(json.dumps(spec.to_json(), allow_nan=False))) for spec in specs]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_variant_is_right_on_made_up_operands(device, case):
+    described = TARGETS["sm90"] if device == "cpu" else describe(torch.device(device))
+    specs = specs_of(case, device)
+    assert specs
+    for spec in specs:
+        bench = Bench(spec, torch.device(device))
+        for candidate in {row.variant: row for row in reversed(kernels.suggestions(spec, described))}.values():
+            bench.load(candidate)
+
+
+def test_made_up_indices_reach_many_rows():
+    [spec] = specs_of("F.embedding(i + 2, x.t()) * 2", "cpu")
+    [rows] = run_graph(spec.graph, make_operands(spec, torch.Generator().manual_seed(0)))
+    assert len(rows.flatten(0, 1).unique(dim=0)) > 3

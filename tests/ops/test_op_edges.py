@@ -1,0 +1,48 @@
+"""Sizes and values at which a lowering or a rewrite takes another path."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from compiler.errors import UnsupportedGraphError
+from tests.support import capture, check, random
+
+
+def test_empty_tensors_beside_full_ones(device):
+    def function(x, empty, weight):
+        return torch.stack([empty, empty]), F.group_norm(empty, 1, weight), torch.cat([empty, x]) * 2
+
+    check(function, lambda: [random(shape, torch.float32, device) for shape in ((3, 2), (0, 2), 2)], device)
+
+
+def test_a_group_of_one_element(device):
+    check(lambda x: F.group_norm(x, 4) + x, lambda: [random((3, 4), torch.float32, device)], device)
+
+
+@pytest.mark.parametrize("length", [1000, 20_000])
+def test_a_lone_float32_sum_that_cancels_is_rounded_once(device, length):
+    torch.manual_seed(0)
+    x = random(length, torch.float32, device)
+    x -= x.mean()
+    compiled = check(lambda x: (x.sum(), x.mean()), lambda: [x], device)
+    assert compiled(x) == [x.double().sum().float(), x.double().mean().float()]
+
+
+def test_float32_work_on_16_bit_inputs_keeps_its_kernel(device):
+    check(lambda x: x.float().sum(1).exp(), lambda: [random((40, 50), torch.float16, device)], device)
+
+
+def test_position_buckets_of_relative_attention(device):
+    def buckets(positions):
+        distance = (positions[:, None] - positions).abs()
+        far = 8 + (torch.log(distance.float() / 8) / math.log(16) * 8).long()
+        return torch.where(distance < 8, distance, torch.min(far, torch.full_like(far, 15)))
+
+    check(buckets, lambda: [torch.arange(70, device=device)], device)
+
+
+def test_an_offset_into_an_inputs_storage_is_not_compiled():
+    with pytest.raises(UnsupportedGraphError, match="storage"):
+        capture(lambda x: x.as_strided((2, 2), (1, 2), 1) * 2, [torch.ones(20)[5:]])
