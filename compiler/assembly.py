@@ -14,6 +14,7 @@ from compiler.device import describe, target_device
 from compiler.errors import KernelError, UnsuitableError, UsageError, summarize
 from compiler.fusion.planner import make_plan
 from compiler.graph import Graph
+from compiler.options import OPTIONS
 from compiler.plan import Plan
 from compiler.runtime.arena import last_uses
 from compiler.runtime.checking import Expectation, same_draws
@@ -23,6 +24,8 @@ from compiler.runtime.runner import run_steps, view_of
 from compiler.runtime.selection import Selection, build_for_target
 from compiler.settings import Fallback, Settings
 from compiler.torch_private import fp32_precision
+
+_LAUNCH_OPTIONS = {"dependent_launch", "cuda_graph"}  # They change how a plan is launched, and nothing in it.
 
 
 class Assembler:
@@ -36,8 +39,7 @@ class Assembler:
         self._proven: set[tuple[str, Candidate]] = set()
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:
-        # These two change how a plan is launched, and nothing in it.
-        disabled = (disabled | self._settings.disable) - {"dependent_launch", "cuda_graph"}
+        disabled = (disabled | self._settings.disable) - _LAUNCH_OPTIONS
         if disabled not in self._plans:
             device = self.machine.torch_device.type
             self._plans[disabled] = make_plan(self._graph, device, disabled, self._settings.freeze, self.tf32)
@@ -65,28 +67,43 @@ class Assembler:
         with same_draws(device):
             run_steps(steps, last_uses(steps, {buffer for buffer, _ in plan.outputs}), buffers, selection)
         if expectation:
-            # A near miss is for the check of the whole model to judge.
-            with contextlib.suppress(UnsuitableError):
-                expectation.check([view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs])
+            self._check_whole(expectation, [view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs])
             self._right_plans.add(id(plan))
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
         return Executable(selection, self._example, settled, disabled, shown_for)
 
     def assemble_safely(self, choices: Choices) -> Executable:
-        """If the plan as a whole is wrong, a fusion is at fault: find it and turn it off."""
+        """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""
         try:
             return self.assemble(choices)
-        except KernelError as error:
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
             if self._settings.strict:
                 raise
-            suspects = sorted(self.plan_for(choices.disabled).options)
+            suspects = self._suspects(choices.disabled)
             for names in (*([name] for name in suspects), suspects):
-                with contextlib.suppress(KernelError):
+                with contextlib.suppress(Exception):
                     executable = self.assemble(replace(choices, disabled=choices.disabled | set(names)))
-                    reason = f"this fusion was turned off, since with it {summarize(error)}"
+                    reason = f"this fusion was turned off after a fault: {summarize(error)}"
                     executable.fallbacks.append(Fallback("failed", ", ".join(names), "", reason))
                     return executable
             raise
+
+    def _suspects(self, disabled: frozenset[str]) -> list[str]:
+        try:
+            return sorted(self.plan_for(disabled).options)
+        except Exception:
+            return sorted(OPTIONS.keys() - disabled - _LAUNCH_OPTIONS)
+
+    def _check_whole(self, expectation: Expectation, outputs: list[Tensor]) -> None:
+        try:
+            expectation.check(outputs)
+        except UnsuitableError:
+            pass  # A near miss is for the check of the whole model to judge.
+        except KernelError as error:
+            cure = "\nWithout strict=True the fusion at fault turns itself off." if self._settings.strict else ""
+            raise KernelError(f"The plan as a whole is wrong: {error}.{cure}") from None
 
     def _expect(self, selection: Selection) -> Expectation | None:
         try:

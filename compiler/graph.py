@@ -52,7 +52,9 @@ class Origin:
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else ""
-        return f"{place} in {self.module}" if place and self.module else place or self.module
+        if not self.module:
+            return place
+        return f"{place} in {self.module}" if place else f"module {self.module}"
 
 
 @dataclass(eq=False, repr=False)

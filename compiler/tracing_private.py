@@ -21,6 +21,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.capture.quiet import quietly
@@ -157,3 +158,10 @@ def _fake_inputs(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
     with tracing(TracingContext(mode)):
         yield fakes
+
+
+def choose_traced_frames(choose: Callable[[Sequence[traceback.FrameSummary]], list[traceback.FrameSummary]]) -> None:
+    """For the rest of the running export, which would keep only the frames of functions named `forward`."""
+    if mode := get_proxy_mode():
+        tracer: Any = mode.tracer
+        tracer._filter_traceback_frames = lambda stack: traceback.StackSummary.from_list(choose(stack))

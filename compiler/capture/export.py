@@ -10,11 +10,13 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from compiler.capture.origins import users_frame
 from compiler.capture.quiet import quietly
 from compiler.capture.runner import GraphRunner, Record
 from compiler.capture.structure import NotRebuildableError, Structure, builder, flatten
 from compiler.errors import summarize
 from compiler.graph import TensorType
+from compiler.tracing_private import choose_traced_frames
 
 
 class NotExportableError(Exception):
@@ -87,6 +89,7 @@ def _export(
     build_arguments, results = builder(structure), []
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        choose_traced_frames(lambda stack: users_frame(stack, below=__file__))
         args, kwargs = build_arguments(inputs)
         result, outputs = flatten(forward(*args, **kwargs))
         results.append(result)

@@ -1,8 +1,10 @@
 """Finds the user's line and the module behind a traced op."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -11,17 +13,29 @@ from compiler.graph import Origin
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _PATH_NOISE = re.compile(r"^L\['[^']*'\]|^G\['[^']*'\]|\._modules")
 _PATH_KEY = re.compile(r"\['([^']*)'\]|\[(\d+)\]")
 
 
+def _is_users(file: str) -> bool:
+    return not file.startswith(_FRAMEWORK) and os.path.dirname(file) != _STANDARD_LIBRARY
+
+
+def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]:
+    """Of the frames called from the file `below`: the user's innermost, or else the `forward` of torch's own layer."""
+    frames = list(itertools.takewhile(lambda frame: frame.filename != below, reversed(stack)))
+    users = [frame for frame in frames if _is_users(frame.filename)]
+    return (users or [frame for frame in frames if frame.name == "forward"])[:1]
+
+
 def origin_of(meta: Mapping[str, Any]) -> Origin:
-    """The innermost frame outside torch and nbtune, or failing that the innermost."""
-    frames = list(_FRAME.finditer(meta.get("stack_trace") or ""))
-    frames = [frame for frame in frames if not frame["file"].startswith(_FRAMEWORK)] or frames
+    """The innermost frame outside torch and nbtune, or failing that the module's path, or the innermost frame."""
     modules = list((meta.get("nn_module_stack") or {}).values())
     path = _PATH_NOISE.sub("", str(modules[-1][0])) if modules else ""
     module = _PATH_KEY.sub(lambda key: f".{key[1] or key[2]}", path).lstrip(".")
+    frames = list(_FRAME.finditer(meta.get("stack_trace") or ""))
+    frames = [frame for frame in frames if _is_users(frame["file"])] or ([] if module else frames)
     if not frames:
         return Origin(module=module)
     return Origin(frames[-1]["file"], int(frames[-1]["line"]), (frames[-1]["code"] or "").strip(), module)

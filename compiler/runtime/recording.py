@@ -17,6 +17,8 @@ class Recording:
     def __init__(self, run: Callable[[], list[Tensor]], device: torch.device, pool: Recording | None = None) -> None:
         """Recordings that never run at the same time may share a pool of memory."""
         self._graph = torch.cuda.CUDAGraph()
+        if pool is None:
+            torch.cuda.empty_cache()  # A new pool cannot use cached blocks, and none are freed while recording.
         with _on_recording_stream(device):
             self._graph.capture_begin(pool=pool._graph.pool() if pool else None, capture_error_mode="thread_local")
             try:
@@ -38,7 +40,6 @@ def rehearse(run: Callable[[], object], device: torch.device) -> None:
             run()
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    torch.cuda.empty_cache()
 
 
 @functools.cache
@@ -51,6 +52,8 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
 def _on_recording_stream(device: torch.device) -> Iterator[None]:
     stream, current = _recording_stream(device), torch.cuda.current_stream(device)
     stream.wait_stream(current)
-    with torch.cuda.stream(stream):
-        yield
-    current.wait_stream(stream)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)

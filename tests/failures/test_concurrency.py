@@ -1,0 +1,43 @@
+"""Calls share buffers and a CUDA graph, yet each gets its own answer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import nbtune
+from tests.models.support import assert_right
+
+pytestmark = pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
+
+
+def compiled_with_answers(device, freeze):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.LayerNorm(64)).eval().to(device)
+    inputs = list(torch.randn(16, 32, 64, device=device))
+    fast = nbtune.compile(model, inputs[0], strict=True, freeze=freeze)
+    assert_right(fast, model, inputs[1])
+    with torch.no_grad():
+        return fast, inputs, torch.stack([fast(x) for x in inputs])
+
+
+def test_calls_from_two_threads(device, freeze):
+    fast, inputs, answers = compiled_with_answers(device, freeze)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(torch.no_grad()(fast.forward), inputs * 8))
+    assert torch.equal(torch.stack(results), answers.repeat(8, 1, 1))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_calls_from_other_streams(freeze):
+    fast, inputs, answers = compiled_with_answers("cuda", freeze)
+    streams, ballast, results = [torch.cuda.Stream(), torch.cuda.Stream()], torch.ones(2048, 2048, device="cuda"), []
+    torch.cuda.synchronize()
+    for place, x in enumerate(inputs):
+        with torch.cuda.stream(streams[place % 2]):
+            ballast @ ballast  # So that the input below is not yet written when the call is made.
+            results.append(fast(x.clone()))
+    torch.cuda.synchronize()
+    assert torch.equal(torch.stack(results), answers)

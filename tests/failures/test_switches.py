@@ -1,0 +1,81 @@
+"""Each fusion can be turned off by hand."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import nbtune
+from compiler.errors import UsageError
+from compiler.fusion import groups
+from compiler.module import controller_of
+from compiler.options import OPTIONS
+from tests.models.support import assert_right, executor_for, launches
+
+
+class Weighted(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def linears(function, count=2, width=32):
+    return Weighted(function, *(nn.Linear(width, width) for _ in range(count))), (2, 2, 16, width)
+
+
+def convolutions(size):
+    return nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1)), (2, 16, size, size)
+
+
+def rotate(x):
+    return x * 0.6 + torch.cat([-x[..., 16:], x[..., :16]], -1) * 0.8
+
+
+CASES = {
+    "epilogue": lambda: linears(lambda x, layer: layer(x).relu(), 1),
+    "pointwise": lambda: linears(lambda x: (x.sin() * 2).softmax(-1), 0),
+    "attention": lambda: linears(lambda x: (x @ x.mT / 32).softmax(-1) @ x, 0),
+    "rotary": lambda: linears(lambda x: functional.scaled_dot_product_attention(x / 8, rotate(x), x), 0),
+    "merge_projections": lambda: linears(lambda x, query, key: query(x) @ key(x).mT),
+    "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
+    "residual_in_norm": lambda: linears(lambda x, layer: functional.layer_norm(x + layer(x), [32]), 1),
+    "aligned_rows": lambda: linears(lambda x, first, second: second(first(x).relu()), width=68),
+    "dead_taps": lambda: convolutions(1),
+    "split_reduction": lambda: (Weighted(lambda x: x.amax(-1)), (2, 1 << 16)),
+    "channels_last": lambda: convolutions(4),
+    "dependent_launch": lambda: convolutions(4),
+    "cuda_graph": lambda: convolutions(4),
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
+    monkeypatch.setattr(groups, "_DEEP_PRODUCT", 0)
+    monkeypatch.setattr(groups, "_LARGE_PRODUCT", 0)
+    torch.manual_seed(0)
+    model, shape = CASES[name]()
+    model, (example, x) = model.eval().to(device).half(), torch.randn(2, *shape, device=device).half()
+    options = {"freeze": True, "strict": True, "executor": executor_for(device)}
+    fast = nbtune.compile(model, example, disable=[name], **options)
+    assert_right(fast, model, x)
+    assert (fast.report.disabled, fast.report.fallbacks) == ([name], [])
+    [program] = controller_of(fast).programs
+    assert name not in program.executable.options
+    assert program.executable.uses_graph == (device == "cuda" and name != "cuda_graph")
+    if name not in ("dependent_launch", "cuda_graph"):  # The case must be one where the option matters.
+        assert name in controller_of(nbtune.compile(model, example, freeze=True)).programs[0].executable.options
+
+
+def test_one_name_needs_no_list():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), torch.randn(4, 8)
+    fused, apart = (nbtune.compile(model, x, strict=True, disable=names).report for names in ((), "epilogue"))
+    assert (launches(fused), launches(apart), apart.disabled) == (1, 2, ["epilogue"])
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(UsageError, match="'epilog'") as raised:
+        nbtune.compile(torch.sin, torch.ones(2), disable=["attention", "epilog"])
+    assert ", ".join(OPTIONS) in str(raised.value)

@@ -1,0 +1,51 @@
+"""Compiles whole models as a user does, and compares them with eager."""
+
+from unittest import mock
+
+import torch
+from torch import nn
+
+from compiler.accuracy import Upcasting, judge, reference_dtype
+from compiler.capture.structure import flatten, tensors_in
+from compiler.program import Program
+
+
+def realistic(build, dtype=torch.float32, device="cpu"):
+    """Fresh zeros and ones would hide a dropped bias, branch or statistic."""
+    torch.manual_seed(0)
+    model, draw = build()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.min() == parameter.max():
+                parameter += torch.randn_like(parameter) / 10
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.running_mean.normal_(0, 0.2)
+                norm.running_var.uniform_(0.5, 1.5)
+
+    def draw_there():
+        return tuple(each.to(device, dtype if each.is_floating_point() else None) for each in draw())
+
+    return model.eval().to(device, dtype), draw_there
+
+
+def executor_for(device):
+    return "interpreter" if device == "cpu" else "auto"
+
+
+def launches(report):
+    """A library product and its epilogue count as one, so that the number is the same on every GPU."""
+    return sum(kernel.count for kernel in report.kernels)
+
+
+def assert_right(fast, model, *args, **kwargs):
+    """Also that a compiled program gave the answer, since eager's would pass."""
+    with mock.patch.object(Program, "_run", autospec=True, side_effect=Program._run) as run:
+        ours = fast(*args, **kwargs)
+    assert run.called
+    with torch.no_grad():
+        eager = model(*args, **kwargs)
+        with Upcasting(reference_dtype([tensor.dtype for tensor in tensors_in(eager)])):
+            reference = model(*args, **kwargs)
+    assert flatten(ours)[0] == flatten(eager)[0]
+    assert judge(tensors_in(ours), tensors_in(eager), tensors_in(reference)).problem is None
