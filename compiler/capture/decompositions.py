@@ -11,10 +11,10 @@ from compiler.capture.attention_op import keeping_attention_whole
 from compiler.torch_private import call_composite, get_decompositions, replacing_composite, without_python_composite
 
 _OPS = """
-    _fused_rms_norm _weight_norm_interface _unsafe_index addr aminmax baddbmm celu channel_shuffle copysign
-    count_nonzero deg2rad diag_embed dot eye frac glu hardshrink heaviside huber_loss isneginf isposinf linspace
-    log_sigmoid_forward logaddexp logit logsumexp mse_loss mv nan_to_num norm
-    pixel_shuffle pixel_unshuffle rad2deg rot90 sgn sinc smooth_l1_loss softshrink stack std_mean xlogy
+    _fused_rms_norm _weight_norm_interface _unsafe_index addmv addr aminmax baddbmm celu channel_shuffle count_nonzero
+    deg2rad diag_embed dot eye frac glu hardshrink heaviside huber_loss isneginf isposinf linspace log_sigmoid_forward
+    logaddexp logit logsumexp mse_loss mv nan_to_num nansum nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg
+    rot90 sgn sinc smooth_l1_loss softshrink stack std_mean xlogy
 """
 _RESIZING = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d

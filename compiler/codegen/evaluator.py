@@ -14,6 +14,8 @@ from compiler.graph import Graph, Node
 from compiler.ops.reductions import Row
 from compiler.ops.table import LOWERINGS
 
+_Key = tuple[Node, Position, Guards]
+
 
 class Evaluator:
     def __init__(self, graph: Graph, index_type: torch.dtype) -> None:
@@ -22,7 +24,7 @@ class Evaluator:
         self.row: Row | None = None
         self.homes: Mapping[Node, Position] = {}
         """Where the anchor's tile lies in each node that follows from it."""
-        self._values: dict[tuple[Node, Position, Guards], Value] = {}
+        self._values: dict[_Key, Value] = {}
         self._rounded = _feeding_steps(graph)
 
     def provide(self, node: Node, value: Value) -> None:
@@ -30,18 +32,35 @@ class Evaluator:
         self._values[node, self.homes[node], ()] = self._finish(node, value)
 
     def value(self, node: Node, position: Position, guards: Guards = ()) -> Value:
-        if node in self.homes:
-            position, guards = self.homes[node], ()  # Fusion made sure that it is read nowhere else.
-        key = (node, position, guards)
-        if key not in self._values:
-            if node in self.pointers:
-                offset = weighted_sum(position, node.type.strides)
-                self._values[key] = load(self.pointers[node], node.dtype, offset, guards).widened()
+        # Operands come first, by a loop: a chain of ops can be longer than Python's stack.
+        pending = [wanted := self._key(node, position, guards)]
+        while pending:
+            key = pending[-1]
+            if key in self._values:
+                pending.pop()
+            elif missing := [read for read in self._plain_reads(*key) if read not in self._values]:
+                pending += missing
             else:
-                emit, site = LOWERINGS[node.op].emit, Site(self, node, position, guards)
-                assert emit is not None, f"{node.op} must be provided by its anchor"
-                self._values[key] = self._finish(node, site.checked(emit(site)))
-        return self._values[key]
+                self._values[key] = self._compute(*key)
+        return self._values[wanted]
+
+    def _key(self, node: Node, position: Position, guards: Guards) -> _Key:
+        """Fusion made sure that a node with a home is read nowhere else."""
+        return (node, self.homes[node], ()) if node in self.homes else (node, position, guards)
+
+    def _plain_reads(self, node: Node, position: Position, guards: Guards) -> list[_Key]:
+        lowering = LOWERINGS.get(node.op)
+        if lowering and lowering.pull:
+            return [self._key(node.source, lowering.pull(node, position), guards)]
+        operands = node.operands if lowering and lowering.kind == "pointwise" else []
+        return [self._key(operand, broadcast(position, operand.shape), guards) for operand in operands]
+
+    def _compute(self, node: Node, position: Position, guards: Guards) -> Value:
+        if node in self.pointers:
+            return load(self.pointers[node], node.dtype, weighted_sum(position, node.type.strides), guards).widened()
+        emit, site = LOWERINGS[node.op].emit, Site(self, node, position, guards)
+        assert emit is not None, f"{node.op} must be provided by its anchor"
+        return self._finish(node, site.checked(emit(site)))
 
     def _finish(self, node: Node, value: Value) -> Value:
         if node in self._rounded:

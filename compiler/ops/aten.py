@@ -73,17 +73,21 @@ def is_view(node: Node) -> bool:
 def call(op: str, args: dict[str, Any]) -> Any:
     if op in OWN_OPS:
         return OWN_OPS[op](*args.values())
+    if op in ("aten.view.default", "aten._unsafe_view.default", "aten._reshape_alias.default"):
+        return args["self"].reshape(args["size"])  # A real tensor may lie otherwise than the traced one.
     positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]
     keywords = {parameter.name: args[parameter.name] for parameter in parameters(op) if parameter.kwarg_only}
     return overload(op)(*positional, **keywords)
 
 
-def run_graph(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def run_graph(
+    graph: Graph, inputs: Sequence[torch.Tensor], run: Callable[[str, dict[str, Any]], Any] = call
+) -> list[torch.Tensor]:
     values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
     last_user = {operand: node for node in graph.nodes for operand in node.operands}
     kept = set(graph.outputs)
     for node in graph.nodes:
-        values[node] = call(node.op, map_operands(node.args, values.__getitem__))
+        values[node] = run(node.op, map_operands(node.args, values.__getitem__))
         for operand in node.operands:
             if last_user[operand] is node and operand not in kept:
                 values.pop(operand, None)

@@ -142,6 +142,7 @@ def _overloads(name: str, lowering: Lowering, overloads: str = "Tensor Scalar") 
 
 
 _LIBRARY = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc exp2 expm1 log log2 log10 log1p atan2"
+_LIBRARY += " erfinv hypot"
 
 POINTWISE: dict[str, Lowering] = {
     **_overloads("add", arithmetic(_add)),

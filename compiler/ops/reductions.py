@@ -126,8 +126,18 @@ def _vector_norm(x: Value, row: Row, site: Site) -> Value:
     return fn.power(row.fold("sum", fn.power(fn.absolute(x), order)), 1 / order)
 
 
+def _below_peak(x: Value, row: Row) -> Value:
+    peak, computed = row.fold("max", x), x
+    while computed.template == "{0}":
+        computed = computed.args[0]
+    if computed.template in ("{0} * {1}", "{0} / {1}"):
+        # A GPU would fuse the product with the subtraction, and what rounding left of a huge peak would overflow.
+        return where(x.equals(peak), peak - peak, x - peak)
+    return x - peak
+
+
 def _softmax(x: Value, row: Row, site: Site) -> Value:
-    weights = fn.exp(x - row.fold("max", x))
+    weights = fn.exp(_below_peak(x, row))
     return weights / row.fold("sum", weights)
 
 
@@ -136,7 +146,7 @@ def _safe_softmax(x: Value, row: Row, site: Site) -> Value:
 
 
 def _log_softmax(x: Value, row: Row, site: Site) -> Value:
-    shifted = x - row.fold("max", x)
+    shifted = _below_peak(x, row)
     return shifted - fn.log(row.fold("sum", fn.exp(shifted)))
 
 

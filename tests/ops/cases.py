@@ -31,7 +31,7 @@ def _cases(text):
 
 
 _UNARY = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc exp exp2 expm1 log log2 log10 log1p"
-_UNARY += " sqrt rsqrt reciprocal sigmoid"
+_UNARY += " sqrt rsqrt reciprocal sigmoid erfinv"
 
 ARITHMETIC = _cases("""
     x + y; x + 3; x + 0.25; torch.add(x, y, alpha=2); aten.add.Scalar(x, 2); x + True; x + s; s + 1
@@ -47,8 +47,8 @@ ARITHMETIC = _cases("""
 LOGIC = _cases("""
     x == y; x != y; x < y; x <= y; x > y; x >= y; x == 1; x != 0; x < 0.1; x <= 2.5; x > -1; x >= 3; x < s
     x & y; x | y; x ^ y; x & 5; x | 2; x ^ True; ~x; (x < y) ^ (s < d); (x > 0) & (y[0] > 0)
-    x << y; x >> y; x << 3; x >> 70; x.bitwise_left_shift(y); x.bitwise_right_shift(y); x.bitwise_left_shift(1)
-    x.bitwise_right_shift(1); x.fmax(y); x.fmin(y)
+    x << y; x >> y; x * 1 << 3; x * 1 >> 70; x.bitwise_left_shift(y); x.bitwise_right_shift(y)
+    (x * 1).bitwise_left_shift(1); (x * 1).bitwise_right_shift(1); x.fmax(y); x.fmin(y)
     x.logical_not(); x.logical_and(y); x.logical_or(m); x.logical_xor(y); x.isnan(); x.isinf(); x.isfinite()
     torch.where(m, x, y); torch.where(m, x, 2); torch.where(m, 0.5, x); x.masked_fill(m, 1); x.masked_fill(m, s)
     x.masked_fill(m, -math.inf); x.tril(); x.triu(2); x.tril(-1); torch.full_like(x, 1) * y
@@ -56,7 +56,8 @@ LOGIC = _cases("""
     x.bool(); x.double(); x.half(); x.bfloat16(); x.float(); d.long(); d.int(); d.to(torch.int8)
 """)
 MATH = [f"x.{name}()" for name in _UNARY.split()] + _cases("""
-    x.atan2(y); x.relu(); F.relu6(x); F.hardtanh(x); F.leaky_relu(x, 0.2); F.prelu(x, d[0]); F.threshold(x, 1, 5)
+    x.hypot(y); x.atan2(y)
+    x.relu(); F.relu6(x); F.hardtanh(x); F.leaky_relu(x, 0.2); F.prelu(x, d[0]); F.threshold(x, 1, 5)
     F.silu(d); F.gelu(d); F.gelu(d, approximate="tanh"); F.mish(d); F.elu(x); F.selu(x); F.softplus(x, 2, 5)
     F.hardsigmoid(x); F.hardswish(d); F.logsigmoid(d); F.glu(d); x.nan_to_num(0, 9, -9)
 """)
@@ -84,6 +85,7 @@ REDUCTIONS = _cases("""
     d.norm(1, 0); x.norm(math.inf, 1); x.norm(0, 1); d.norm(3); x.softmax(1); image.softmax(1); d.log_softmax(0)
     x.cumsum(1); m.cumsum(0); d.cumprod(0); d.prod(0); d[:2, :3].prod(); image.any((0, 2)); image.all((1, 3))
     aten._safe_softmax(x.masked_fill(m[:, :1], -math.inf), 1); torch._weight_norm(d, d[:, :1], 0)
+    F.cross_entropy(d[:5], i[0], ignore_index=2)
     d.logsumexp(1); F.layer_norm(d, [20], d[0], d[1]); F.layer_norm(image, [7, 6]); F.rms_norm(d, [20], d[0])
     F.group_norm(image, 2, d[0, :4], d[1, :4]); F.normalize(d); F.adaptive_avg_pool2d(image, 1)
     F.batch_norm(image, d[0, :4], d[1, :4].abs(), d[2, :4], d[3, :4]); F.instance_norm(image)

@@ -46,3 +46,37 @@ def test_position_buckets_of_relative_attention(device):
 def test_an_offset_into_an_inputs_storage_is_not_compiled():
     with pytest.raises(UnsupportedGraphError, match="storage"):
         capture(lambda x: x.as_strided((2, 2), (1, 2), 1) * 2, [torch.ones(20)[5:]])
+
+
+def test_softmax_of_a_product_with_a_fully_masked_row(device):
+    def function(x, mask):
+        scaled = x.masked_fill(mask, torch.finfo(x.dtype).min) * 0.3
+        return scaled.softmax(1), scaled.log_softmax(1).exp()
+
+    mask = torch.arange(4, device=device)[:, None] == 1
+    check(function, lambda: [random((4, 50), torch.float32, device), mask], device)
+
+
+def test_a_chain_longer_than_pythons_stack(device):
+    def function(x):
+        for step in range(200):
+            x = x ^ step
+        return x
+
+    compiled = check(function, lambda: [random([9], torch.int32, device)], device)
+    assert compiled.executable.triton_kernels == 1
+
+
+def test_a_view_after_an_op_on_a_broadcast_input(device):
+    def inputs():
+        return [random((3, 1, 4), torch.bool, device).expand(3, 5, 4), random((3, 5, 4), torch.float32, device)]
+
+    check(lambda mask, x: torch.where(mask, x, -x).view(-1) * 2, inputs, device)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 96, 96), (1, 1, 1, 16_411)], ids=["split", "prime"])
+def test_long_rows(device, shape):
+    def function(x):
+        return x.var((1, 2, 3)), x.amax((1, 2, 3)), x.argmin(), F.group_norm(x, 1), x.flatten(1).softmax(1)
+
+    check(function, lambda: [random(shape, torch.bfloat16, device) + 5], device)
