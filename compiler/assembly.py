@@ -26,12 +26,14 @@ from compiler.settings import Fallback, Settings
 from compiler.torch_private import fp32_precision
 
 _LAUNCH_OPTIONS = {"dependent_launch", "cuda_graph"}  # They change how a plan is launched, and nothing in it.
+_ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does not.
 
 
 class Assembler:
     def __init__(self, graph: Graph, example: list[Tensor], device: torch.device, settings: Settings) -> None:
         self._graph, self._example, self._settings = graph, example, settings
         self.machine = _machine(device, settings)
+        self.device = describe(device) if self.machine.interprets else self.machine.device
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device.type == "cuda")
         self._plans: dict[frozenset[str], Plan] = {}
@@ -66,9 +68,14 @@ class Assembler:
         buffers, steps = dict(enumerate(self._example)) | settled, plan.call_steps
         with same_draws(device):
             run_steps(steps, last_uses(steps, {buffer for buffer, _ in plan.outputs}), buffers, selection)
-        if expectation:
-            self._check_whole(expectation, [view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs])
-            self._right_plans.add(id(plan))
+        outputs = [view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs]
+        near_miss = expectation and self._near_miss(expectation, outputs)
+        if near_miss and (rounding := [name for name in _ROUNDING_OPTIONS if name in plan.options]):
+            del selection, settled, expectation, buffers, outputs
+            executable = self.assemble(replace(choices, disabled=choices.disabled | {rounding[0]}))
+            executable.notes.append(f"{rounding[0]} is off, since with it {near_miss}.")
+            return executable
+        self._right_plans.add(id(plan))
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
         return Executable(selection, self._example, settled, disabled, shown_for)
 
@@ -96,14 +103,16 @@ class Assembler:
         except Exception:
             return sorted(OPTIONS.keys() - disabled - _LAUNCH_OPTIONS)
 
-    def _check_whole(self, expectation: Expectation, outputs: list[Tensor]) -> None:
+    def _near_miss(self, expectation: Expectation, outputs: list[Tensor]) -> str | None:
+        """Raises if the plan is plainly wrong. A near miss with no cure here is for the whole model's check."""
         try:
-            expectation.check(outputs)
-        except UnsuitableError:
-            pass  # A near miss is for the check of the whole model to judge.
+            expectation.check(outputs, alone=False)
+        except UnsuitableError as error:
+            return str(error)
         except KernelError as error:
             cure = "\nWithout strict=True the fusion at fault turns itself off." if self._settings.strict else ""
             raise KernelError(f"The plan as a whole is wrong: {error}.{cure}") from None
+        return None
 
     def _expect(self, selection: Selection) -> Expectation | None:
         try:

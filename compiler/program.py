@@ -13,10 +13,10 @@ from torch import Tensor
 from compiler.assembly import Assembler
 from compiler.candidate import Choices
 from compiler.capture.fx_import import Captured, Result
-from compiler.device import describe
 from compiler.layout import allocate, conform
 from compiler.ops.aten import is_view
 from compiler.plan import Plan
+from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.executable import Binding, Executable
 from compiler.serialization import digest, graph_to_json
 from compiler.settings import Settings
@@ -33,6 +33,7 @@ class Program:
         self._arguments = [place for place, node in enumerate(self._inputs) if node.args["role"] == "argument"]
         with self._compiling():
             # Arguments are copied to tensors of our own, whose addresses a CUDA graph can rely on.
+            release_cached_memory(self._torch_device)
             self._example = list(tensors)
             for constant in captured.constants:
                 self._example.append(conform(constant, self._inputs[len(self._example)].type.strides))
@@ -40,7 +41,7 @@ class Program:
                 self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
             self._take_weights(tensors)
             self._assembler = Assembler(captured.graph, self._example, self._torch_device, settings)
-            self.device = describe(self._torch_device)
+            self.device = self._assembler.device
             self.key = self._key(settings)
             self.install(self._assembler.assemble_safely(settings.chooser(self.key, self.device)))
 

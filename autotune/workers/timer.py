@@ -46,6 +46,7 @@ class KernelTimer:
         bench, _ = next(reversed(self._benches.values()))
         with torch.no_grad():
             time_us = time_launch(bench.load(candidate))
+            bench.check_again()
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
             torch.cuda.empty_cache()  # The pools of finished graphs stay reserved until then.
         return time_us

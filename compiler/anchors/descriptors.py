@@ -70,6 +70,8 @@ class Descriptors(Product):
         resident = knobs["resident"]
         if resident and resident * self.device.processors >= self.tiles(knobs):
             return "there are too few tiles to keep programs resident"
+        if resident and knobs["early_loads"]:
+            return "early loads would have to be carried from one tile to the next"
         is_crowded = resident * self.accumulators(knobs) > MOST_ACCUMULATORS
         if is_crowded or resident * self.shared_bytes(knobs) > self.device.shared_bytes:
             return "so many programs would not fit on a processor"
@@ -82,7 +84,7 @@ class Descriptors(Product):
         for values in itertools.product(space["block_m"], space["block_n"], depths, (0, 1, 2)):
             knobs = dict(zip(("block_m", "block_n", "block_k", "resident"), values, strict=True))
             area, is_one_wave = self.accumulators(knobs), self.tiles(knobs) <= self.device.processors
-            knobs |= {"warps": 8 if area >= 16_384 else 4, "early_loads": int(area <= 4096)}
+            knobs |= {"warps": 8 if area >= 16_384 else 4, "early_loads": int(area <= 4096 and not knobs["resident"])}
             for stages in (6, 5, 4, 3, 2) if is_one_wave else (4, 3, 2) if knobs["resident"] else (3, 2):
                 if not self.objection(knobs := knobs | {"stages": stages}):
                     yield self.cost(knobs) * (0.88 if knobs["resident"] else 0.97), knobs
@@ -91,30 +93,29 @@ class Descriptors(Product):
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer, tiles, is_resident = Writer(self.spec, self.device), self.tiles(knobs), knobs["resident"] > 0
         programs = knobs["resident"] * self.device.processors or tiles
-        if is_resident:
-            writer.wait_for_inputs()
-        else:
+        writer.wait_for_inputs()
+        if not is_resident:
             writer.line("tile = program")
         loop = f"for tile in tl.range(program, {tiles}, {programs}, flatten=True):"
         with writer.block(loop) if is_resident else nullcontext():
             tile = self.locate(writer, knobs)
             stores = [_store(writer, output, tile) for output in self.epilogue(writer, tile)]
-            self.start_totals(writer, knobs)
-            if not is_resident:
-                self.prefetch_weights(writer, knobs, tile, ZERO)
-                writer.wait_for_inputs()
             if knobs["early_loads"]:
                 writer.emit_loads(stores)
-            with writer.block(f"for step in range({self.steps(knobs)}):"):
-                left, *rights = self.load_step(writer, knobs, tile)
-                self.accumulate(writer, knobs, left, rights)
+            self.multiply(writer, knobs, tile)
             if not is_resident:
                 writer.let_next_kernel_start()
             for store in stores:
                 writer.emit(store)
         return [writer.finish(programs, knobs["warps"], knobs["stages"])]
 
-    def load_step(self, writer: Writer, knobs: Knobs, tile: Tile) -> list[Value]:
+    def multiply(self, writer: Writer, knobs: Knobs, tile: Tile) -> None:
+        self.start_totals(writer, knobs)
+        with writer.block(f"for step in range({self.steps(knobs)}):"):
+            left, *rights = self._load_step(writer, knobs)
+            self.accumulate(writer, knobs, left, rights)
+
+    def _load_step(self, writer: Writer, knobs: Knobs) -> list[Value]:
         """The left operand's tile and each right one's."""
         starts = {"m": "m_start", "n": "n_start", "k": f"step * {knobs['block_k']}"}
         loaded = []

@@ -9,9 +9,10 @@ from functools import lru_cache
 from compiler.anchors.descriptors import Descriptors, suits_copy_engine
 from compiler.anchors.product import Side, Tile
 from compiler.anchors.variant import Knobs, ceil_div, powers_of_two
+from compiler.candidate import Space
 from compiler.codegen.index import along
 from compiler.codegen.source import Descriptor
-from compiler.codegen.value import Axis, Value
+from compiler.codegen.value import Axis
 from compiler.codegen.writer import COLUMN, Writer
 
 _PIXEL_DIMS = (0, 2, 3)
@@ -41,6 +42,10 @@ class Patches(Descriptors):
             has_plain_taps and is_channels_last and all(suits_copy_engine(t.strides, t.dtype) for t in (image, weight))
         )
 
+    def space(self) -> Space | None:
+        space = super().space()
+        return space and {**space, "block_n": powers_of_two(64, 256, self.problem.n)}
+
     def _channel_steps(self, knobs: Knobs) -> int:
         return ceil_div(self.problem.run_length, knobs["block_k"])
 
@@ -62,19 +67,26 @@ class Patches(Descriptors):
         image, y, x = (along(side.axis) for side in sides)
         return Tile(batch, tuple(sides), columns, (image, along(columns.axis), y, x))
 
-    def load_step(self, writer: Writer, knobs: Knobs, tile: Tile) -> list[Value]:
+    def multiply(self, writer: Writer, knobs: Knobs, tile: Tile) -> None:
+        """The filters are the left operand and the result is transposed. Triton would read a reshaped left
+        operand through registers, and the copy engine can then overwrite it too soon."""
         (image, weight), args = self.operands(), self.spec.anchors[0].args
-        block_k, block_n, width = knobs["block_k"], knobs["block_n"], weight.shape[3]
-        channel_steps, pointers = self._channel_steps(knobs), writer.evaluator.pointers
-        writer.line(f"tap, channel = step // {channel_steps}, step % {channel_steps} * {block_k}")
+        block_m, block_n, block_k = (knobs[f"block_{side}"] for side in "mnk")
+        channel_steps, pointers, width = self._channel_steps(knobs), writer.evaluator.pointers, weight.shape[3]
         shape, strides = (tuple(of[dim] for dim in (*_PIXEL_DIMS, 1)) for of in (image.shape, image.type.strides))
-        pixels = writer.describe(
-            pointers[image], Descriptor(shape, strides, (*(side.block for side in tile.rows), block_k))
+        box = (*(side.block for side in tile.rows), block_k)
+        pixels = writer.describe(pointers[image], Descriptor(shape, strides, box))
+        shape, strides = (
+            (weight.shape[2] * width, *weight.shape[:2]),
+            (weight.type.strides[3], *weight.type.strides[:2]),
         )
-        shape, strides = (weight.shape[0], weight.shape[2] * width, weight.shape[1]), weight.type.strides
-        taps = writer.describe(pointers[weight], Descriptor(shape, (strides[0], strides[3], 1), (block_n, 1, block_k)))
-        y = f"y_start + tap // {width} * {args['dilation'][0]} - {args['padding'][0]}"
-        x = f"x_start + tap % {width} * {args['dilation'][1]} - {args['padding'][1]}"
-        left = f"tl.reshape({pixels}.load([image_start, {y}, {x}, channel]), ({knobs['block_m']}, {block_k}))"
-        right = f"tl.trans(tl.reshape({taps}.load([n_start, tap, channel]), ({block_n}, {block_k})))"
-        return [Value(text, (), image.dtype) for text in (left, right)]
+        taps = writer.describe(pointers[weight], Descriptor(shape, strides, (1, block_n, block_k)))
+        writer.line(f"transposed = tl.zeros(({block_n}, {block_m}), tl.float32)")
+        with writer.block(f"for step in range({self.steps(knobs)}):"):
+            writer.line(f"tap, channel = step // {channel_steps}, step % {channel_steps} * {block_k}")
+            y = f"y_start + tap // {width} * {args['dilation'][0]} - {args['padding'][0]}"
+            x = f"x_start + tap % {width} * {args['dilation'][1]} - {args['padding'][1]}"
+            writer.line(f"filters = tl.reshape({taps}.load([tap, n_start, channel]), ({block_n}, {block_k}))")
+            writer.line(f"patch = tl.reshape({pixels}.load([image_start, {y}, {x}, channel]), ({block_m}, {block_k}))")
+            writer.line("transposed = tl.dot(filters, tl.trans(patch), transposed)")
+        writer.line("total0 = tl.trans(transposed)")

@@ -69,15 +69,13 @@ class Pointers(Product):
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer, problem = Writer(self.spec, self.device), self.problem
         split, steps, block_k = knobs["split"], self.steps(knobs), knobs["block_k"]
-        writer.line(f"tile = program // {split}" if split > 1 else "tile = program")
-        start = along(writer.scalar_axis("part", split, f"program % {split}")) * (steps * block_k)
+        writer.line(f"tile, part = program // {split}, program % {split}" if split > 1 else "tile = program")
         tile = self.locate(writer, knobs)
         batch, m, n = along(tile.batch), tile.rows[0].axis, tile.columns.axis
         k_left = writer.block_axis("k_left", block_k, block_k, None, ROW)
         k_right = writer.block_axis("k_right", block_k, block_k, None, COLUMN)
         stores = [output.stored() for output in self.epilogue(writer, tile)]
         self.start_totals(writer, knobs)
-        self.prefetch_weights(writer, knobs, tile, start)
         writer.wait_for_inputs()
         if knobs["early_loads"]:
             writer.emit_loads(stores)

@@ -47,10 +47,6 @@ class Problem:
         """How many steps along k lie side by side in the left operand, at best."""
         return self.k
 
-    @property
-    def right_runs_along_k(self) -> bool:
-        return self.anchors[0].operands[-1].type.strides[-2] == 1
-
     def left(self, batch: Index, m: Index, k: Index) -> Access:
         operand = self.anchors[0].operands[-2]
         return Access.at(operand, (batch, m, k)[-len(operand.shape) :])
@@ -77,10 +73,6 @@ class Convolution(Problem):
     def run_length(self) -> int:
         weight = self.anchors[0].args["weight"]
         return int(weight.shape[1]) if weight.type.strides[1] == 1 else self.k
-
-    @property
-    def right_runs_along_k(self) -> bool:
-        return True
 
     def _pixel(self, m: Index) -> Position:
         shape = self.anchors[0].shape

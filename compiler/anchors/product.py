@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 
 from compiler.anchors.problem import Problem
-from compiler.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two
-from compiler.codegen.index import Index, Position, along
-from compiler.codegen.memory import Guard, prefetch
+from compiler.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
+from compiler.codegen.index import Position, along
 from compiler.codegen.value import HALVES, Axis, Value, apply, variable
-from compiler.codegen.writer import COLUMN, POLICY, ROW, Output, Writer
+from compiler.codegen.writer import COLUMN, ROW, Output, Writer
 
 MOST_ACCUMULATORS = 32_768
 """What the registers of one processor hold, with room left for all else."""
@@ -21,8 +20,6 @@ _MOST_PER_THREAD = 128
 _SHORTEST_STEP_US = 0.15
 _LOAD_BYTES_PER_US = 90e3  # From the L2 cache to one processor.
 _FLOPS_PER_US = 5.6e6  # One processor's matrix units, on 16-bit operands.
-_LINE_BYTES = 128
-_MOST_PREFETCHED_LINES = 2048
 _TO_TF32 = 'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{0}], tl.float32, True, 1)'
 
 
@@ -86,7 +83,8 @@ class Product(Variant):
         queue = ceil_div(self.tiles(knobs) * split, self.device.processors)
         resident = max(1, min(queue, self.device.shared_bytes // self.shared_bytes(knobs), MOST_ACCUMULATORS // area))
         # Programs that share a processor hide each other's waits.
-        waits = 0.6 + steps * max(0.0, _SHORTEST_STEP_US - busy) + area / 16_384 * 1.2
+        first_load = self.stage_bytes(knobs) / _LOAD_BYTES_PER_US * (not knobs.get("resident"))
+        waits = 0.6 + first_load + steps * max(0.0, _SHORTEST_STEP_US - busy) + area / 16_384 * 1.2
         work = steps * busy + area / 16_384 * (0.3 + 0.05 * len(self.spec.graph.nodes))
         joining = 1.2 + split * area / 16_384 if split > 1 else 0
         total = max(queue * (work + waits / resident), self.memory_us + 0.1 * queue * work)
@@ -120,20 +118,6 @@ class Product(Variant):
                 total += writer.evaluator.value(anchor.source, tile.home[-1:])
             writer.evaluator.provide(anchor, total)
         return writer.outputs()
-
-    def prefetch_weights(self, writer: Writer, knobs: Knobs, tile: Tile, start: Index) -> None:
-        """A small product waits for its weights more than for all else. Ask for them while the last kernel runs."""
-        problem, per_line = self.problem, _LINE_BYTES // self.problem.dtype.itemsize
-        is_small = self.tiles(knobs) * knobs.get("split", 1) <= 2 * self.device.processors and problem.m <= 1024
-        if self.device.capability < 90 or not is_small or not problem.right_runs_along_k or not POLICY["prefetch"]:
-            return
-        lines = min(
-            ceil_div(self.steps(knobs) * knobs["block_k"], per_line), _MOST_PREFETCHED_LINES // knobs["block_n"]
-        )
-        k = start + along(writer.block_axis("line", lines, next_power_of_two(lines), None, COLUMN)) * per_line
-        for anchor in self.spec.anchors:
-            access = problem.right(anchor, along(tile.batch), k, along(tile.columns.axis))
-            writer.emit(prefetch(writer.evaluator.pointers[access.operand], access.offset, (Guard(k, problem.k),)))
 
     def start_totals(self, writer: Writer, knobs: Knobs) -> None:
         for number in range(len(self.spec.anchors)):

@@ -6,14 +6,17 @@ import contextlib
 import copy
 import hashlib
 import linecache
+import re
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -24,7 +27,12 @@ __all__ = ["TensorDescriptor"]
 
 _NAMES = {"triton": triton, "tl": tl, "libdevice": libdevice}
 _NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
-_interpreter_lock = threading.RLock()
+_patch_lock = threading.RLock()
+_PACKED_ADD = re.compile(r"add\.s16x2\s+(%r\d+), (%r\d+), (%r\d+);")
+_UNPACKED_ADD = (
+    r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \2; mov.b32 {c, d}, \3; "
+    r"add.s16 a, a, c; add.s16 b, b, d; mov.b32 \1, {a, b}; }"
+)
 
 
 def define(name: str, text: str, **replacements: Any) -> Any:
@@ -47,7 +55,20 @@ def compile_request(request: dict[str, Any]) -> Any:
     target = GPUTarget("cuda", int(arch[2:]), 32) if is_nvidia else GPUTarget("hip", arch, 64 if arch < "gfx:" else 32)
     options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
     options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
-    return triton.compile(source, target=target, options=options)
+    with _without_packed_adds():
+        return triton.compile(source, target=target, options=options)
+
+
+@contextlib.contextmanager
+def _without_packed_adds() -> Iterator[None]:
+    """LLVM packs small index sums in pairs, and ptxas 12.8 then drops the constant from `add.s16x2`."""
+    assemble = CUDABackend.make_cubin
+
+    def assemble_unpacked(self: Any, ptx: str, *rest: Any) -> Any:
+        return assemble(self, _PACKED_ADD.sub(_UNPACKED_ADD, ptx), *rest)
+
+    with _patch_lock, mock.patch.object(CUDABackend, "make_cubin", assemble_unpacked):
+        yield
 
 
 def prebuild_launcher(binary: Any) -> None:
@@ -87,7 +108,7 @@ def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], mat
             return call
 
     stand_ins = {"libdevice": Library(), "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
-    with _interpreter_lock, _mended_interpreter(math), np.errstate(all="ignore"):
+    with _patch_lock, _mended_interpreter(math), np.errstate(all="ignore"):
         function = define(name, text, **stand_ins).fn
         interpreter.InterpretedFunction(function)[(programs,)](*arguments)
         interpreter.InterpretedFunction.rewritten_fn.pop(function, None)
@@ -133,7 +154,6 @@ def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     own.set_attr(
         JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)
     )
-    own.set_attr(tl, "inline_asm_elementwise", lambda text, constraints, operands, *rest: operands[0])
     own.set_attr(tl, "device_assert", device_assert)
     language = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:

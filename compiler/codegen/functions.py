@@ -73,7 +73,16 @@ def silu(x: Value) -> Value:
 
 # A minimax fit of log2 of the normal distribution's tail. It is off by under 2e-7, as float32's own erf is,
 # in half the instructions, and it falls without bound.
-_NORMAL_TAIL = (-1.5e-6, 3.96630352e-5, -7.53132999e-4, 7.9484758e-3, -0.0531515888, -0.458982655, -1.15113311, -0.99999946)
+_NORMAL_TAIL = (
+    -1.5e-6,
+    3.96630352e-5,
+    -7.53132999e-4,
+    7.9484758e-3,
+    -0.0531515888,
+    -0.458982655,
+    -1.15113311,
+    -0.99999946,
+)
 
 
 def gelu(x: Value, approximate: str) -> Value:

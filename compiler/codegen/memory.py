@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from compiler.codegen.index import Index
-from compiler.codegen.value import Axis, Value, all_of, apply, variable, where
+from compiler.codegen.value import Axis, Value, all_of, apply, variable
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,6 @@ def store(pointer: str, dtype: torch.dtype, offset: Index, value: Value) -> Valu
     if mask is None:
         return statement(f"tl.store({pointer} + {{0}}, {{1}})", address, stored)
     return statement(f"tl.store({pointer} + {{0}}, {{1}}, {{2}})", address, stored, mask)
-
-
-def prefetch(pointer: str, offset: Index, guards: Guards) -> Value:
-    """Bring lines into the L2 cache. It is coherent, so this is safe even before they are written."""
-    address, mask = _access(offset, guards, frozenset())
-    address = address if mask is None else where(mask, address, 0)
-    instruction = '"prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l"'
-    return statement(f"tl.inline_asm_elementwise({instruction}, [{pointer} + {{0}}], tl.int32, False, 1)", address)
 
 
 def statement(template: str, *args: Value) -> Value:

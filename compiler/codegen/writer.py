@@ -19,7 +19,6 @@ from compiler.device import Device
 from compiler.graph import Node
 from compiler.spec import KernelSpec
 
-POLICY = {"prefetch": True, "trigger": "late"}
 COLUMN, ROW = "[:, None]", "[None, :]"
 
 
@@ -72,14 +71,11 @@ class Writer(Emitter):
     def wait_for_inputs(self) -> None:
         """With dependent launch a kernel starts early, and must touch no memory before this."""
         if self.device.capability >= 90:
-            if POLICY["trigger"] == "first":
-                self.line("gdc_launch_dependents()")
             self.line("gdc_wait()")
-            if POLICY["trigger"] == "early":
-                self.line("gdc_launch_dependents()")
 
     def let_next_kernel_start(self) -> None:
-        if self.device.capability >= 90 and POLICY["trigger"] == "late":
+        """Products say so after their main loop: any sooner, and the next kernel's programs get in their way."""
+        if self.device.capability >= 90:
             self.line("gdc_launch_dependents()")
 
     def place(self, seeds: Mapping[Node, Position], values: Mapping[Node, Value] | None = None) -> None:

@@ -26,7 +26,7 @@ from compiler.spec import KernelSpec, operand_node
 def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool, tf32: frozenset[str]) -> Plan:
     """`tf32` holds the kinds of kernel for which torch's flags allow it."""
     switches = Switches(disabled)
-    graph = simplify(graph, device, switches)
+    graph = simplify(graph, device, switches, frozen)
     grouping = Grouping(graph, device, switches)
     storage = Storage(graph, grouping, switches)
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
@@ -36,7 +36,8 @@ def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool,
     steps = []
     for group in _in_order(kernels, graph):
         kernel = kernels[group]
-        spec = kernel.spec(group.kind in tf32, device)
+        allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
+        spec = kernel.spec(allows_tf32 and switches.use("tf32"), device)
         inputs = tuple(Slot(numbers[operand.buffer], operand.offset) for operand in kernel.operands)
         outputs = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in kernel.buffers)
         origins = tuple(dict.fromkeys(node.origin for node in kernel.originals if str(node.origin)))
@@ -77,7 +78,7 @@ class _Kernel:
             tuple(self._copies[node] for node in group.anchors),
             tuple(buffer.type for buffer in self.buffers),
             tuple(order),
-            tf32 and anchor.dtype == torch.float32,
+            tf32,
         )
 
     def _copy_with_operands(self, root: Node) -> None:

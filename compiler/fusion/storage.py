@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from compiler.codegen.index import weighted_sum
 from compiler.fusion.groups import Group, Grouping
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_chain, wants_channels_last
 from compiler.graph import Graph, Node, TensorType
@@ -20,6 +21,7 @@ Accept = Callable[[Strides, int], bool]
 
 _SHORT_SEQUENCE = 256
 _WIDE_ROW = 64
+_MANY_ELEMENTS = 1 << 20
 _CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
 
 
@@ -76,6 +78,8 @@ class Storage:
         return None
 
     def _place_operands(self, group: Group) -> None:
+        if group.kind == "attention":
+            self._place_score_terms(group)
         for anchor in group.anchors:
             for operand, strides, accept in self._demands(group.kind, anchor):
                 found = self._in_memory(operand, strides, accept)
@@ -83,6 +87,15 @@ class Storage:
                 if same_layout(operand.shape, found.type.strides, strides):
                     found = replace(found, type=replace(found.type, strides=strides))
                 self.operands[group, operand] = found
+
+    def _place_score_terms(self, group: Group) -> None:
+        """A bias or mask that is made from weights is stored with its keys side by side."""
+        for member in (*group.inner[1:], group.anchors[-1]):
+            for operand in (operand for operand in member.operands if operand not in group and operand.shape):
+                base = list(view_chain(operand))[-1][0]
+                is_prepared = self._grouping.phase[operand] < group.phase and base.op != "input"
+                if is_prepared and base.type.numel == operand.type.numel and self._grouping.cost(base) > _CHEAP:
+                    self._in_memory(operand, dense_strides(operand.shape), lambda strides, offset: strides[-1] == 1)
 
     def _demands(self, kind: str, anchor: Node) -> Iterator[tuple[Node, Strides, Accept]]:
         """Each operand that must be in memory, the layout to store it in, and those that will do."""
@@ -130,10 +143,22 @@ class Storage:
         if view and accept(*view) and base not in self._buffers:
             self._store(base, natural)
         else:
-            self._store(*self._earliest(node, strides))
+            stored, layout = self._earliest(node, strides)
+            self._store(stored, layout, self._copier(stored) if self._would_scatter(stored, layout) else None)
         found = self.find(node, lambda found, offset: accept(found, offset) or same_layout(node.shape, found, strides))
         assert found is not None
         return found
+
+    def _would_scatter(self, node: Node, strides: Strides) -> bool:
+        """Whether neighbours in this layout are no neighbours in the tile of the product that makes them."""
+        group = self._grouping.group_of.get(node)
+        if not group or group.kind not in ("matmul", "convolution") or node.type.numel < _MANY_ELEMENTS:
+            return False
+        terms = weighted_sum(group.homes[node], strides).terms
+        return any(factor == 1 and atom.operator == "//" for atom, factor in terms)
+
+    def _copier(self, node: Node) -> Group:
+        return self._new_group(node, self._grouping.phase[node])
 
     def _earliest(self, node: Node, strides: Strides) -> tuple[Node, Strides]:
         """The first tensor in a chain of views that can stand for the last: more readers can share that."""
@@ -163,7 +188,7 @@ class Storage:
         if writer is None:
             writer = self._grouping.group_of.get(node)
             if writer is None or writer.kind == "aten":
-                writer = self._new_group(node, self._grouping.phase[node])
+                writer = self._copier(node)
         buffer = Buffer(node, replace(node.type, strides=strides), writer)
         self._buffers[node].append(buffer)
         self.written[writer].append(buffer)
@@ -221,7 +246,7 @@ class Storage:
         group, chain = self._grouping.group_of[node], [node]
         while node not in group.anchors and len(node.operands) == 1 and _is_trivial(node):
             chain.append(node := node.source)
-        if not any(member in self._buffers for member in chain):
+        if not any(buffer.writer is group for member in chain for buffer in self._buffers.get(member, ())):
             smallest = min(reversed(chain), key=lambda member: member.dtype.itemsize)
             self._store(smallest, self._natural(smallest))
 

@@ -9,9 +9,11 @@ from compiler.ops.aten import is_random
 from compiler.ops.table import refusal
 from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.folding import fold_batch_norms
+from compiler.passes.heads import align_heads
 from compiler.passes.masks import MASK_REWRITES
-from compiler.passes.projections import regroup_projections
 from compiler.passes.products import PRODUCT_REWRITES
+from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
 from compiler.passes.views import VIEW_REWRITES
 
@@ -21,10 +23,14 @@ for _table in (VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITE
         REWRITES[_op] += _rewrites
 
 
-def simplify(graph: Graph, device: str, switches: Switches) -> Graph:
+def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Graph:
+    def rewritten(graph: Graph, replacements: dict[Node, Rewrite]) -> Graph:
+        return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
+
     graph = Builder(device, switches, REWRITES).rebuild(_pin_layouts(graph, device))
-    if regrouped := regroup_projections(graph, device, switches):
-        graph = Builder(device, switches, REWRITES).rebuild(graph, regrouped)
+    graph = rewritten(graph, fold_batch_norms(graph, switches) if frozen else {})
+    graph = rewritten(graph, align_heads(graph, switches))
+    graph = rewritten(graph, regroup_projections(graph, device, switches))
     graph.verify()
     return graph
 

@@ -24,7 +24,9 @@ class Bench:
         """On a CPU the kernels for sm90 run in the interpreter, which checks them but cannot time them."""
         on_gpu = device.type == "cuda"
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
-        self._spec, self._machine = spec, Machine(device, describe(device) if on_gpu else TARGETS["sm90"], not on_gpu)
+        gpu = describe(device) if on_gpu else TARGETS["sm90"]
+        self._spec, self._machine = spec, Machine(device, gpu, not on_gpu, starts_early=gpu.capability >= 90)
+        self._outputs: list[Tensor] | None = None
         generator = torch.Generator(device).manual_seed(0)
         self._inputs = make_operands(spec, generator)
         with _tf32(spec.tf32):
@@ -38,7 +40,14 @@ class Bench:
         with _tf32(self._spec.tf32):
             outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
         self._expectation.check(outputs)
-        return functools.partial(self._launch, kernel, None if kernel.allocates else list(outputs))
+        self._outputs = None if kernel.allocates else list(outputs)
+        return functools.partial(self._launch, kernel, self._outputs)
+
+    def check_again(self) -> None:
+        """After many launches back to back, a race that one launch hid has had its chance to show."""
+        outputs, self._outputs = self._outputs, None
+        if outputs:
+            self._expectation.check(outputs)
 
     def _launch(self, kernel: Kernel, outputs: list[Tensor] | None) -> None:
         with _tf32(self._spec.tf32):

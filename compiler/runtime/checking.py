@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -16,8 +17,9 @@ from compiler.ops.aten import is_view, run_graph
 from compiler.reference import Upcasting
 from compiler.runtime.launch import Kernel
 
-_ROUNDING_EPSILONS = 16  # A miss this small comes from the order of additions, not from a fault.
+_ROUNDING_EPSILONS = 16  # In float32, a miss this small comes from the order of additions, not from a fault.
 _TF32_EPSILON = 2.0**-10
+_LARGE_TENSOR = 1 << 24  # Elements.
 
 
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
@@ -33,18 +35,38 @@ class Expectation:
         # What only reads 16-bit floats, and computes in float32, would otherwise be its own reference.
         computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]
         precision = reference_dtype(computed or dtypes)
-        with same_draws(device), Upcasting(precision):
+        is_large = any(node.type.numel >= _LARGE_TENSOR for node in graph.nodes if node.is_tensor)
+        with _on_fresh_memory(device, is_large), same_draws(device), Upcasting(precision):
             self._reference = run_graph(graph, inputs)
-        with same_draws(device):
+        with _on_fresh_memory(device, is_large), same_draws(device):
             self._eager = run_graph(graph, inputs)
-        epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
-        self._rounding = max(_ROUNDING_EPSILONS * max(epsilons, default=0.0), 2 * _TF32_EPSILON * tf32)
+        floats = [torch.finfo(dtype) for dtype in dtypes if dtype.is_floating_point]
+        self._rounding = max([0.0, *(info.eps * (_ROUNDING_EPSILONS if info.bits > 16 else 4) for info in floats)])
+        self._tf32_error = _TF32_EPSILON * tf32
 
-    def check(self, outputs: Sequence[Tensor]) -> None:
+    def check(self, outputs: Sequence[Tensor], alone: bool = True) -> None:
+        """A kernel `alone` may use the TF32 that the flags allow even if the library did not: whether that
+        shows in the answer is decided for the plan as a whole."""
         verdict = judge(outputs, self._eager, self._reference)
-        if not verdict.right:
-            is_rounding = verdict.error <= self._rounding + 8 * verdict.eager_error
+        if not verdict.right and not (alone and verdict.error < self._tf32_error):
+            is_rounding = verdict.error <= self._rounding + 8 * (verdict.eager_error + self._tf32_error)
             raise (UnsuitableError if is_rounding else KernelError)(verdict.problem)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Call it before making tensors that stay: one placed in a large cached block would keep all of that."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _on_fresh_memory(device: torch.device, needed: bool) -> Iterator[None]:
+    """Blocks cached at one precision fit nothing at another, and would only add up."""
+    if needed:
+        release_cached_memory(device)
+    yield
+    if needed:
+        release_cached_memory(device)
 
 
 def run_poisoned(kernel: Kernel, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:

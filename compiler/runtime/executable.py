@@ -16,6 +16,7 @@ from compiler.graph import Origin
 from compiler.listing import listing
 from compiler.plan import Plan, Step
 from compiler.runtime.arena import last_uses
+from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.launch import Kernel, Machine
 from compiler.runtime.recording import Recording, rehearse
 from compiler.runtime.runner import Buffers, Runner, run_steps
@@ -40,6 +41,7 @@ def settle(plan: Plan, inputs: Sequence[Tensor], machine: Machine) -> Buffers:
     steps = [step for step in plan.steps if plan.runs_once(step)]
     read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
     buffers = dict(enumerate(inputs))
+    release_cached_memory(machine.torch_device)
     run_steps(steps, last_uses(steps, read), buffers, lambda step, operands: Kernel(step.spec, ATEN, machine)(operands))
     return {number: tensor for number, tensor in buffers.items() if number >= len(inputs)}
 

@@ -15,12 +15,12 @@ from compiler.anchors.library import Library
 from compiler.candidate import ATEN, Candidate
 from compiler.codegen.source import KernelSource, Parameter
 from compiler.device import Device
-from compiler.graph import map_operands
+from compiler.graph import Graph, map_operands
 from compiler.layout import allocate, conform
 from compiler.ops.aten import call, run_graph
 from compiler.ops.table import kind_of
 from compiler.spec import KernelSpec
-from compiler.torch_private import current_stream_id
+from compiler.torch_private import convolve_without_tf32, current_stream_id
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,24 @@ class Kernel:
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         if self.allocates:
-            return self._owned(run_graph(self.spec.graph, inputs), inputs)
+            return self._owned(self._in_aten(self.spec.graph, inputs), inputs)
         outputs = outputs or [allocate(tensor, self._machine.torch_device) for tensor in self.spec.outputs]
         if self._library and not self._generated:
             self._multiply_into(self._library, inputs, outputs)
         elif self._library:
             strides = self._library.result_type.strides
-            inputs = [*inputs, *(conform(product, strides) for product in run_graph(self._library.products, inputs))]
+            inputs = [
+                *inputs,
+                *(conform(product, strides) for product in self._in_aten(self._library.products, inputs)),
+            ]
         for generated in self._generated:
             generated(inputs, outputs)
         return outputs
+
+    def _in_aten(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        # In our layout cuDNN may choose TF32 where in the user's it did not.
+        is_exact = self.spec.kind == "convolution" and not self.spec.tf32 and self._machine.torch_device.type == "cuda"
+        return run_graph(graph, inputs, _call_without_tf32 if is_exact else call)
 
     def _multiply_into(self, library: Library, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         values: dict[Any, Any] = dict(zip(self.spec.graph.inputs, inputs, strict=True))
@@ -90,6 +98,10 @@ class Kernel:
             taken.add(result.untyped_storage().data_ptr())
             owned.append(result)
         return owned
+
+
+def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:
+    return convolve_without_tf32(*args.values()) if op == "aten.convolution.default" else call(op, args)
 
 
 class _Generated:

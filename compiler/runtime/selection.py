@@ -74,9 +74,10 @@ class Selection:
         spec = step.spec
         if spec in self.kernels:
             return self.kernels[spec](inputs)
-        expectation = None
+        expectation, unsuitable = None, None
         for candidate in self._contenders(spec):
             if candidate == ATEN:
+                self.notes += [f"{spec.label} runs in ATen, since as our kernel {unsuitable}."] if unsuitable else []
                 break
             try:
                 for future in self._building(spec, candidate):
@@ -90,7 +91,7 @@ class Selection:
             except torch.OutOfMemoryError:
                 raise
             except UnsuitableError as error:
-                self.notes.append(f"{spec.label} does not use '{candidate}': {error}.")
+                unsuitable = str(error)
             except Exception as error:
                 self.fallbacks.append(failure(step, error, self.strict))
                 break

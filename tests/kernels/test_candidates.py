@@ -53,6 +53,7 @@ CASES = {
     "residual block": (residual_block, [(3, 40, 7, 10), (40, 40, 3, 3), (40,), (40,)], "pointers patches library"),
     "dilated": (lambda x, w: F.conv2d(x, w, None, 1, (2, 0), (2, 1)), [(1, 68, 9, 13), (20, 68, 3, 2)], "patches"),
     "stem": (lambda x, w, b: F.conv2d(x, w, b, 2, 3), [(2, 3, 17, 17), (24, 3, 7, 7), (24,)], "pointers library"),
+    "float32": (lambda x, w, b: F.conv2d(x, w, b).relu(), [(2, 4, 5, 6), (8, 4, 3, 3), (8,)], "pointers library"),
     "grouped": (lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 3), [(2, 24, 9, 9), (18, 8, 3, 3)], "pointers library"),
     "one-dimensional": (lambda x, w: F.conv1d(x, w, None, 2, 1), [(2, 16, 50), (24, 16, 3)], "pointers library"),
     "attention": (F.scaled_dot_product_attention, [(1, 2, 70, 40), (1, 2, 77, 40), (1, 2, 77, 40)], "flash"),
@@ -88,6 +89,7 @@ def test_candidates_agree_with_eager(name, device):
     function, shapes, offered = CASES[name]
     torch.manual_seed(0)
     dtype = torch.bfloat16 if list(CASES).index(name) % 3 == 0 else torch.float16
+    dtype = torch.float32 if name == "float32" else dtype
     inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
     place = inputs[0].device
     # With few processors, small problems have enough tiles for a resident grid.

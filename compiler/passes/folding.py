@@ -1,0 +1,58 @@
+"""Folds a batch norm into the convolution before it. Only for frozen weights: it rewrites the whole filter."""
+
+import torch
+
+from compiler.graph import Graph, Node
+from compiler.options import Switches
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.phases import RUN, phases_of
+
+_CONVOLUTIONS = ("aten.convolution.default", "nbtune.depthwise_convolution")
+
+
+def fold_batch_norms(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
+    phase, users = phases_of(graph), graph.users()
+    rewrites: dict[Node, Rewrite] = {}
+    for norm in (node for node in graph.nodes if node.op == "nbtune.normalize"):
+        convolution, bias = _without_bias(norm.source)
+        if convolution.op not in _CONVOLUTIONS or convolution.args["transposed"]:
+            continue
+        per_channel = (norm.shape[1], *[1] * (len(norm.shape) - 2))
+        vectors = [*norm.operands[1:], *([bias] if bias else [])]
+        is_fixed = all(phase[node] < RUN for node in (*vectors, *convolution.operands[1:]))
+        is_private = all(len(users[node]) == 1 for node in (convolution, norm.source))
+        is_plain = convolution.dtype == norm.dtype and all(vector.shape == per_channel for vector in vectors)
+        if is_fixed and is_private and is_plain and switches.use("fold_batch_norm"):
+            rewrites[norm] = _fold
+    return rewrites
+
+
+def _without_bias(node: Node) -> tuple[Node, Node | None]:
+    if node.op == "aten.add.Tensor" and node.args["alpha"] == 1 and len(node.operands) == 2:
+        return node.source, node.operands[1]
+    return node, None
+
+
+def _fold(build: Builder, norm: Node) -> Node:
+    convolution, bias = _without_bias(norm.source)
+    precision, channels, filters = (
+        torch.promote_types(norm.dtype, torch.float32),
+        norm.shape[1],
+        convolution.args["weight"],
+    )
+
+    def vector(node: Node) -> Node:
+        return build.reshape(build.cast(node, precision), [channels])
+
+    spread = build.binary("add", vector(norm.args["variance"]), norm.args["eps"])
+    scale = build.make("aten.rsqrt.default", [channels], precision, spread)
+    scale = build.binary("mul", scale, vector(norm.args["weight"])) if norm.args["weight"] else scale
+    shift = build.binary("mul", vector(norm.args["mean"]), -1)
+    for addend in filter(None, (bias, convolution.args["bias"])):
+        shift = build.binary("add", shift, vector(addend))
+    shift = build.binary("mul", shift, scale)
+    shift = build.binary("add", shift, vector(norm.args["bias"])) if norm.args["bias"] else shift
+    per_filter = build.reshape(scale, [channels, *[1] * (len(filters.shape) - 1)])
+    folded = {"weight": build.binary("mul", build.cast(filters, precision), per_filter), "bias": shift}
+    args = convolution.args | {name: build.cast(node, norm.dtype) for name, node in folded.items()}
+    return build.make(convolution.op, norm.shape, norm.dtype, **args)
