@@ -88,7 +88,6 @@ def main():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_methods_invocations import op_db
 
-    torch.backends.__allow_nonbracketed_mutation_flag = True
     ops = [op for op in op_db if not any(word in op.name for word in _UNREPEATABLE)]
     ops = [op for op in ops if not options.ops or op.name in options.ops]
     shard, shards = map(int, options.shard.split("/"))

@@ -86,7 +86,7 @@ class DynamoCapture:
         return False
 
     def _list_break(self, found: GraphBreak) -> None:
-        where = users_line(found.stack)
+        where = users_line(found.stack) or definition_of(self._forward)
         if any(known.kind == "graph_break" and known.where == where for known in self._record.fallbacks):
             return  # Each caller of the function that broke reports it again.
         headline, _, rest = found.message.strip().partition("\n")

@@ -167,7 +167,7 @@ class _Importer:
         if self.nodes[traced].result is None:
             return None
         root = _alias_root(traced)
-        base, value = root.meta.get("val"), traced.meta.get("val")
+        base, value = root.meta["val"], traced.meta["val"]
         is_viewable = root.op == "placeholder" or (base.numel() and is_dense(TensorType.of(base)))
         if root.op == "get_attr" or base.dtype != value.dtype or not is_viewable:
             root = traced

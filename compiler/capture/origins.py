@@ -18,14 +18,14 @@ _PATH_NOISE = re.compile(r"^L\['[^']*'\]|^G\['[^']*'\]|\._modules")
 _PATH_KEY = re.compile(r"\['([^']*)'\]|\[(\d+)\]")
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_FRAMEWORK) and os.path.dirname(file) != _STANDARD_LIBRARY
 
 
 def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]:
     """Of the frames called from the file `below`: the user's innermost, or else the `forward` of torch's own layer."""
     frames = list(itertools.takewhile(lambda frame: frame.filename != below, reversed(stack)))
-    users = [frame for frame in frames if _is_users(frame.filename)]
+    users = [frame for frame in frames if is_users(frame.filename)]
     return (users or [frame for frame in frames if frame.name == "forward"])[:1]
 
 
@@ -35,7 +35,7 @@ def origin_of(meta: Mapping[str, Any]) -> Origin:
     path = _PATH_NOISE.sub("", str(modules[-1][0])) if modules else ""
     module = _PATH_KEY.sub(lambda key: f".{key[1] or key[2]}", path).lstrip(".")
     frames = list(_FRAME.finditer(meta.get("stack_trace") or ""))
-    frames = [frame for frame in frames if _is_users(frame["file"])] or ([] if module else frames)
+    frames = [frame for frame in frames if is_users(frame["file"])] or ([] if module else frames)
     if not frames:
         return Origin(module=module)
     return Origin(frames[-1]["file"], int(frames[-1]["line"]), (frames[-1]["code"] or "").strip(), module)

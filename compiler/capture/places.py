@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import fx
 
-from compiler.capture.origins import origin_of
+from compiler.capture.origins import is_users, origin_of
 
 
 def users_line(stack: Iterable[FrameSummary]) -> str:
-    trace = "\n".join(f'File "{frame.filename}", line {frame.lineno or 0}, in {frame.name}' for frame in stack)
-    return str(origin_of({"stack_trace": trace}))
+    """Nothing if all of the stack is in torch and nbtune."""
+    lines = [f"{frame.filename}:{frame.lineno or 0}" for frame in stack if is_users(frame.filename)]
+    return lines[-1] if lines else ""
 
 
 def first_line(graph: fx.GraphModule) -> str:
@@ -23,4 +24,6 @@ def first_line(graph: fx.GraphModule) -> str:
 
 def definition_of(function: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    if code and is_users(code.co_filename):
+        return f"{code.co_filename}:{code.co_firstlineno}"
+    return getattr(function, "__qualname__", "")

@@ -75,6 +75,8 @@ def call(op: str, args: dict[str, Any]) -> Any:
         return OWN_OPS[op](*args.values())
     if op in ("aten.view.default", "aten._unsafe_view.default", "aten._reshape_alias.default"):
         return args["self"].reshape(args["size"])  # A real tensor may lie otherwise than the traced one.
+    if op == "aten.native_group_norm.default":  # It needs the copy that eager makes, and older tracers leave out.
+        args = args | {"input": args["input"].contiguous()}
     positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]
     keywords = {parameter.name: args[parameter.name] for parameter in parameters(op) if parameter.kwarg_only}
     return overload(op)(*positional, **keywords)

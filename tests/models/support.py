@@ -8,6 +8,7 @@ from torch import nn
 from compiler.accuracy import Upcasting, judge, reference_dtype
 from compiler.capture.structure import flatten, tensors_in
 from compiler.program import Program
+from compiler.torch_private import pytree
 
 
 def realistic(build, dtype=torch.float32, device="cpu"):
@@ -23,10 +24,10 @@ def realistic(build, dtype=torch.float32, device="cpu"):
                 norm.running_mean.normal_(0, 0.2)
                 norm.running_var.uniform_(0.5, 1.5)
 
-    def draw_there():
-        return tuple(each.to(device, dtype if each.is_floating_point() else None) for each in draw())
+    def place(tensor):
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    return model.eval().to(device, dtype), draw_there
+    return model.eval().to(device, dtype), lambda: pytree.tree_map(place, draw())
 
 
 def executor_for(device):
