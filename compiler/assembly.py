@@ -25,7 +25,7 @@ from compiler.runtime.selection import Selection, build_for_target
 from compiler.settings import Fallback, Settings
 from compiler.torch_private import fp32_precision
 
-_LAUNCH_OPTIONS = {"dependent_launch", "cuda_graph"}  # They change how a plan is launched, and nothing in it.
+_LAUNCH_OPTIONS = {"dependent_launch", "parallel_branches", "cuda_graph"}  # They change nothing in a plan.
 _ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does not.
 
 

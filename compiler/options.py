@@ -20,6 +20,7 @@ OPTIONS = {
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
     "dependent_launch": "Let a kernel start while the one before it drains (sm90 and newer).",
+    "parallel_branches": "Run independent branches, and the repacking of weights, on a second stream.",
     "cuda_graph": "Replay all launches as one CUDA graph.",
 }
 

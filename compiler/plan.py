@@ -31,6 +31,10 @@ class Step:
     unsupported: str | None = None
     """Why no kernel is generated for it."""
 
+    @property
+    def buffers(self) -> list[int]:
+        return [*(slot.buffer for slot in self.inputs), *self.outputs]
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from compiler import cache
 from compiler.candidate import Chooser, choose_defaults
 from compiler.device import target_device
 from compiler.errors import UsageError
@@ -20,7 +21,7 @@ class Settings:
     compile_after: int = 2
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
-    """Told `capture`, `plan`, `build` or `check` as each begins."""
+    """Told `eager`, `capture`, `plan`, `build` or `check` as each begins."""
 
     def __post_init__(self) -> None:
         if self.executor not in ("auto", "interpreter"):
@@ -30,6 +31,7 @@ class Settings:
         if self.target is not None:
             target_device(self.target)
         check_option_names(self.disable)
+        cache.limit_bytes()  # A bad value is reported here, since builds go on without the cache.
 
 
 @dataclass(frozen=True)

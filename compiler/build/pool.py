@@ -13,15 +13,19 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from compiler import cache
 from compiler.codegen.source import KernelSource
 from compiler.device import Device
-from compiler.errors import KernelError, UnsuitableError
+from compiler.errors import KernelError, UnsuitableError, UsageError
 
 _IDLE_S = 20.0
 _LONGEST_BUILD_S = 120.0
 _START = "import sys; sys.path.insert(0, sys.argv[1]); from compiler.build.server import main; main()"
 
-_Job = tuple[KernelSource, Device, "Future[None]"]
+_MOST_RECENT = 512
+
+Binary = dict[str, Any]
+_Job = tuple[dict[str, Any], str, Device, "Future[Binary]"]
 
 
 def capacity() -> int:
@@ -36,15 +40,20 @@ class _Pool:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = self._unfinished = 0
-        self._built: set[tuple[KernelSource, Device]] = set()
+        self._recent: dict[str, Binary] = {}  # So that nothing is built twice where the disk cannot be written.
+        self.builds = 0
 
-    def submit(self, source: KernelSource, device: Device) -> Future[None]:
-        future: Future[None] = Future()
-        if (source, device) in self._built:
-            future.set_result(None)
+    def submit(self, source: KernelSource, device: Device) -> Future[Binary]:
+        from compiler.build.triton_private import toolchain
+
+        future: Future[Binary] = Future()
+        request = source.request(device.arch)
+        key = json.dumps([toolchain(), request])
+        if binary := self._recent.get(key) or json.loads(cache.get(key) or "null"):
+            _settle(future, binary, device)
             return future
         with self._lock:
-            self._jobs.put((source, device, future))
+            self._jobs.put((request, key, device, future))
             self._unfinished += 1
             if self._threads < min(capacity(), self._unfinished):
                 self._threads += 1
@@ -63,17 +72,26 @@ class _Pool:
     def _tend(self) -> None:
         server = _Server()
         while job := self._next_job():
-            source, device, future = job
+            request, key, device, future = job
             wanted = future.set_running_or_notify_cancel()
-            error = _problem(server.ask(source.request(device.arch)), device) if wanted else None
+            answer = (self._recent.get(key) or self._build(server, request, key)) if wanted else None
             with self._lock:
                 self._unfinished -= 1
-            if error:
-                future.set_exception(error)
-            elif wanted:
-                self._built.add((source, device))
-                future.set_result(None)
+            if answer:
+                _settle(future, answer, device)
         server.stop()
+
+    def _build(self, server: _Server, request: dict[str, Any], key: str) -> dict[str, Any]:
+        answer = server.ask(request)
+        if "error" not in answer:
+            with contextlib.suppress(UsageError):
+                cache.put(key, json.dumps(answer).encode())
+            with self._lock:
+                self.builds += 1
+                self._recent[key] = answer
+                if len(self._recent) > _MOST_RECENT:
+                    del self._recent[next(iter(self._recent))]
+        return answer
 
 
 class _Server:
@@ -115,14 +133,14 @@ class _Server:
         self._process = None
 
 
-def _problem(answer: dict[str, Any], device: Device) -> KernelError | None:
+def _settle(future: Future[Binary], answer: dict[str, Any], device: Device) -> None:
     if "error" in answer:
-        return KernelError(f"it did not build for {device.arch}: {answer['error']}")
-    if answer["shared"] > device.shared_bytes:
-        return UnsuitableError(
-            f"it needs {answer['shared']} bytes of shared memory; {device.arch} has {device.shared_bytes}"
-        )
-    return None
+        future.set_exception(KernelError(f"it did not build for {device.arch}: {answer['error']}"))
+    elif answer["shared"] > device.shared_bytes:
+        need = f"it needs {answer['shared']} bytes of shared memory; {device.arch} has {device.shared_bytes}"
+        future.set_exception(UnsuitableError(need))
+    else:
+        future.set_result(answer)
 
 
 _pool = _Pool()
@@ -130,6 +148,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))
 
 
-def build(source: KernelSource, device: Device) -> Future[None]:
-    """Afterwards any process finds the binary in Triton's cache. The future fails with a `KernelError`."""
+def build(source: KernelSource, device: Device) -> Future[Binary]:
+    """Afterwards any process finds the binary in the disk cache. The future fails with a `KernelError`."""
     return _pool.submit(source, device)
+
+
+def builds_so_far() -> int:
+    """The kernels that this process has had built, as opposed to finding them."""
+    return _pool.builds

@@ -1,4 +1,4 @@
-"""A build process: reads one request a line, leaves the binary in Triton's cache and answers in one line."""
+"""A build process: reads one request a line, and answers each in one line."""
 
 import json
 import os
@@ -7,19 +7,20 @@ from typing import Any
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    from compiler.build.triton_private import compile_request, prebuild_launcher
+    from compiler.build.triton_private import compile_request, packed, prebuild_launcher
 
     try:
-        binary = compile_request(request)
+        kernel = compile_request(request)
     except Exception as error:
         # Triton's messages open with the source, and end with the cause.
         lines = str(error).strip().splitlines() or [""]
         return {"error": f"{type(error).__name__}: {lines[-1].strip()}"}
-    prebuild_launcher(binary)
-    return {"shared": binary.metadata.shared}
+    prebuild_launcher(kernel)
+    return packed(kernel)
 
 
 def main() -> None:
+    os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # No file holds the lines that it would point at.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever Triton prints must not pass for an answer.
     for line in sys.stdin:

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import copy
+import functools
 import hashlib
+import json
 import linecache
+import os
 import re
+import tempfile
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import triton
 import triton.language as tl
+from triton import knobs
+from triton._C import libtriton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource
+from triton.compiler import compiler as triton_compiler
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITFunction
@@ -25,6 +35,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 __all__ = ["TensorDescriptor"]
 
+Binary = dict[str, Any]
+"""A built kernel as JSON. Only its `shared` bytes concern other modules."""
+
+_TOOL_SETTING = re.compile(r"TRITON_(PTXAS\w*|LIBDEVICE)_PATH|TRITON_(DEFAULT_FP_FUSION|OVERRIDE_ARCH)|PTXAS_OPTIONS")
 _NAMES = {"triton": triton, "tl": tl, "libdevice": libdevice}
 _NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
 _patch_lock = threading.RLock()
@@ -44,19 +58,70 @@ def define(name: str, text: str, **replacements: Any) -> Any:
     return namespace[name]
 
 
-def compile_request(request: dict[str, Any]) -> Any:
-    """Build for any GPU, present or not, or read the result from Triton's cache."""
-    parameters, arch = request["parameters"], request["arch"]
+def _source(request: dict[str, Any]) -> ASTSource:
+    parameters = request["parameters"]
     signature = {name: kind for name, kind, _ in parameters}
     # Without these hints loads are neither wide nor pipelined.
     hints = {(place,): [["tt.divisibility", bytes_]] for place, (_, _, bytes_) in enumerate(parameters) if bytes_ > 1}
-    source = ASTSource(define(request["name"], request["text"]), signature, attrs=hints)
+    return ASTSource(define(request["name"], request["text"]), signature, attrs=hints)
+
+
+def toolchain() -> str:
+    """All that a binary depends on besides its request."""
+    return f"{_installation()} {sorted(get_cache_invalidating_env_vars().items())} {_tool_settings()}"
+
+
+@functools.cache
+def _installation() -> str:
+    """Triton hashes its whole library, which takes most of a second. The size tells two builds apart."""
+    adapter = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    return f"{triton.__version__} {os.path.getsize(libtriton.__file__)} {adapter}"
+
+
+def _tool_settings() -> list[tuple[str, str]]:
+    return sorted((name, value) for name, value in os.environ.items() if _TOOL_SETTING.fullmatch(name))
+
+
+def compile_request(request: dict[str, Any]) -> Any:
+    """Build for any GPU, present or not. For a build process: Triton's own cache is set aside meanwhile."""
+    arch = request["arch"]
     is_nvidia = arch.startswith("sm")
     target = GPUTarget("cuda", int(arch[2:]), 32) if is_nvidia else GPUTarget("hip", arch, 64 if arch < "gfx:" else 32)
     options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
     options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
-    with _without_packed_adds():
-        return triton.compile(source, target=target, options=options)
+    with _without_packed_adds(), _throwaway_cache():
+        return triton.compile(_source(request), target=target, options=options)
+
+
+@contextlib.contextmanager
+def _throwaway_cache() -> Iterator[None]:
+    """Triton's cache has no bound, and a search would leave gigabytes of intermediate code in it."""
+    unkeyed = mock.patch.object(triton_compiler, "get_cache_key", return_value="")
+    with tempfile.TemporaryDirectory() as folder, knobs.cache.scope(), unkeyed:
+        knobs.cache.dir, knobs.cache.manager_class = folder, None
+        yield
+
+
+def packed(kernel: Any) -> Binary:
+    extension = triton_compiler.make_backend(kernel.metadata.target).binary_ext
+    return {
+        "shared": kernel.metadata.shared,
+        "metadata": json.dumps(kernel.metadata._asdict(), default=vars),
+        "extension": extension,
+        "code": base64.b64encode(kernel.kernel).decode(),
+    }
+
+
+def unpacked(request: dict[str, Any], binary: Binary) -> Any:
+    contents = {
+        "kernel.json": binary["metadata"].encode(),
+        f"kernel.{binary['extension']}": base64.b64decode(binary["code"]),
+    }
+    with tempfile.TemporaryDirectory() as folder:  # Triton reads a kernel from files only.
+        files = {name: Path(folder, name) for name in contents}
+        for name, content in contents.items():
+            files[name].write_bytes(content)
+        return triton_compiler.CompiledKernel(_source(request), files, request["name"])
 
 
 @contextlib.contextmanager

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from compiler.graph import TensorType
 from compiler.plan import Step
 
 _GRAIN = 512  # Bytes, as torch's allocator aligns them.
 
 
-def last_uses(steps: Sequence[Step], kept: Collection[int]) -> list[list[int]]:
-    """For each step, the buffers that nothing needs after it."""
-    last = {}
-    for number, step in enumerate(steps):
-        for buffer in (*(slot.buffer for slot in step.inputs), *step.outputs):
-            last[buffer] = number
+def last_uses(steps: Sequence[Step], kept: Collection[int], ends: Sequence[int] | None = None) -> list[list[int]]:
+    """For each step, the buffers that nothing needs after it. A step may still be running until its `ends`."""
+    last: dict[int, int] = {}
+    for step, end in zip(steps, ends or range(len(steps)), strict=True):
+        for buffer in step.buffers:
+            last[buffer] = max(last.get(buffer, 0), end)
     dying: list[list[int]] = [[] for _ in steps]
     for buffer, number in last.items():
         if buffer not in kept:
@@ -25,19 +27,16 @@ def plan_arena(
     steps: Sequence[Step], dying: Sequence[list[int]], buffers: Sequence[TensorType], placed: Collection[int]
 ) -> tuple[dict[int, int], int]:
     """The offset of each buffer in `placed`, and the bytes that all need."""
-    born = {buffer: number for number, step in enumerate(steps) for buffer in step.outputs if buffer in placed}
-    dead = {buffer: number for number, group in enumerate(dying) for buffer in group}
-    size = {buffer: -(-buffers[buffer].nbytes // _GRAIN) * _GRAIN for buffer in born}
-    alive: list[list[tuple[int, int]]] = [[] for _ in steps]
-    offsets = {}
-    for buffer in sorted(born, key=lambda buffer: -size[buffer]):  # The largest first leaves the fewest gaps.
-        life = alive[born[buffer] : dead[buffer] + 1]
-        offset = 0
-        for start, end in sorted({span for spans in life for span in spans}):
-            if offset + size[buffer] <= start:
-                break
-            offset = max(offset, end)
-        offsets[buffer] = offset
-        for spans in life:
-            spans.append((offset, offset + size[buffer]))
-    return offsets, max((offset + size[buffer] for buffer, offset in offsets.items()), default=0)
+    births = {buffer: number for number, step in enumerate(steps) for buffer in step.outputs if buffer in placed}
+    deaths = {buffer: number for number, group in enumerate(dying) for buffer in group}
+    order = sorted(births, key=lambda buffer: -buffers[buffer].nbytes)  # The largest first leaves the fewest gaps.
+    born, dead = (np.array([when[buffer] for buffer in order], np.int64) for when in (births, deaths))
+    sizes = np.array([-(-buffers[buffer].nbytes // _GRAIN) * _GRAIN for buffer in order], np.int64)
+    offsets = np.zeros_like(sizes)
+    for new, size in enumerate(sizes):
+        others = np.flatnonzero((born[:new] <= dead[new]) & (dead[:new] >= born[new]))
+        others = others[np.argsort(offsets[others])]
+        free_from = np.maximum.accumulate(np.append(0, offsets[others] + sizes[others]))
+        fits = np.append(offsets[others] - free_from[:-1] >= size, True)
+        offsets[new] = free_from[fits.argmax()]
+    return dict(zip(order, offsets.tolist(), strict=True)), int((offsets + sizes).max(initial=0))

@@ -18,7 +18,7 @@ from compiler.plan import Plan, Step
 from compiler.runtime.arena import last_uses
 from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.launch import Kernel, Machine
-from compiler.runtime.recording import Recording, rehearse
+from compiler.runtime.recording import Recording, rehearse, side_stream
 from compiler.runtime.runner import Buffers, Runner, run_steps
 from compiler.runtime.selection import Selection, defaults
 from compiler.settings import Fallback
@@ -54,7 +54,9 @@ class Executable:
         self.plan, self.disabled = selection.plan, disabled
         self._kernels, self._machine, self._shown_for = selection.kernels, selection.machine, shown_for
         self._example = example
-        self._runner = Runner(self.plan, self._kernels, self._machine.torch_device)
+        self.uses_graph = self._machine.torch_device.type == "cuda" and "cuda_graph" not in disabled
+        parallel = self.uses_graph and "parallel_branches" not in disabled  # Outside a graph, handovers cost too much.
+        self._runner = Runner(self.plan, self._kernels, self._machine.torch_device, parallel)
         self.fallbacks = [*_unsupported(self.plan), *selection.fallbacks]
         self.notes = list(dict.fromkeys(selection.notes))
         self.prepared_bytes = sum(
@@ -63,14 +65,16 @@ class Executable:
             if step.phase != "run"
             for buffer in step.outputs
         )
-        self.uses_graph = self._machine.torch_device.type == "cuda" and "cuda_graph" not in disabled
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
         self._first_settled: Buffers | None = settled
 
     @property
     def options(self) -> frozenset[str]:
-        launches_early = self._machine.starts_early and self.triton_kernels > 1
-        return self.plan.options | ({"dependent_launch"} if launches_early else set())
+        applies = {
+            "dependent_launch": self._machine.starts_early and self.triton_kernels > 1,
+            "parallel_branches": self._runner.schedule.aside,
+        }
+        return self.plan.options | {name for name in applies if applies[name]}
 
     @property
     def picks(self) -> dict[str, Candidate]:
@@ -126,11 +130,14 @@ class Executable:
         if self.plan.frozen:
             self._first_settled = None
 
-        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-            with torch.autocast(self._machine.torch_device.type, enabled=False):
-                return self._runner(dict(enumerate(inputs)) | settled)
+        device = self._machine.torch_device
 
-        return Binding(run, self._record(lambda: run(self._example)) if self.uses_graph else None)
+        def run(inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:
+            with torch.autocast(device.type, enabled=False):
+                return self._runner(dict(enumerate(inputs)) | settled, side)
+
+        recording = self._record(lambda: run(self._example, side_stream(device))) if self.uses_graph else None
+        return Binding(run, recording)
 
     def _record(self, run: Callable[[], list[Tensor]]) -> Recording | None:
         device = self._machine.torch_device

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compiler import kernels
 from compiler.anchors.library import Library
+from compiler.build.pool import build
 from compiler.candidate import ATEN, Candidate
 from compiler.codegen.source import KernelSource, Parameter
 from compiler.device import Device
@@ -40,6 +41,10 @@ class Kernel:
         variant = kernels.variant_of(spec, candidate, machine.device)
         self._library = variant if isinstance(variant, Library) else None
         self._generated = [_Generated(source, machine) for source in kernels.sources(spec, candidate, machine.device)]
+
+    def twin(self) -> Kernel:
+        """The same kernel with counters of its own, so that both can run at once."""
+        return Kernel(self.spec, self.candidate, self._machine)
 
     @property
     def allocates(self) -> bool:
@@ -139,12 +144,12 @@ class _Generated:
 def _launcher(source: KernelSource, machine: Machine) -> Callable[..., None]:
     from compiler.build.triton_private import launcher
 
-    return launcher(_binary(source, machine.device.arch, machine.torch_device), source.programs, machine.starts_early)
+    return launcher(_loaded(source, machine.device, machine.torch_device), source.programs, machine.starts_early)
 
 
 @lru_cache(maxsize=4096)
-def _binary(source: KernelSource, arch: str, gpu: torch.device) -> Any:
+def _loaded(source: KernelSource, device: Device, gpu: torch.device) -> Any:
     """A binary is loaded onto one GPU, so each has its own."""
-    from compiler.build.triton_private import compile_request
+    from compiler.build.triton_private import unpacked
 
-    return compile_request(source.request(arch))
+    return unpacked(source.request(device.arch), build(source, device).result())

@@ -43,6 +43,12 @@ def rehearse(run: Callable[[], object], device: torch.device) -> None:
 
 
 @functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """For the branches of a run that is being recorded."""
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)

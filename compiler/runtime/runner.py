@@ -1,8 +1,9 @@
-"""Runs a plan's steps one after another."""
+"""Launches a plan's steps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from compiler.graph import TensorType
 from compiler.layout import allocate
 from compiler.plan import Plan, Step
-from compiler.runtime.arena import last_uses, plan_arena
 from compiler.runtime.launch import Kernel
+from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.spec import KernelSpec
 
 Buffers = dict[int, Tensor]
@@ -38,28 +39,66 @@ def run_steps(
 class Runner:
     """The steps of one call, on planned buffers."""
 
-    def __init__(self, plan: Plan, kernels: Mapping[KernelSpec, Kernel], device: torch.device) -> None:
-        self._plan, self._kernels, self._device, self._steps = plan, kernels, device, plan.call_steps
-        results = {buffer for buffer, _ in plan.outputs}
-        self._dying = last_uses(self._steps, results)
-        placed = {buffer for step in self._steps if not kernels[step.spec].allocates for buffer in step.outputs}
-        self._offsets, self.arena_bytes = plan_arena(self._steps, self._dying, plan.buffers, placed - results)
+    def __init__(self, plan: Plan, kernels: Mapping[KernelSpec, Kernel], device: torch.device, parallel: bool) -> None:
+        self._plan, self._device = plan, device
+        placed = {buffer for step in plan.call_steps if not kernels[step.spec].allocates for buffer in step.outputs}
+        self.schedule = schedule = make_schedule(plan, placed - {buffer for buffer, _ in plan.outputs}, parallel)
+        twins = {spec: kernels[spec].twin() for spec in {schedule.steps[place].spec for place in schedule.aside}}
+        self._kernels = [
+            (twins if place in schedule.aside else kernels)[step.spec] for place, step in enumerate(schedule.steps)
+        ]
 
-    def __call__(self, given: Buffers) -> list[Tensor]:
+    def __call__(self, given: Buffers, side: torch.cuda.Stream | None = None) -> list[Tensor]:
         """`given` holds the graph's inputs and the results of the steps that run once."""
-        arena = torch.empty(self.arena_bytes, dtype=torch.uint8, device=self._device)
+        schedule, places = self.schedule, iter(range(len(self._kernels)))
+        arena = torch.empty(schedule.arena_bytes, dtype=torch.uint8, device=self._device)
+        streams = _Streams(schedule, side) if side and schedule.aside else None
 
-        def place(buffer: int) -> Tensor:
+        def storage(buffer: int) -> Tensor:
             tensor = self._plan.buffers[buffer]
-            if buffer not in self._offsets:
+            if buffer not in schedule.offsets:
                 return allocate(tensor, self._device)
-            start = self._offsets[buffer]
+            start = schedule.offsets[buffer]
             return view_of(arena[start : start + tensor.nbytes].view(tensor.dtype), tensor)
 
         def launch(step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
-            kernel = self._kernels[step.spec]
-            return kernel(inputs, None if kernel.allocates else [place(buffer) for buffer in step.outputs])
+            kernel = self._kernels[place := next(places)]
+            outputs = None if kernel.allocates else [storage(buffer) for buffer in step.outputs]
+            with streams.turn(place) if streams else contextlib.nullcontext():
+                return kernel(inputs, outputs)
 
         buffers = dict(given)
-        run_steps(self._steps, self._dying, buffers, launch)
+        try:
+            run_steps(schedule.steps, schedule.dying, buffers, launch)
+        finally:
+            if streams:
+                streams.join()
         return [view_of(buffers[buffer], tensor) for buffer, tensor in self._plan.outputs]
+
+
+class _Streams:
+    """The two streams of one run."""
+
+    def __init__(self, schedule: Schedule, side: torch.cuda.Stream) -> None:
+        self._schedule, self._side, self._main = schedule, side, torch.cuda.current_stream()
+        self._ended = {place: torch.cuda.Event() for place in schedule.waits.values()}
+        self._forked = False
+
+    @contextlib.contextmanager
+    def turn(self, place: int) -> Iterator[None]:
+        if place not in self._schedule.aside:
+            if place in self._schedule.waits:
+                self._main.wait_event(self._ended[self._schedule.waits[place]])
+            yield
+            return
+        if place - 1 not in self._schedule.aside:
+            self._side.wait_stream(self._main)
+            self._forked = True
+        with torch.cuda.stream(self._side):
+            yield
+        if place in self._ended:
+            self._side.record_event(self._ended[place])
+
+    def join(self) -> None:
+        if self._forked:
+            self._main.wait_stream(self._side)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,11 +33,11 @@ def defaults(spec: KernelSpec, machine: Machine) -> list[Candidate]:
     return list(dict.fromkeys([*generated, *(candidate for candidate in ranked if not candidate.settings)]))
 
 
-def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[None]]:
+def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[Any]]:
     try:
         return [build(source, device) for source in kernels.sources(spec, candidate, device)]
     except Exception as error:
-        failed: Future[None] = Future()
+        failed: Future[Any] = Future()
         failed.set_exception(KernelError(f"its source could not be generated: {summarize(error)}"))
         return [failed]
 
@@ -63,7 +64,7 @@ class Selection:
     kernels: dict[KernelSpec, Kernel] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    _builds: dict[tuple[KernelSpec, Candidate], list[Future[None]]] = field(default_factory=dict)
+    _builds: dict[tuple[KernelSpec, Candidate], list[Future[Any]]] = field(default_factory=dict)
 
     def start(self) -> None:
         """Build every first choice at once."""
@@ -118,7 +119,7 @@ class Selection:
             candidate for candidate in defaults(spec, self.machine) if candidate != pick or not is_for_interpreter
         )
 
-    def _building(self, spec: KernelSpec, candidate: Candidate) -> list[Future[None]]:
+    def _building(self, spec: KernelSpec, candidate: Candidate) -> list[Future[Any]]:
         if (spec, candidate) not in self._builds and not self.machine.interprets:
             self._builds[spec, candidate] = start_builds(spec, candidate, self.machine.device)
         return self._builds.get((spec, candidate), [])

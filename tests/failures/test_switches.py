@@ -34,6 +34,11 @@ def rotate(x):
     return x * 0.6 + torch.cat([-x[..., 16:], x[..., :16]], -1) * 0.8
 
 
+def attend_in_heads(x, project, merge):
+    query, key, value = project(x).reshape(2, 16, 3, 2, 10).permute(2, 0, 3, 1, 4).unbind()
+    return merge(functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+
 CASES = {
     "epilogue": lambda: linears(lambda x, layer: layer(x).relu(), 1),
     "pointwise": lambda: linears(lambda x: (x.sin() * 2).softmax(-1), 0),
@@ -43,10 +48,14 @@ CASES = {
     "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
     "residual_in_norm": lambda: linears(lambda x, layer: functional.layer_norm(x + layer(x), [32]), 1),
     "aligned_rows": lambda: linears(lambda x, first, second: second(first(x).relu()), width=68),
+    "aligned_heads": lambda: (Weighted(attend_in_heads, nn.Linear(20, 60), nn.Linear(20, 20)), (2, 16, 20)),
+    "fold_batch_norm": lambda: (nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)), (2, 8, 4, 4)),
+    "tf32": lambda: convolutions(4),
     "dead_taps": lambda: convolutions(1),
     "split_reduction": lambda: (Weighted(lambda x: x.amax(-1)), (2, 1 << 16)),
     "channels_last": lambda: convolutions(4),
     "dependent_launch": lambda: convolutions(4),
+    "parallel_branches": lambda: linears(lambda x, a, b: (a(x).softmax(-1) @ x.mT, b(x.sin()).softmax(-1))),
     "cuda_graph": lambda: convolutions(4),
 }
 
@@ -55,9 +64,11 @@ CASES = {
 def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     monkeypatch.setattr(groups, "_DEEP_PRODUCT", 0)
     monkeypatch.setattr(groups, "_LARGE_PRODUCT", 0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     torch.manual_seed(0)
     model, shape = CASES[name]()
-    model, (example, x) = model.eval().to(device).half(), torch.randn(2, *shape, device=device).half()
+    dtype = torch.float32 if name == "tf32" else torch.float16
+    model, (example, x) = model.eval().to(device, dtype), torch.randn(2, *shape, device=device, dtype=dtype)
     options = {"freeze": True, "strict": True, "executor": executor_for(device)}
     fast = nbtune.compile(model, example, disable=[name], **options)
     assert_right(fast, model, x)
@@ -65,7 +76,8 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     [program] = controller_of(fast).programs
     assert name not in program.executable.options
     assert program.executable.uses_graph == (device == "cuda" and name != "cuda_graph")
-    if name not in ("dependent_launch", "cuda_graph"):  # The case must be one where the option matters.
+    # The case must be one where the option matters. Some matter on certain GPUs only.
+    if name not in ("dependent_launch", "cuda_graph", "tf32") and (device == "cuda" or name != "parallel_branches"):
         assert name in controller_of(nbtune.compile(model, example, freeze=True)).programs[0].executable.options
 
 

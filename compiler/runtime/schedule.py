@@ -1,0 +1,103 @@
+"""Shares a call's steps between a main stream and a side stream, and places their buffers so that both can run."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from compiler.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US
+from compiler.plan import Plan, Step
+from compiler.runtime.arena import last_uses, plan_arena
+
+_FLOPS_PER_US = 500e6
+_MOST_EXTRA_BYTES = 64 << 20  # What running branches side by side may add to a call's memory.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Before each run of side steps, the side stream waits for all that the main stream was given."""
+
+    steps: list[Step]
+    """In the order of launch, which is also a right order on one stream."""
+    aside: frozenset[int]
+    waits: dict[int, int]
+    """For a main step, the side step that must have ended first."""
+    dying: list[list[int]]
+    offsets: dict[int, int]
+    arena_bytes: int
+
+
+def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Schedule:
+    """`placed` are the buffers that lie in the arena."""
+    steps = plan.call_steps
+    writers = {buffer: number for number, step in enumerate(steps) for buffer in step.outputs}
+    reads = [{writers[slot.buffer] for slot in step.inputs if slot.buffer in writers} for step in steps]
+    serial = _arrange(plan, reads, set(), placed)
+    if in_parallel:
+        # Ops in ATen keep their order, since they may draw random numbers.
+        branches = {number for number, step in enumerate(steps) if step.spec.kind != "aten"}
+        branches -= _longest_path(steps, reads)
+        for wanted in (branches, {number for number in branches if steps[number].phase == "prepare"}):
+            if aside := _with_company(reads, wanted):
+                schedule = _arrange(plan, reads, aside, placed)
+                if schedule.arena_bytes <= serial.arena_bytes + _MOST_EXTRA_BYTES:
+                    return schedule
+    return serial
+
+
+def _longest_path(steps: Sequence[Step], reads: Sequence[set[int]]) -> set[int]:
+    finish: list[float] = []
+    for step, earlier in zip(steps, reads, strict=True):
+        own = LAUNCH_US + max(step.spec.flops / _FLOPS_PER_US, step.spec.nbytes / MEMORY_BYTES_PER_US)
+        finish.append(own + max((finish[number] for number in earlier), default=0.0))
+    path: set[int] = set()
+    choices: Collection[int] = range(len(steps))
+    while choices:
+        path.add(last := max(choices, key=finish.__getitem__))
+        choices = reads[last]
+    return path
+
+
+def _forks(reads: Sequence[set[int]], aside: Collection[int]) -> list[int]:
+    """For a side step, the last main step that it depends on, or -1. For a main step, itself."""
+    forks: list[int] = []
+    for number, earlier in enumerate(reads):
+        forks.append(max((forks[read] for read in earlier), default=-1) if number in aside else number)
+    return forks
+
+
+def _with_company(reads: Sequence[set[int]], aside: set[int]) -> set[int]:
+    """Those that a main step can run beside. The others would only pay for the handover."""
+    main = [number for number in range(len(reads)) if number not in aside]
+    joins = [len(reads) if number in aside else number for number in range(len(reads))]
+    for number in reversed(range(len(reads))):
+        for read in reads[number] & aside:
+            joins[read] = min(joins[read], joins[number])
+    forks = _forks(reads, aside)
+    return {step for step in aside if bisect.bisect_right(main, forks[step]) < bisect.bisect_left(main, joins[step])}
+
+
+def _arrange(plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed: Collection[int]) -> Schedule:
+    forks, call_steps = _forks(reads, side_steps), plan.call_steps
+    order = sorted(range(len(reads)), key=lambda number: (forks[number], number))
+    place_of = {number: place for place, number in enumerate(order)}
+    steps, aside = [call_steps[number] for number in order], frozenset(place_of[number] for number in side_steps)
+    waits, ended = {}, -1
+    ends = [len(steps) - 1 if place in aside else place for place in range(len(steps))]
+    for place, number in enumerate(order):
+        needed = max((place_of[read] for read in reads[number] & side_steps), default=-1)
+        if place not in aside and needed > ended:
+            for waited in aside.intersection(range(ended + 1, needed + 1)):
+                ends[waited] = place
+            waits[place] = ended = needed
+    # What the side stream alone touches has a region of its own, which it can reuse at once.
+    results = {buffer for buffer, _ in plan.outputs}
+    on_main = {buffer for place, step in enumerate(steps) if place not in aside for buffer in step.buffers}
+    private = {buffer for place in aside for buffer in steps[place].outputs} - on_main - results
+    shared_dying, own_dying = last_uses(steps, results | private, ends), last_uses(steps, ())
+    dying = [[*shared, *private.intersection(own)] for shared, own in zip(shared_dying, own_dying, strict=True)]
+    offsets, size = plan_arena(steps, dying, plan.buffers, set(placed) - private)
+    side_offsets, side_size = plan_arena(steps, dying, plan.buffers, private.intersection(placed))
+    offsets |= {buffer: size + offset for buffer, offset in side_offsets.items()}
+    return Schedule(steps, aside, waits, dying, offsets, size + side_size)
