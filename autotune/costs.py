@@ -30,8 +30,18 @@ class PhaseClock:
         """Of the phases that have ended."""
         return self._marks[-1][1] - self._marks[0][1]
 
+    @property
+    def seconds(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for phase, seconds in self._spans():
+            totals[phase] = totals.get(phase, 0.0) + seconds
+        return totals
+
+    def _spans(self) -> list[tuple[str, float]]:
+        return [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
+
     def costs(self, call_seconds: float, eager_seconds: float) -> Costs:
-        spans = [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
+        spans = self._spans()
         # The last phase compares the whole model's outputs. The checks before it are the plans' own.
         check = (spans.pop()[1] if spans else 0.0) + _REFERENCE * eager_seconds
         return Costs(call_seconds, sum(seconds for phase, seconds in spans if phase in ("plan", "check")), check)

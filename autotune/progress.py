@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 PHASES = {
+    "eager": "Running the model eagerly",
     "capture": "Capturing the model",
     "plan": "Planning kernels",
     "build": "Building kernels",
@@ -26,7 +27,7 @@ _INTERVAL = 0.1  # Seconds between two events of one phase, at the least.
 class Progress:
     """The whole state of one `compile` or `autotune` call, so that a view needs no memory."""
 
-    phase: str = "capture"
+    phase: str = "eager"
     elapsed: float = 0.0
     """Seconds since the call began."""
     fraction: float | None = None

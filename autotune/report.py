@@ -77,6 +77,10 @@ class Report:
     save_error: str | None = None
     """Why the results could not be written to the config."""
     compile_seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    """The parts of `compile_seconds`: eager, capture, plan, build and check."""
+    builds: int = 0
+    """Kernels that were built, for the plan or the search, because no cache held them."""
     search_seconds: float = 0.0
     studies: dict[str, Study] = field(default_factory=dict)
     """Optuna's studies, by kernel signature and by `model-<graph key>`."""

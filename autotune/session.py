@@ -21,6 +21,7 @@ from autotune.report import Report
 from autotune.stored import graph_in_use, settles
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
+from compiler.build.pool import builds_so_far
 from compiler.errors import summarize
 from compiler.settings import Settings
 
@@ -44,11 +45,14 @@ class Session:
         self._worker: LocalWorker | None = None
         self._clock = PhaseClock()
         self._inputs = ""
+        self._earlier_builds = builds_so_far()
         self._comparison: Comparison | None = None
         self._default_us: dict[str, float] = {}
 
     def run(self, model: Any, settings: Settings, example: Example | None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
+        if example is not None:
+            self._clock.begin("capture")
         from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
 
         fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
@@ -97,7 +101,7 @@ class Session:
     def _on_prepared(self) -> None:
         report, controller = self._report, self._controller
         self._clock.begin("measure")
-        report.compile_seconds = self._clock.total
+        report.compile_seconds, report.phase_seconds = self._clock.total, self._clock.seconds
         report.mode = reporting.mode_of(controller)
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if self._limits or report.config_match != "none":
@@ -109,6 +113,7 @@ class Session:
             elif self._limits and report.mode == "interpreter":
                 report.notes.append("Nothing was searched: the interpreter's time says nothing of a GPU's.")
             reporting.add_plan(report, controller, self._chooser, self._default_us)
+        report.builds = builds_so_far() - self._earlier_builds
         report.mode = reporting.mode_of(controller)  # A check that raises gives up the compiled model.
         if (comparison := self._comparison) and controller.programs:
             reporting.add_times(report, comparison)

@@ -1,6 +1,7 @@
 """`python -m benchmarks`: reads the options, runs the measurements and reports them."""
 
 import argparse
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,12 +28,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     stem = short_name(device)
     try:
         jobs = _jobs(options, options.output / f"{stem}.tuned.json")
-        path = options.output / f"{stem}{'' if options.freeze else '-unfrozen'}.json"
+        path = options.output / f"{stem}{_suffix(options)}.json"
         results = Results(path, device, provenance(options.commit) | {"frozen": options.freeze, "jobs": options.jobs})
     except (UsageError, OSError) as error:
         parser.exit(2, f"{error}\n")
     _run(jobs, options, results)
     return _report(results)
+
+
+def _suffix(options: argparse.Namespace) -> str:
+    """Each kind of run has its own results file."""
+    other_mode = options.inductor not in (None, _INDUCTOR_MODES[0])
+    kinds = {"unfrozen": not options.freeze, "startup": options.startup, options.inductor: other_mode}
+    return "".join(f"-{kind}" for kind, applies in kinds.items() if applies)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replay", action="store_true", help="time the config again in a new process")
     add("--memory", action="store_true", help="measure peak GPU memory against its limits")
     add("--profile", action="store_true", help="give the time of each kernel, and the share of unsupported ops")
+    add("--startup", action="store_true", help="time only the way to the first answer, with empty and warm caches")
     add("--jobs", type=int, default=1, help="workloads that compile at once; timing and tuning take turns (1)")
     add("--timeout", type=float, default=600, help="seconds that a process may run, beyond its budget (600)")
     add("--output", type=Path, default=Path(__file__).parent / "results", help="the folder of the results file")
@@ -60,6 +69,8 @@ def _jobs(options: argparse.Namespace, default_config: Path) -> list[Job]:
         raise UsageError(f"--jobs is {options.jobs}. Give 1 or more.")
     if options.memory and options.device != "cuda":
         raise UsageError("--memory measures a GPU's memory. Leave it out on a CPU.")
+    if options.startup and (options.tune or not options.config or options.replay or options.memory or options.profile):
+        raise UsageError("--startup needs --no-tune and --config, and takes none of --replay, --memory and --profile.")
     if options.config and not options.tune and not options.config.is_file():
         raise UsageError(f"{options.config} does not exist. Leave out --no-tune to create it.")
     jobs = {}
@@ -78,6 +89,7 @@ def _jobs(options: argparse.Namespace, default_config: Path) -> list[Job]:
             replay=options.replay and config is not None,
             memory=options.memory,
             profile=options.profile,
+            startup=options.startup,
         )
     if options.replay and not any(job.replay for job in jobs.values()):
         raise UsageError("--replay needs a config. Give --config, or leave out --no-tune.")
@@ -100,8 +112,10 @@ def _run(jobs: list[Job], options: argparse.Namespace, results: Results) -> None
         say(task, f"{task.measurement} failed: {reason}")
 
     for start in range(0, len(jobs), options.jobs):
-        tasks = [task for job in jobs[start : start + options.jobs] for task in job.tasks(options.timeout)]
-        run_tasks(tasks, on_figures, on_failure)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            batch = enumerate(jobs[start : start + options.jobs])
+            tasks = [task for number, job in batch for task in job.tasks(options.timeout, Path(folder, str(number)))]
+            run_tasks(tasks, on_figures, on_failure)
 
 
 def _report(results: Results) -> int:

@@ -17,8 +17,8 @@ def measure(job: Job, turns: Turns) -> None:
     subject = Subject(job.workload, job.device, turns)
     torch.backends.cudnn.benchmark = True
     model = subject.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if "autotune" in job.inductor:
-        subject.enter(Step.TIME)  # These modes time kernels while they compile.
+    if job.startup or "autotune" in job.inductor:  # Those modes time kernels while they compile.
+        subject.enter(Step.TIME)
     # Its first run picks launch settings and cuDNN's algorithms by timing them, and a busy GPU would mislead it.
     on_compile_end(lambda event: turns.enter(Step.TIME))
     began = turns.clock()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchmarks.processes import Task
 
+_CACHES = ("NBTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -20,13 +22,22 @@ class Job:
     replay: bool
     memory: bool
     profile: bool
+    startup: bool
+    """Time the way to the first answer, from empty caches and from warm ones."""
 
-    def tasks(self, timeout: float) -> list[Task]:
-        tasks = [Task(self.workload, "nbtune", "benchmarks.ours:measure", self, timeout + self.budget)]
+    def tasks(self, timeout: float, empty_folder: Path) -> list[Task]:
+        def caches(owner: str) -> dict[str, str]:
+            return {name: str(empty_folder / owner / name) for name in _CACHES if self.startup}
+
+        ours = {"cold": "start_cold", "warm": "start_warm"} if self.startup else {"nbtune": "measure"}
+        tasks = [
+            Task(self.workload, name, f"benchmarks.ours:{function}", self, timeout + self.budget, caches("nbtune"))
+            for name, function in ours.items()
+        ]
         if self.inductor:
             # Dynamo reads this setting too, where `options=` does not reach.
-            freezing = {"TORCHINDUCTOR_FREEZING": str(int(self.freeze))}
-            tasks.append(Task(self.workload, "inductor", "benchmarks.inductor:measure", self, timeout, freezing))
+            settings = {"TORCHINDUCTOR_FREEZING": str(int(self.freeze))} | caches("inductor")
+            tasks.append(Task(self.workload, "inductor", "benchmarks.inductor:measure", self, timeout, settings))
         if self.replay:
             tasks.append(Task(self.workload, "replay", "benchmarks.ours:replay", self, timeout))
         return tasks

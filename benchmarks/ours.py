@@ -16,7 +16,7 @@ from benchmarks.processes import Step, Turns
 from benchmarks.profiling import record_profile
 from benchmarks.subject import Subject
 
-_UNTIMED_PHASES = ("capture", "plan", "build", "check")
+_UNTIMED_PHASES = ("eager", "capture", "plan", "build", "check")
 _FROM_REPORT = ("mode", "triton_kernels", "library_calls", "fallbacks", "notes", "disabled")
 _FROM_SEARCH = ("trials", "kernel_trials", "failed_trials", "search_seconds", "config_match")
 
@@ -47,6 +47,26 @@ def replay(job: Job, turns: Turns) -> None:
     )
 
 
+@torch.no_grad()
+def start_cold(job: Job, turns: Turns) -> None:
+    _start(job, turns, "cold", Step.TIME)
+
+
+@torch.no_grad()
+def start_warm(job: Job, turns: Turns) -> None:
+    _start(job, turns, "warm", Step.TIME_FROM_CONFIG)
+
+
+def _start(job: Job, turns: Turns, name: str, step: Step) -> None:
+    """From a constructed model to its first compiled answer, with the machine to itself."""
+    subject = Subject(job.workload, job.device, turns)
+    subject.enter(step)
+    fast, seconds = _prepare(nbtune.compile, subject, step, config=job.config, freeze=job.freeze)
+    report = fast.report.to_dict()
+    figures = {key: report[key] for key in ("phase_seconds", "builds", "trials", "config_match")}
+    turns.record(**{name: figures | {"seconds": seconds}})
+
+
 def _measure_default_plan(job: Job, subject: Subject, meter: MemoryMeter | None) -> Any:
     if meter:
         meter.begin()
@@ -66,6 +86,7 @@ def _measure_default_plan(job: Job, subject: Subject, meter: MemoryMeter | None)
         default_ms=figures["nbtune_ms"],
         default_problem=figures["problem"],
         first_call_seconds=seconds,
+        phase_seconds=fast.report.phase_seconds,
     )
     return fast
 

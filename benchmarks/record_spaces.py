@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -70,7 +71,7 @@ def narrowed(space: SearchSpace, most: int) -> SearchSpace:
 
 
 def time_all(
-    spec: KernelSpec, builds: dict[Candidate, list[Future[None]]], worker: Worker
+    spec: KernelSpec, builds: dict[Candidate, list[Future[Any]]], worker: Worker
 ) -> dict[Candidate, float | None]:
     outcomes: dict[Candidate, Future[Outcome]] = {}
     times: dict[Candidate, float | None] = dict.fromkeys(builds)

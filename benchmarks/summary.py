@@ -43,6 +43,12 @@ def details(entry: Entry) -> list[str]:
     lines = [f"note: {note}" for note in entry.get("notes", ())]
     if kinds := Counter((fallback["kind"], fallback["op"]) for fallback in entry.get("fallbacks", ())):
         lines.append("fallbacks: " + ", ".join(f"{count} x {op} ({kind})" for (kind, op), count in kinds.items()))
+    for name in ("cold", "warm"):
+        if start := entry.get(name):
+            phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in start["phase_seconds"].items())
+            lines.append(f"{name} start: {start['seconds']:.1f} s ({phases}), {start['builds']} builds")
+    if "cold" in entry and "inductor_first_call_seconds" in entry:
+        lines.append(f"Inductor's cold start: {entry['inductor_first_call_seconds']:.1f} s")
     if memory := entry.get("memory"):
         peaks = (f"{name} {peak['peak_mb']:.0f} of {peak['limit_mb']:.0f}" for name, peak in _peaks(entry).items())
         lines.append(f"peak MB: eager {memory['eager_mb']:.0f}, {', '.join(peaks)}")

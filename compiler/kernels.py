@@ -31,7 +31,7 @@ _MOST_SUGGESTIONS = 32
 
 @lru_cache(maxsize=1024)
 def _variants(spec: KernelSpec, device: Device) -> dict[str, tuple[Variant, Space]]:
-    made = [kind(spec, device) for kind in (*(VARIANTS[spec.kind] if device.is_gpu else ()), Aten)]
+    made = [*(kind(spec, device) for kind in VARIANTS[spec.kind] if device.is_gpu), Aten(spec, device)]
     return {variant.name: (variant, space) for variant in made if (space := variant.space()) is not None}
 
 

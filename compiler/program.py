@@ -29,6 +29,7 @@ class Program:
         self._torch_device = _main_device(captured, tensors)
         self._lock = threading.Lock()
         self._stream: torch.cuda.Stream | None = None
+        self._addresses: list[int] = []
         self._weights = [place for place, node in enumerate(self._inputs) if node.args["role"] in ("weight", "state")]
         self._arguments = [place for place, node in enumerate(self._inputs) if node.args["role"] == "argument"]
         with self._compiling():

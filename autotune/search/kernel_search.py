@@ -19,7 +19,7 @@ from compiler.candidate import Candidate
 from compiler.errors import summarize
 from compiler.spec import KernelSpec
 
-Builder = Callable[[KernelSpec, Candidate], Sequence[Future[None]]]
+Builder = Callable[[KernelSpec, Candidate], Sequence[Future[Any]]]
 
 _TIMING_SECONDS = 0.05
 _FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A product takes about one.
@@ -64,7 +64,7 @@ class _Trial:
     kernel: TunedKernel
     candidate: Candidate
     began: float
-    builds: Sequence[Future[None]]
+    builds: Sequence[Future[Any]]
 
 
 class KernelSearch:

@@ -118,7 +118,7 @@ class Descriptors(Product):
     def _load_step(self, writer: Writer, knobs: Knobs) -> list[Value]:
         """The left operand's tile and each right one's."""
         starts = {"m": "m_start", "n": "n_start", "k": f"step * {knobs['block_k']}"}
-        loaded = []
+        loaded: list[Value] = []
         for operand, strides in zip(self.operands(), self.problem.matrices(), strict=True):
             assert strides is not None
             is_transposed = strides[1] != 1

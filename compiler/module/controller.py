@@ -69,7 +69,7 @@ class Controller:
         """Compile for this example now. The model, the inputs and the random state stay as they were."""
         reachable = Reachable(self.forward)
         check_ready(reachable, (args, kwargs))
-        self.settings.on_phase("capture")
+        self.settings.on_phase("eager")
         with self._lock:
             given = Example(args, kwargs)
             try:
@@ -166,6 +166,7 @@ class Controller:
                 return self._specializations.get(key)
             if is_uninitialized(Reachable(self.forward)):
                 return None
+            self.settings.on_phase("eager")
             example = Example(args, kwargs)
             try:
                 baseline = Baseline(self.forward, example)
@@ -173,7 +174,6 @@ class Controller:
                 return None
             if self.prepared:
                 return self._compile(key, example, baseline)
-            self.settings.on_phase("capture")
             self._adopt(example, baseline, given=None)
         del baseline
         self.on_prepared()

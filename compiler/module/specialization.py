@@ -53,6 +53,7 @@ class Specialization:
             self.verdict = Verdict()
             return
         baseline.compute_reference()  # First, so that its memory and the programs' are not needed at once.
+        self.record.settings.on_phase("capture")
         self.capture = self._export(example, baseline) or DynamoCapture(
             self._forward, self._held(baseline), self.record
         )

@@ -24,7 +24,13 @@ def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
     assert (entry["plan"], entry["problem"], entry["inductor_ms"]) == ("tuned", None, None)
     assert (entry["replay_trials"], entry["replay_config_match"]) == (0, "exact")
     assert (entry["commit"], entry["versions"]["torch"].split("+")[0]) == ("abc123", torch.__version__.split("+")[0])
-    assert (tmp_path / "cpu.tuned.json").is_file()
+
+    config = ["--config", str(tmp_path / "cpu.tuned.json")]
+    assert main([TINY, "--startup", "--no-tune", *config, "--device", "cpu", "--output", str(tmp_path / "start")]) == 0
+    entry = json.loads((tmp_path / "start" / "cpu-startup.json").read_text())["workloads"][TINY]
+    for start in (entry["cold"], entry["warm"]):
+        assert set(start["phase_seconds"]) == {"eager", "capture", "plan", "build", "check"}
+        assert 0 < sum(start["phase_seconds"].values()) < start["seconds"] and start["config_match"] == "exact"
 
 
 def test_the_default_plan_is_profiled_and_inductor_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
@@ -53,6 +59,7 @@ def test_a_workload_that_fails_is_recorded_and_fails_the_run(tmp_path):
         (["--budget", "soon"], "The budget is 'soon'"),
         (["--jobs", "0"], "1 or more"),
         (["--memory"], "Leave it out on a CPU"),
+        (["--startup"], "--startup needs --no-tune and --config"),
         (["--no-tune", "--replay"], "--replay needs a config"),
         (["--no-tune", "--config", "absent.json"], "absent.json does not exist"),
     ],

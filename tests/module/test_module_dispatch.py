@@ -21,9 +21,10 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.ones(4))
     assert not controller.prepared
+    phases.clear()
     assert_close(fast(torch.ones(3)), model(torch.ones(3)))
     assert controller.prepared and len(runs) == 2
-    assert (phases[0], phases[-2:]) == ("capture", ["check", "prepared"])
+    assert (phases[:2], phases[-2:]) == (["eager", "capture"], ["check", "prepared"])
 
 
 def test_a_new_shape_is_compiled_after_enough_calls(prepared, runs, freeze):

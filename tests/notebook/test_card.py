@@ -86,7 +86,7 @@ def test_progress_is_redrawn_in_place_and_cleared_after_an_error(shell, monkeypa
             live(Progress("kernels", elapsed, 0.5, 30.0, 12, 2.0, best))
         raise KeyboardInterrupt
     first, _, last, cleared = (html for html, _ in published)
-    assert "Capturing the model" in first and cleared == ""
+    assert "Running the model eagerly" in first and cleared == ""
     assert all(text in Page(last).text for text in ("Tuning kernels", "30 s left", "12 trials", "best 1.5 ms"))
     assert 'd="M0 2H0V2H2V12H160V26H160"' in last
     assert len({how["transient"]["display_id"] for _, how in published}) == 1
