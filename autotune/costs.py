@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import itertools
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from compiler.candidate import Choices
+
+if TYPE_CHECKING:
+    from autotune.budget import Budget
+    from compiler.program import Program
 
 _REFERENCE = 12  # A check's runs of the model, one of them in higher precision, counted in eager calls.
 
@@ -16,6 +26,25 @@ class Costs:
     call: float
     assemble: float
     check: float
+
+
+def refined(costs: Costs, programs: Sequence[Program], budget: Budget, eager_seconds: float) -> Costs:
+    """A first compilation also loads libraries. Where its time would crowd the search, assemble again and time that."""
+    if not budget.seconds_left / 20 < costs.assemble < 4 * budget.seconds_left:
+        return costs
+    began = time.monotonic()
+    try:
+        for program in dict.fromkeys(programs):
+            _assemble_again(program)
+    except torch.OutOfMemoryError:
+        return costs
+    # New picks are also loaded, and checked one by one.
+    return replace(costs, assemble=min(costs.assemble, 3 * (time.monotonic() - began) + _REFERENCE * eager_seconds))
+
+
+def _assemble_again(program: Program) -> None:
+    picks = program.executable.picks
+    program.assemble(Choices(program.executable.disabled, lambda spec: picks.get(spec.signature)))
 
 
 class PhaseClock:

@@ -15,7 +15,7 @@ from autotune import reporting
 from autotune.budget import Budget, Limits
 from autotune.comparison import FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
-from autotune.costs import PhaseClock
+from autotune.costs import PhaseClock, refined
 from autotune.progress import Publisher, publishing
 from autotune.report import Report
 from autotune.stored import graph_in_use, settles
@@ -145,9 +145,11 @@ class Session:
         try:
             self._comparison = compare_with_eager(self._controller, seconds, grace)
         except Exception as error:
-            if self._controller.settings.strict:
+            is_short = isinstance(error, torch.OutOfMemoryError)
+            if self._controller.settings.strict and not is_short:
                 raise
-            self._report.notes.append(f"The model was not timed, since repeating its call failed: {summarize(error)}")
+            cause = "memory is short." if is_short else f"repeating its call failed: {summarize(error)}"
+            self._report.notes.append(f"The model was not timed, since {cause}")
 
     def _tune(self, programs: list[Program], budget: Budget, before: Comparison, progress: Publisher) -> None:
         from autotune.search.tuner import Tuner  # Optuna takes most of a second to import.
@@ -159,6 +161,7 @@ class Session:
         enough = 8e-3 * (before.eager.ms + before.compiled.ms)  # For a warm-up and five rounds.
         seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, enough)
         costs = self._clock.costs(before.compiled.ms / 1e3, before.eager.ms / 1e3)
+        costs = refined(costs, programs, budget, before.eager.ms / 1e3)
         tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
         self._default_us = tuner.default_us
         entries: dict[Program, GraphEntry] = {}

@@ -1,7 +1,8 @@
 """What it means for an answer to be right.
 
 For each output, our distance from a reference in higher precision is at most twice eager's own
-plus twice the dtype's epsilon. Non-finite values are in the same places, and integers match.
+plus twice the dtype's epsilon. float64 has no wider type to measure eager's own error by, so that is taken to be
+what a change in the order of sums can cause. Non-finite values are in the same places, and integers match.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from compiler.reference import Upcasting
 __all__ = ["Upcasting", "Verdict", "judge", "reference_dtype"]
 
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
+_FLOAT64_ERROR = 16 * torch.finfo(torch.float64).eps
 _NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
 
 
@@ -69,7 +71,8 @@ def _judge_floats(ours: torch.Tensor, eager: torch.Tensor, reference: torch.Tens
     error, eager_error = (math.sqrt(squared / (norm or 1.0)) for squared in (distance, eager_distance))
     if misplaced_count:
         return Verdict(math.inf, eager_error, f"{misplaced_count:.0f} values differ from eager's in NaN or infinity")
-    if error > 2 * eager_error + 2 * torch.finfo(ours.dtype).eps:
+    own = max(eager_error, _FLOAT64_ERROR if ours.dtype == torch.float64 else 0.0)
+    if error > 2 * own + 2 * torch.finfo(ours.dtype).eps:
         return Verdict(error, eager_error, f"its error is {error:.2e} where eager's is {eager_error:.2e}")
     return Verdict(error, eager_error)
 

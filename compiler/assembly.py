@@ -18,10 +18,11 @@ from compiler.options import OPTIONS
 from compiler.plan import Plan
 from compiler.runtime.arena import last_uses
 from compiler.runtime.checking import Expectation, same_draws
-from compiler.runtime.executable import Executable, settle
+from compiler.runtime.executable import Executable
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import run_steps, view_of
 from compiler.runtime.selection import Selection, build_for_target
+from compiler.runtime.settling import Settler
 from compiler.settings import Fallback, Settings
 from compiler.torch_private import fp32_precision
 
@@ -36,6 +37,7 @@ class Assembler:
         self.device = describe(device) if self.machine.interprets else self.machine.device
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device.type == "cuda")
+        self._settle = Settler(self.machine)
         self._plans: dict[frozenset[str], Plan] = {}
         self._right_plans: set[int] = set()
         self._proven: set[tuple[str, Candidate]] = set()
@@ -60,7 +62,7 @@ class Assembler:
         )
         settings.on_phase("build")
         selection.start()
-        settled = settle(plan, self._example, self.machine)
+        settled = self._settle(plan, self._example)
         expectation = None if id(plan) in self._right_plans else self._expect(selection)
         if settings.target:
             selection.fallbacks += build_for_target(plan, target_device(settings.target), settings.strict)
@@ -77,7 +79,7 @@ class Assembler:
             return executable
         self._right_plans.add(id(plan))
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
-        return Executable(selection, self._example, settled, disabled, shown_for)
+        return Executable(selection, self._example, self._settle, disabled, shown_for)
 
     def assemble_safely(self, choices: Choices) -> Executable:
         """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""

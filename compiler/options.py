@@ -14,7 +14,7 @@ OPTIONS = {
     "residual_in_norm": "Leave a residual sum to the norm after it, so that a large product needs no epilogue.",
     "aligned_rows": "Pad the rows of a product's operands in memory, where their size is unaligned.",
     "aligned_heads": "Widen attention heads of an unaligned size with zeros, in their projections' weights.",
-    "fold_batch_norm": "Fold a batch norm into the weights of the convolution before it (frozen models).",
+    "fold_batch_norm": "Fold a batch norm into the weights of the convolution before it.",
     "tf32": "Multiply float32 in TF32 wherever torch's flags allow it, not only where the library chooses to.",
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",

@@ -73,9 +73,9 @@ class Program:
             return self._run(tensors)
 
     def bind(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], list[Any]]:
-        """Fix the weights as they are now. The result takes only the other tensors."""
+        """Fix the weights, as they were prepared or last refreshed. The result takes only the other tensors."""
         with self._lock, self._compiling():
-            if self._binding or self._addresses != [tensors[place].data_ptr() for place in self._weights]:
+            if self._addresses != [tensors[place].data_ptr() for place in self._weights]:
                 self.refresh()
                 self._take_weights(tensors)
         weights: list[Any] = [None if place in self._arguments else tensor for place, tensor in enumerate(tensors)]

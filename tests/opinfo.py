@@ -36,7 +36,7 @@ def as_function(op, sample):
 
 
 def run_sample(op, sample, device):
-    """`right`, `skipped`, `in ATen` or `near miss`. Raises if it is wrong."""
+    """`right`, `skipped`, `in ATen` or `near miss, so in ATen`. Raises if it is wrong."""
     function, inputs = as_function(op, sample)
     if any(tensor.layout != torch.strided or tensor.numel() > _MOST_ELEMENTS for tensor in inputs):
         return "skipped"
@@ -53,7 +53,7 @@ def run_sample(op, sample, device):
     compiled = Compiled(function, inputs, device)
     found = problems(compiled(*inputs), eager, reference)
     assert not found, found
-    return "near miss" if any("does not use" in note for note in compiled.executable.notes) else "right"
+    return "near miss, so in ATen" if compiled.executable.notes else "right"
 
 
 def run_op(op, dtype, options, counts):

@@ -81,6 +81,7 @@ class KernelSearch:
         self._building: list[_Trial] = []
         self._built: deque[_Trial] = deque()
         self._timing: dict[Future[Outcome], _Trial] = {}
+        self._last_fed: TunedKernel | None = None
         self._wakeups: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         self._survey = deque(self._kernels)  # Timing every default finds one that is far slower than it should be.
         for kernel in kernels:
@@ -142,7 +143,10 @@ class KernelSearch:
 
     def _feed_worker(self) -> None:
         while self._built and len(self._timing) < _WORKER_DEPTH:
-            trial = self._built.popleft()
+            # The worker may have room for one kernel's test data only.
+            trial = next((trial for trial in self._built if trial.kernel is self._last_fed), self._built[0])
+            self._built.remove(trial)
+            self._last_fed = trial.kernel
             if reason := trial.kernel.untestable:
                 trial.kernel.study.withdraw(trial.candidate, reason)
                 continue

@@ -12,12 +12,13 @@ import torch
 
 from compiler.candidate import Candidate
 from compiler.errors import KernelError
+from compiler.reference import Upcasting
 from compiler.runtime.bench import Bench
 from compiler.spec import KernelSpec
 
 _MB = 1 << 20
-_CACHE_BYTES = 384 * _MB  # With this process's CUDA context and a check's copies, under 1.5 GB.
-_SPARE_BYTES = 256 * _MB
+_CACHE_BYTES = 320 * _MB  # With this process's CUDA context and a check's copies, under 1.5 GB.
+_SPARE_BYTES = 128 * _MB
 _HEADROOM = 128 * _MB
 _COPIES = 4  # A bench holds the operands, eager's answer and a reference of twice the width.
 
@@ -31,7 +32,10 @@ class KernelTimer:
     def __init__(self) -> None:
         self._benches: dict[str, tuple[Bench, int]] = {}  # With their bytes, the one in use last.
         self._stream: torch.cuda.Stream | None = None
-        importlib.import_module("triton")  # Now, while the model is still being captured.
+        # What a first trial would import takes seconds. Do it now, while the model is still being captured.
+        importlib.import_module("compiler.build.triton_private")
+        with Upcasting(torch.float64):
+            torch.ones(1).neg()
 
     def prepare(self, spec: dict[str, Any], device: str) -> None:
         if self._stream is None:

@@ -58,13 +58,14 @@ class Descriptors(Product):
     def shared_bytes(self, knobs: Knobs) -> int:
         # A resident program stages its result, and any residual, while the next tile's operands arrive.
         result = knobs["block_m"] * knobs["block_n"] * self.spec.outputs[0].dtype.itemsize
-        staged = result + (min(result, 32_768) if self._has_residual else 0)
+        staged = result + (min(result, 32_768) if self.has_residual else 0)
         return super().shared_bytes(knobs) + 1024 + (staged if knobs["resident"] else 0)
 
     @cached_property
-    def _has_residual(self) -> bool:
+    def has_residual(self) -> bool:
+        """Whether the epilogue reads more than a vector along n."""
         others = [node for node in self.spec.graph.inputs if node not in self.operands()]
-        return any(node.type.extent > self.problem.m + self.problem.n for node in others)
+        return any(min(node.type.numel, node.type.extent) > self.problem.n for node in others)
 
     def objection(self, knobs: Knobs) -> str | None:
         resident = knobs["resident"]

@@ -12,7 +12,7 @@ from compiler.anchors.variant import Knobs, ceil_div, powers_of_two
 from compiler.candidate import Space
 from compiler.codegen.index import along
 from compiler.codegen.source import Descriptor
-from compiler.codegen.value import Axis
+from compiler.codegen.value import TRITON_TYPES, Axis
 from compiler.codegen.writer import COLUMN, Writer
 
 _PIXEL_DIMS = (0, 2, 3)
@@ -89,4 +89,6 @@ class Patches(Descriptors):
             writer.line(f"filters = tl.reshape({taps}.load([tap, n_start, channel]), ({block_n}, {block_k}))")
             writer.line(f"patch = tl.reshape({pixels}.load([image_start, {y}, {x}, channel]), ({block_m}, {block_k}))")
             writer.line("transposed = tl.dot(filters, tl.trans(patch), transposed)")
-        writer.line("total0 = tl.trans(transposed)")
+        if self.has_residual:  # To meet it the tile goes through shared memory: round it first, as eager does.
+            writer.line(f"transposed = transposed.to(tl.{TRITON_TYPES[self.problem.dtype]})")
+        writer.line("total0 = tl.trans(transposed).to(tl.float32)")

@@ -79,6 +79,7 @@ class ExportCapture:
         if [TensorType.of(weight) for weight in weights] != self._types:
             return False
         self._known, self._weights = present, weights
+        self._runner.refresh()
         self.bind()
         return True
 

@@ -68,7 +68,6 @@ class GraphRunner:
         weights = list(tensors[: len(self._weights)])
         if self.program is not None and self._is_direct:
             return self.program.bind(tensors)
-        self.refresh()
         return lambda arguments: self([*weights, *arguments])
 
     def refresh(self) -> None:

@@ -14,6 +14,7 @@ from compiler.accuracy import Verdict
 from compiler.capture.structure import tensors_in
 from compiler.errors import UsageError
 from compiler.module.check import Baseline
+from compiler.module.conversions import Conversions, settled_baseline
 from compiler.module.example import Example, as_forward_sees
 from compiler.module.gradients import TRAIN_MODE
 from compiler.module.key import call_key
@@ -53,11 +54,16 @@ class Controller:
         self._given: Example | None = None
         """The example as the user passed it, before the model's own pre-hooks."""
         self._example_key: Hashable = None
+        self._conversions: Conversions | None = None
+        """What the user's first call like the example has yet to do to the model."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_compiling() or is_observed():
             return self.forward(*args, **kwargs)
         key, tensors = call_key(args, kwargs, self._owner is not None and self._owner.training)
+        if (conversions := self._conversions) and key == self._example_key:
+            conversions.make()
+            self._conversions = None
         found = self._specializations.get(key) or self._meet(key, args, kwargs)
         if found is None:
             return self.forward(*args, **kwargs)
@@ -75,10 +81,11 @@ class Controller:
             try:
                 args, kwargs = as_forward_sees(self.model, given.args, given.kwargs)
                 example = given if args is given.args else Example(args, kwargs)
-                baseline = Baseline(self.forward, example)
+                baseline, self._conversions = settled_baseline(self.forward, example)
             except Exception as error:
                 raise rejection(error, reachable, (args, kwargs)) from error
-            self._adopt(example, baseline, given)
+            with self._converted():
+                self._adopt(example, baseline, given)
         del baseline
         self.on_prepared()
 
@@ -106,7 +113,7 @@ class Controller:
     def check(self) -> Verdict:
         """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
         example, found = self._prepared()
-        with self._lock, example.modes():
+        with self._lock, example.modes(), self._converted():
             baseline = Baseline(self.forward, example)
             baseline.compute_reference()
             return found.check(baseline)
@@ -118,7 +125,7 @@ class Controller:
         given = self._given or example
         args, kwargs = given.args, given.kwargs
         eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
-        with example.modes():
+        with example.modes(), self._converted():
             rehearsal = Rehearsal(self.model, args, kwargs)
             with rehearsal.run(), rehearsal.journal:
                 eager(*args, **kwargs)
@@ -142,11 +149,23 @@ class Controller:
 
     def refresh(self) -> None:
         """Take in a frozen model's new weights. If their shapes or types changed, the next call compiles."""
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, torch.inference_mode(False), torch.no_grad(), self._converted():
             for key, found in list(self._specializations.items()):
                 if not found.refresh():
                     del self._specializations[key]
                     self._calls[key] = self.settings.compile_after
+
+    @contextlib.contextmanager
+    def _converted(self) -> Iterator[None]:
+        conversions, self._conversions = self._conversions, None
+        try:
+            if conversions:
+                conversions.make()
+            yield
+        finally:
+            if conversions:
+                conversions.undo()
+                self._conversions = conversions
 
     def _call_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs)
@@ -155,7 +174,7 @@ class Controller:
         if self._example is None:
             raise UsageError("Nothing has been compiled yet. Call the model once, or pass example inputs.")
         if self._example_key not in self._specializations:
-            with self._example.modes():
+            with self._example.modes(), self._converted():
                 self._compile(self._example_key, self._example, Baseline(self.forward, self._example))
         return self._example, self._specializations[self._example_key]
 
@@ -169,7 +188,7 @@ class Controller:
             self.settings.on_phase("eager")
             example = Example(args, kwargs)
             try:
-                baseline = Baseline(self.forward, example)
+                baseline, _ = settled_baseline(self.forward, example)
             except Exception:  # The eager call raises it again, as the user knows it.
                 return None
             if self.prepared:

@@ -11,7 +11,7 @@ import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Generator, Tensor, nn
 
@@ -102,11 +102,20 @@ class Reachable:
             yield scope.get(name)
 
 
+class Replacement(NamedTuple):
+    holder: dict[Any, Any]
+    key: Any
+    old: Any
+    new: Any
+
+
 class Changes:
     """The containers and globals that differ from when they were walked."""
 
     def __init__(self, contents: list[tuple[Any, list[Any]]], names: list[tuple[dict[str, Any], str, Any]]) -> None:
         self._contents, self._names = contents, names
+        self.replacements = [] if names else _replacements(contents)
+        """The attributes and entries that have new values, if nothing else changed."""
 
     def __bool__(self) -> bool:
         return bool(self._contents or self._names)
@@ -119,6 +128,17 @@ class Changes:
                 scope.pop(name, None)
             else:
                 scope[name] = value
+
+
+def _replacements(changed: list[tuple[Any, list[Any]]]) -> list[Replacement]:
+    found = []
+    for container, before in changed:
+        now = _contents_of(container)
+        if not isinstance(container, dict) or _differs(now[::2], before[::2]):
+            return []
+        entries = zip(before[::2], before[1::2], now[1::2], strict=True)
+        found += [Replacement(container, key, old, new) for key, old, new in entries if old is not new]
+    return found
 
 
 def _is_shared_by_threads(record: Any) -> bool:

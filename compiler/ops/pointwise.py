@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _CONDITIONS = ("condition", "mask")
 _SETTINGS = ("exponent", "decimals", "eps")  # Numbers that select a formula, and stay Python's.
+_FLOAT32_SIXTH = 0.1666666716337204
 _CALL = 8  # The cost of a call into the math library.
 
 
@@ -74,6 +75,15 @@ def comparison(function: Callable[..., Value]) -> Lowering:
 
 def logical(function: Callable[..., Value]) -> Lowering:
     return Lowering("pointwise", lambda site: _evaluate(site, function, torch.bool, False, True))
+
+
+def _hard_gate(sixfold: Callable[[Value], Value], cost: int) -> Lowering:
+    def emit(site: Site) -> Value:
+        if site.node.type.device == "cuda":  # There eager multiplies by a float32 sixth, even in float64.
+            return _evaluate(site, lambda x: sixfold(x) * _FLOAT32_SIXTH, site.node.dtype, False, False)
+        return _evaluate(site, lambda x: sixfold(x) / 6, site.node.dtype, False, False)
+
+    return Lowering("pointwise", emit, cost=cost)
 
 
 def _true_divide(site: Site) -> Value:
@@ -215,8 +225,8 @@ POINTWISE: dict[str, Lowering] = {
     "aten.mish.default": arithmetic(lambda x: x * fn.tanh(fn.log1p(fn.exp(x))), 3 * _CALL),
     "aten.elu.default": arithmetic(_elu, _CALL),
     "aten.softplus.default": arithmetic(_softplus, 2 * _CALL),
-    "aten.hardsigmoid.default": arithmetic(lambda x: fn.clamp(x + 3, 0, 6) / 6, 3),
-    "aten.hardswish.default": arithmetic(lambda x: x * fn.clamp(x + 3, 0, 6) / 6, 4),
+    "aten.hardsigmoid.default": _hard_gate(lambda x: fn.clamp(x + 3, 0, 6), 3),
+    "aten.hardswish.default": _hard_gate(lambda x: x * fn.clamp(x + 3, 0, 6), 4),
     "aten.tril.default": _triangle(lambda diagonal, limit: diagonal <= limit),
     "aten.triu.default": _triangle(lambda diagonal, limit: diagonal >= limit),
     "aten.full.default": Lowering("pointwise", _full, cost=0),

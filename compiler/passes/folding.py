@@ -1,4 +1,4 @@
-"""Folds a batch norm into the convolution before it. Only for frozen weights: it rewrites the whole filter."""
+"""Folds a batch norm into the convolution before it."""
 
 import torch
 
@@ -8,9 +8,10 @@ from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
 
 _CONVOLUTIONS = ("aten.convolution.default", "nbtune.depthwise_convolution")
+_MANY_ELEMENTS, _REUSE = 1 << 22, 16
 
 
-def fold_batch_norms(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
+def fold_batch_norms(graph: Graph, switches: Switches, frozen: bool) -> dict[Node, Rewrite]:
     phase, users = phases_of(graph), graph.users()
     rewrites: dict[Node, Rewrite] = {}
     for norm in (node for node in graph.nodes if node.op == "nbtune.normalize"):
@@ -22,7 +23,10 @@ def fold_batch_norms(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
         is_fixed = all(phase[node] < RUN for node in (*vectors, *convolution.operands[1:]))
         is_private = all(len(users[node]) == 1 for node in (convolution, norm.source))
         is_plain = convolution.dtype == norm.dtype and all(vector.shape == per_channel for vector in vectors)
-        if is_fixed and is_private and is_plain and switches.use("fold_batch_norm"):
+        # Unless frozen, every call rewrites the filter.
+        filters = convolution.args["weight"].type.numel
+        pays = frozen or norm.type.numel >= max(_MANY_ELEMENTS, _REUSE * filters)
+        if is_fixed and is_private and is_plain and pays and switches.use("fold_batch_norm"):
             rewrites[norm] = _fold
     return rewrites
 

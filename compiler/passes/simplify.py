@@ -28,7 +28,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
         return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
 
     graph = Builder(device, switches, REWRITES).rebuild(_pin_layouts(graph, device))
-    graph = rewritten(graph, fold_batch_norms(graph, switches) if frozen else {})
+    graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
     graph = rewritten(graph, align_heads(graph, switches))
     graph = rewritten(graph, regroup_projections(graph, device, switches))
     graph.verify()

@@ -119,8 +119,16 @@ def _drop_empty_padding(build: Builder, node: Node) -> Node | None:
 def _convert(build: Builder, node: Node) -> Node | None:
     source = node.args.get("src", node.args.get("value")) or node.source
     if source.type.device != node.type.device:
-        return None
+        if node.op == "aten._to_copy.default":
+            return None
+        source = _moved(build, source, node.type.device)
     return build.expand(build.cast(source, node.dtype), node.shape)
+
+
+def _moved(build: Builder, node: Node, device: str) -> Node:
+    if node.type.device == device:
+        return node
+    return build.make("aten._to_copy.default", node.shape, node.dtype, node, device=torch.device(device))
 
 
 def _masked_assignment(build: Builder, node: Node) -> Node | None:
@@ -156,17 +164,10 @@ def _drop_empty_result(build: Builder, node: Node) -> Node | None:
 
 def _move_host_operands(build: Builder, node: Node) -> Node | None:
     """Eager lets scalars and indices on the CPU meet tensors on a GPU."""
-
-    def moved(operand: Node) -> Node:
-        if operand.type.device == build.device:
-            return operand
-        device = torch.device(build.device)
-        return build.make("aten._to_copy.default", operand.shape, operand.dtype, operand, device=device)
-
     if node.op not in LOWERINGS or node.type.device != build.device:
         return None
     mixed = any(operand.type.device != build.device for operand in node.operands)
-    return build.add(node.with_operands(moved)) if mixed else None
+    return build.add(node.with_operands(lambda operand: _moved(build, operand, build.device))) if mixed else None
 
 
 def _each(names: str, *rewrites: Rewrite) -> dict[str, list[Rewrite]]:

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from compiler.candidate import ATEN, Candidate
+from compiler.candidate import Candidate
 from compiler.device import Device
 from compiler.errors import summarize
 from compiler.graph import Origin
 from compiler.listing import listing
 from compiler.plan import Plan, Step
-from compiler.runtime.arena import last_uses
-from compiler.runtime.checking import release_cached_memory
-from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.launch import Machine
 from compiler.runtime.recording import Recording, rehearse, side_stream
-from compiler.runtime.runner import Buffers, Runner, run_steps
+from compiler.runtime.runner import Runner
 from compiler.runtime.selection import Selection, defaults
+from compiler.runtime.settling import Settler
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
 
@@ -36,19 +35,9 @@ class KernelUse:
     source: str
 
 
-def settle(plan: Plan, inputs: Sequence[Tensor], machine: Machine) -> Buffers:
-    """Run the steps that no call repeats, and give those of their results that calls read."""
-    steps = [step for step in plan.steps if plan.runs_once(step)]
-    read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
-    buffers = dict(enumerate(inputs))
-    release_cached_memory(machine.torch_device)
-    run_steps(steps, last_uses(steps, read), buffers, lambda step, operands: Kernel(step.spec, ATEN, machine)(operands))
-    return {number: tensor for number, tensor in buffers.items() if number >= len(inputs)}
-
-
 class Executable:
     def __init__(
-        self, selection: Selection, example: list[Tensor], settled: Buffers, disabled: frozenset[str], shown_for: Device
+        self, selection: Selection, example: list[Tensor], settle: Settler, disabled: frozenset[str], shown_for: Device
     ) -> None:
         """`example` is the program's own list of inputs, which it keeps up to date."""
         self.plan, self.disabled = selection.plan, disabled
@@ -66,7 +55,8 @@ class Executable:
             for buffer in step.outputs
         )
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
-        self._first_settled: Buffers | None = settled
+        self._settle = settle
+        self._last_settled = settle(self.plan, example)  # Held, so that the first binding finds it.
 
     @property
     def options(self) -> frozenset[str]:
@@ -121,15 +111,12 @@ class Executable:
 
     def forget_weights(self) -> None:
         self._bindings.clear()
-        self._first_settled = None if self.plan.frozen else self._first_settled
+        if self.plan.frozen:
+            self._last_settled = {}
+            self._settle.forget_weights()
 
     def _bind(self) -> Binding:
-        settled = self._first_settled
-        if settled is None:
-            settled = settle(self.plan, self._example, self._machine)
-        if self.plan.frozen:
-            self._first_settled = None
-
+        settled = self._last_settled = self._settle(self.plan, self._example)
         device = self._machine.torch_device
 
         def run(inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:

@@ -46,11 +46,14 @@ def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Sch
     return serial
 
 
+def _estimated_us(step: Step) -> float:
+    return LAUNCH_US + max(step.spec.flops / _FLOPS_PER_US, step.spec.nbytes / MEMORY_BYTES_PER_US)
+
+
 def _longest_path(steps: Sequence[Step], reads: Sequence[set[int]]) -> set[int]:
     finish: list[float] = []
     for step, earlier in zip(steps, reads, strict=True):
-        own = LAUNCH_US + max(step.spec.flops / _FLOPS_PER_US, step.spec.nbytes / MEMORY_BYTES_PER_US)
-        finish.append(own + max((finish[number] for number in earlier), default=0.0))
+        finish.append(_estimated_us(step) + max((finish[number] for number in earlier), default=0.0))
     path: set[int] = set()
     choices: Collection[int] = range(len(steps))
     while choices:
@@ -78,19 +81,32 @@ def _with_company(reads: Sequence[set[int]], aside: set[int]) -> set[int]:
     return {step for step in aside if bisect.bisect_right(main, forks[step]) < bisect.bisect_left(main, joins[step])}
 
 
+def _waits(steps: Sequence[Step], aside: frozenset[int], needs: Sequence[int]) -> dict[int, int]:
+    """`needs` has the last side step that each step reads. A wait stalls the main stream even if that has ended,
+    so each one also covers all that has probably ended by then."""
+    waits, main_us, ended = {}, 0.0, -1
+    side_places, side_us = [-1], [0.0]
+    for place, step in enumerate(steps):
+        if place in aside:
+            side_places.append(place)
+            side_us.append(max(side_us[-1], main_us) + _estimated_us(step))
+            continue
+        if needs[place] > ended:
+            main_us = max(main_us, side_us[bisect.bisect_left(side_places, needs[place])])
+            waits[place] = ended = side_places[bisect.bisect_right(side_us, main_us) - 1]
+        main_us += _estimated_us(step)
+    return waits
+
+
 def _arrange(plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed: Collection[int]) -> Schedule:
     forks, call_steps = _forks(reads, side_steps), plan.call_steps
     order = sorted(range(len(reads)), key=lambda number: (forks[number], number))
     place_of = {number: place for place, number in enumerate(order)}
     steps, aside = [call_steps[number] for number in order], frozenset(place_of[number] for number in side_steps)
-    waits, ended = {}, -1
-    ends = [len(steps) - 1 if place in aside else place for place in range(len(steps))]
-    for place, number in enumerate(order):
-        needed = max((place_of[read] for read in reads[number] & side_steps), default=-1)
-        if place not in aside and needed > ended:
-            for waited in aside.intersection(range(ended + 1, needed + 1)):
-                ends[waited] = place
-            waits[place] = ended = needed
+    needs = [max((place_of[read] for read in reads[number] & side_steps), default=-1) for number in order]
+    waits = _waits(steps, aside, needs)
+    awaited, joins = list(waits.values()), [*waits, len(steps) - 1]
+    ends = [joins[bisect.bisect_left(awaited, place)] if place in aside else place for place in range(len(steps))]
     # What the side stream alone touches has a region of its own, which it can reuse at once.
     results = {buffer for buffer, _ in plan.outputs}
     on_main = {buffer for place, step in enumerate(steps) if place not in aside for buffer in step.buffers}

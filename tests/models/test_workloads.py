@@ -18,8 +18,8 @@ CASES = {
     workloads.resnext: (torch.float32, 8 + 1 + 1),
     # Shifts and windows are free. The embedding's norm joins the next. Merging takes two, and the head three.
     workloads.swin: (torch.float16, 3 * LAYER + 1 + 2 + 3),
-    # Six convolutions, a norm, and two to subtract the mean colour. The pixel shuffle costs nothing.
-    workloads.swinir: (torch.float16, 2 * LAYER + 6 + 1 + 2),
+    # Six convolutions, a norm, and one to subtract the mean colour. The pixel shuffle costs nothing.
+    workloads.swinir: (torch.float16, 2 * LAYER + 6 + 1 + 1),
     # The patch embedding, and the head with its norm.
     workloads.vit: (torch.bfloat16, 2 * LAYER + 1 + 2),
     # The embeddings with their norm, and the pooler.

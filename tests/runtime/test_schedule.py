@@ -104,3 +104,14 @@ def test_two_streams_give_the_answer_of_one(seed):
     assert "parallel_branches" in both.executable.options - one.executable.options
     for inputs in (draw() for _ in range(20)):
         assert all(map(torch.equal, both(*inputs), one(*inputs)))
+
+
+def test_one_wait_covers_the_repacking_for_many_layers():
+    def layers(x, *weights):
+        for weight in weights:
+            x = (x @ weight.softmax(0)).relu()
+        return x
+
+    inputs = [torch.empty(1 << 16, 64), *(torch.empty(64, 64) for _ in range(24))]
+    schedule = schedule_of(plan_of(layers, inputs, weights=range(1, 25)))
+    assert len(schedule.aside) == 23 and len(schedule.waits) <= 2

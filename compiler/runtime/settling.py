@@ -1,0 +1,64 @@
+"""Runs the steps that no call repeats. Plans of one graph share the results that they have in common."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from compiler.candidate import ATEN
+from compiler.plan import Plan, Step
+from compiler.runtime.arena import last_uses
+from compiler.runtime.checking import release_cached_memory
+from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.runner import Buffers, run_steps
+
+
+class Settler:
+    """A search holds several plans at once, and each would otherwise have its own copy of the repacked weights."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._results: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+
+    def forget_weights(self) -> None:
+        self._results.clear()
+
+    def __call__(self, plan: Plan, inputs: Sequence[Tensor]) -> Buffers:
+        """Those of the results that calls read."""
+        steps = [step for step in plan.steps if plan.runs_once(step)]
+        names = _names(steps, inputs)
+        read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
+        made = read.intersection(buffer for step in steps for buffer in step.outputs)
+        known = {buffer: found for buffer in made if (found := self._results.get(names[buffer])) is not None}
+        if missing := _steps_for(made - known.keys(), steps):
+            buffers = dict(enumerate(inputs))
+            release_cached_memory(self._machine.torch_device)
+            run_steps(missing, last_uses(missing, made), buffers, self._in_aten)
+            for buffer in made - known.keys():
+                known[buffer] = self._results[names[buffer]] = buffers[buffer]
+        return known
+
+    def _in_aten(self, step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
+        return Kernel(step.spec, ATEN, self._machine)(operands)
+
+
+def _names(steps: Sequence[Step], inputs: Sequence[Tensor]) -> dict[int, bytes]:
+    """Equal for buffers that are made in the same way from the same weights."""
+    names = {number: f"{number} {tensor.data_ptr()}".encode() for number, tensor in enumerate(inputs)}
+    for step in steps:
+        recipe = step.spec.signature, [(names[slot.buffer], slot.offset) for slot in step.inputs]
+        for number, (buffer, tensor) in enumerate(zip(step.outputs, step.spec.outputs, strict=True)):
+            names[buffer] = hashlib.sha256(repr((recipe, number, tensor.device)).encode()).digest()
+    return names
+
+
+def _steps_for(wanted: set[int], steps: Sequence[Step]) -> list[Step]:
+    needed, chosen = set(wanted), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(step.buffers)
+            chosen.append(step)
+    return chosen[::-1]
