@@ -17,7 +17,7 @@ from compiler.graph import Graph
 from compiler.options import OPTIONS
 from compiler.plan import Plan
 from compiler.runtime.arena import last_uses
-from compiler.runtime.checking import Expectation, same_draws
+from compiler.runtime.checking import Expectation, recover_memory, same_draws
 from compiler.runtime.executable import Executable
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import run_steps, view_of
@@ -121,7 +121,8 @@ class Assembler:
             return Expectation(self._graph, self._example, self.machine.torch_device, bool(self.tf32))
         except torch.OutOfMemoryError:
             selection.notes.append("Memory was too short to check the plan as a whole.")
-            return None
+        recover_memory(self.machine.torch_device)
+        return None
 
 
 def _machine(device: torch.device, settings: Settings) -> Machine:

@@ -23,6 +23,7 @@ from compiler.torch_private import (
 )
 
 _SCORES = 1 << 24  # The most attention scores that are held at once.
+_LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
 
 
 class Upcasting(TorchDispatchMode):
@@ -74,6 +75,7 @@ class Upcasting(TorchDispatchMode):
         except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
             new_args, new_kwargs = pytree.tree_map(self._narrowed, (args, kwargs))
             result = func(*new_args, **new_kwargs)
+        _limit_cached_memory(result)
         written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
         originals = {id(copy): _copy_back(original, copy) for original, copy in written if original is not copy}
         return pytree.tree_map(lambda value: originals.get(id(value), value), result) if originals else result
@@ -113,6 +115,14 @@ class _WideningComposites(TorchFunctionMode):
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
         with autocasting(NO_AUTOCAST):
             return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
+
+
+def _limit_cached_memory(result: Any) -> None:
+    """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
+    if type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES:
+        unused = torch.cuda.memory_reserved(result.device) - torch.cuda.memory_allocated(result.device)
+        if unused > _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
 
 
 def _copy_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,13 @@ _innermost_transform = torch._C._functorch.peek_interpreter_stack
 _jit_trace = torch._C._get_tracing_state
 
 
+def abandon_graph_pool(device: torch.device, pool: Any) -> None:
+    """After a failed capture the allocator still takes it to be under way, and frees no memory ever again."""
+    with contextlib.suppress(RuntimeError):  # A release that tidies up by itself has nothing to end.
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 

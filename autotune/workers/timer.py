@@ -14,6 +14,7 @@ from compiler.candidate import Candidate
 from compiler.errors import KernelError
 from compiler.reference import Upcasting
 from compiler.runtime.bench import Bench
+from compiler.runtime.recording import capturing
 from compiler.spec import KernelSpec
 
 _MB = 1 << 20
@@ -49,7 +50,7 @@ class KernelTimer:
     def time_us(self, candidate: Candidate) -> float:
         bench, _ = next(reversed(self._benches.values()))
         with torch.no_grad():
-            time_us = time_launch(bench.load(candidate))
+            time_us = time_launch(bench.load(candidate), bench.period)
             bench.check_again()
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _SPARE_BYTES:
             torch.cuda.empty_cache()  # The pools of finished graphs stay reserved until then.
@@ -90,17 +91,16 @@ class KernelTimer:
         torch.cuda.empty_cache()
 
 
-def time_launch(launch: Callable[[], None]) -> float:
-    """Microseconds for one launch among several in a CUDA graph, on the current stream."""
-    launches = _clamp(_GRAPH_US / _elapsed_us(launch, 1), 1, _MOST_LAUNCHES)
+def time_launch(launch: Callable[[], None], period: int = 1) -> float:
+    """Microseconds for one launch among several in a CUDA graph, on the current stream.
+
+    The graph holds at least `period` launches.
+    """
+    launches = max(period, _clamp(_GRAPH_US / _elapsed_us(launch, 1), 1, _MOST_LAUNCHES))
     graph = torch.cuda.CUDAGraph()
-    # `torch.cuda.graph` would empty the allocator's cache each time, which costs more than the timing.
-    graph.capture_begin()
-    try:
+    with capturing(graph, torch.device("cuda", torch.cuda.current_device()), torch.cuda.graph_pool_handle()):
         for _ in range(launches):
             launch()
-    finally:
-        graph.capture_end()
     graph.replay()  # The first replay uploads the graph.
     once = _elapsed_us(graph.replay, 1)
     replays = _clamp(_SAMPLE_US / once, 1, 10)

@@ -50,11 +50,8 @@ class Flash(Variant):
         depth, width = self._padded("k"), self._padded("width")
         if block_m * (block_n + width) > (192 if itemsize == 2 else 64) * 32 * knobs["warps"]:
             return "the scores would not fit in registers"
-        if (
-            block_n > 128
-            and min(block for name in ("k", "width") for _, block in head_pieces(self.spec.sizes[name])) < 64
-        ):
-            return "ptxas 12.8 miscompiles so many keys with so narrow a head"
+        if itemsize > 2 and block_m * block_n > 8 * 32 * knobs["warps"]:
+            return "without the matrix units, its unrolled products would not fit in registers"
         if block_m * block_n < 128 * knobs["warps"]:
             return "most threads would be idle"
         if (block_m * depth + block_n * (depth + width) * knobs["stages"]) * itemsize > self.device.shared_bytes - 8192:

@@ -33,6 +33,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from compiler.build import ptx
+
 __all__ = ["TensorDescriptor"]
 
 Binary = dict[str, Any]
@@ -42,11 +44,6 @@ _TOOL_SETTING = re.compile(r"TRITON_(PTXAS\w*|LIBDEVICE)_PATH|TRITON_(DEFAULT_FP
 _NAMES = {"triton": triton, "tl": tl, "libdevice": libdevice}
 _NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
 _patch_lock = threading.RLock()
-_PACKED_ADD = re.compile(r"add\.s16x2\s+(%r\d+), (%r\d+), (%r\d+);")
-_UNPACKED_ADD = (
-    r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \2; mov.b32 {c, d}, \3; "
-    r"add.s16 a, a, c; add.s16 b, b, d; mov.b32 \1, {a, b}; }"
-)
 
 
 def define(name: str, text: str, **replacements: Any) -> Any:
@@ -74,7 +71,7 @@ def toolchain() -> str:
 @functools.cache
 def _installation() -> str:
     """Triton hashes its whole library, which takes most of a second. The size tells two builds apart."""
-    adapter = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    adapter = hashlib.sha256(Path(__file__).read_bytes() + Path(ptx.__file__).read_bytes()).hexdigest()
     return f"{triton.__version__} {os.path.getsize(libtriton.__file__)} {adapter}"
 
 
@@ -89,7 +86,7 @@ def compile_request(request: dict[str, Any]) -> Any:
     target = GPUTarget("cuda", int(arch[2:]), 32) if is_nvidia else GPUTarget("hip", arch, 64 if arch < "gfx:" else 32)
     options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
     options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
-    with _without_packed_adds(), _throwaway_cache():
+    with _mending_ptx(), _throwaway_cache():
         return triton.compile(_source(request), target=target, options=options)
 
 
@@ -125,14 +122,13 @@ def unpacked(request: dict[str, Any], binary: Binary) -> Any:
 
 
 @contextlib.contextmanager
-def _without_packed_adds() -> Iterator[None]:
-    """LLVM packs small index sums in pairs, and ptxas 12.8 then drops the constant from `add.s16x2`."""
+def _mending_ptx() -> Iterator[None]:
     assemble = CUDABackend.make_cubin
 
-    def assemble_unpacked(self: Any, ptx: str, *rest: Any) -> Any:
-        return assemble(self, _PACKED_ADD.sub(_UNPACKED_ADD, ptx), *rest)
+    def assemble_mended(self: Any, code: str, *rest: Any) -> Any:
+        return assemble(self, ptx.mended(code), *rest)
 
-    with _patch_lock, mock.patch.object(CUDABackend, "make_cubin", assemble_unpacked):
+    with _patch_lock, mock.patch.object(CUDABackend, "make_cubin", assemble_mended):
         yield
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,7 @@ class Baseline:
             self._reference = reference if len(reference) == len(self._eager) else None
             problem = "it gave another number of outputs"
         if self._reference is None:
+            gc.collect()  # The error's traceback may hold the tensors of the run that failed.
             self.caveat = (
                 f"The whole model was compared with eager alone, and loosely: it did not run in {dtype} ({problem})."
             )

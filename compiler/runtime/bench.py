@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +13,18 @@ import torch
 from torch import Tensor
 
 from compiler import kernels
+from compiler.anchors.problem import Problem
 from compiler.candidate import Candidate
+from compiler.codegen.index import ZERO
 from compiler.device import TARGETS, describe
 from compiler.domains import make_operands
 from compiler.errors import KernelError
 from compiler.runtime.checking import Expectation, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
 from compiler.spec import KernelSpec
+
+_MOST_COPIES = 128
+_PAST_THE_CACHE = 1.5  # Times its size.
 
 
 class Bench:
@@ -32,6 +39,12 @@ class Bench:
         self._inputs = make_operands(spec, generator)
         with _tf32(spec.tf32):
             self._expectation = Expectation(spec.graph, self._inputs, device, spec.tf32)
+        self._weights = _streamed_weights(spec)
+        weight_bytes = sum(spec.graph.inputs[place].type.nbytes for place in self._weights)
+        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
+        copies = math.ceil(_PAST_THE_CACHE * cache_bytes / weight_bytes) if weight_bytes else 1
+        self.period = copies if 1 < copies <= _MOST_COPIES else 1
+        """Launches take turns with this many copies of the weights, which in a model come from memory too."""
 
     def load(self, candidate: Candidate) -> Callable[[], None]:
         """A launch on the current stream. Raises `KernelError` unless the candidate gives the right answer."""
@@ -42,7 +55,7 @@ class Bench:
             outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
         self._expectation.check(outputs)
         self._outputs = None if kernel.allocates else list(outputs)
-        return functools.partial(self._launch, kernel, self._outputs)
+        return functools.partial(self._launch, kernel, itertools.cycle(self._operand_sets()), self._outputs)
 
     def check_again(self) -> None:
         """After many launches back to back, a race that one launch hid has had its chance to show."""
@@ -50,9 +63,28 @@ class Bench:
         if outputs:
             self._expectation.check(outputs)
 
-    def _launch(self, kernel: Kernel, outputs: list[Tensor] | None) -> None:
+    def _operand_sets(self) -> list[list[Tensor]]:
+        sets = [list(self._inputs) for _ in range(self.period)]
+        for operands, place in itertools.product(sets[1:], self._weights):
+            weight = operands[place]
+            operands[place] = torch.empty_strided(
+                weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
+            )
+            operands[place].copy_(weight)
+        return sets
+
+    def _launch(self, kernel: Kernel, operand_sets: Iterator[list[Tensor]], outputs: list[Tensor] | None) -> None:
         with _tf32(self._spec.tf32):
-            kernel(self._inputs, outputs)
+            kernel(next(operand_sets), outputs)
+
+
+def _streamed_weights(spec: KernelSpec) -> list[int]:
+    """The right operands of a product, where they are most of what it reads."""
+    if spec.kind not in ("matmul", "convolution"):
+        return []
+    rights = [Problem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
+    places = [place for place, node in enumerate(spec.graph.inputs) if node in rights and 0 not in node.type.strides]
+    return places if 2 * sum(spec.graph.inputs[place].type.nbytes for place in places) > spec.nbytes else []
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -57,6 +58,12 @@ def release_cached_memory(device: torch.device) -> None:
     """Call it before making tensors that stay: one placed in a large cached block would keep all of that."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def recover_memory(device: torch.device) -> None:
+    """After running out: the error's traceback may still hold the tensors of the run that failed."""
+    gc.collect()
+    release_cached_memory(device)
 
 
 @contextlib.contextmanager

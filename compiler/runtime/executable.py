@@ -117,11 +117,12 @@ class Executable:
 
     def _bind(self) -> Binding:
         settled = self._last_settled = self._settle(self.plan, self._example)
-        device = self._machine.torch_device
+        # `run` must not refer to self: a cycle would hold the graph's memory until the next collection.
+        device, runner = self._machine.torch_device, self._runner
 
         def run(inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:
             with torch.autocast(device.type, enabled=False):
-                return self._runner(dict(enumerate(inputs)) | settled, side)
+                return runner(dict(enumerate(inputs)) | settled, side)
 
         recording = self._record(lambda: run(self._example, side_stream(device))) if self.uses_graph else None
         return Binding(run, recording)

@@ -4,30 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compiler.runtime.checking import same_draws
+from compiler.torch_private import abandon_graph_pool
 
 
 class Recording:
     def __init__(self, run: Callable[[], list[Tensor]], device: torch.device, pool: Recording | None = None) -> None:
         """Recordings that never run at the same time may share a pool of memory."""
-        self._graph = torch.cuda.CUDAGraph()
         if pool is None:
             torch.cuda.empty_cache()  # A new pool cannot use cached blocks, and none are freed while recording.
-        with _on_recording_stream(device):
-            self._graph.capture_begin(pool=pool._graph.pool() if pool else None, capture_error_mode="thread_local")
+        self._pool: Any = pool._pool if pool else torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with _on_recording_stream(device), capturing(graph, device, self._pool):
+            self.outputs = run()
+        self.replay = graph.replay
+
+
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> Iterator[None]:
+    """On the current stream. Unlike `torch.cuda.graph` it empties no cache, and it tidies up after a failure."""
+    collects = gc.isenabled()
+    gc.disable()  # Collecting another graph now would void this one.
+    try:
+        with warnings.catch_warnings(action="ignore"):  # A graph with no launch in it is no cause for alarm.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                self.outputs = run()
+                yield
             finally:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # A graph with no launch in it is no cause for alarm.
-                    self._graph.capture_end()
-        self.replay = self._graph.replay
+                _end_capture(graph, device, pool)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        abandon_graph_pool(device, pool)
+        empty = torch.cuda.CUDAGraph()  # The random generator refuses all draws until some capture has ended.
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
+        raise
 
 
 def rehearse(run: Callable[[], object], device: torch.device) -> None:

@@ -16,7 +16,7 @@ from compiler.candidate import ATEN, Candidate, Choices
 from compiler.device import Device
 from compiler.errors import KernelError, UnsuitableError, summarize
 from compiler.plan import Plan, Step
-from compiler.runtime.checking import Expectation, run_poisoned
+from compiler.runtime.checking import Expectation, recover_memory, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
@@ -108,7 +108,8 @@ class Selection:
             return Expectation(step.spec.graph, inputs, self.machine.torch_device, step.spec.tf32)
         except torch.OutOfMemoryError:
             self.notes.append(f"Memory was too short to check {step.spec.label} on its own.")
-            return None
+        recover_memory(self.machine.torch_device)
+        return None
 
     def _contenders(self, spec: KernelSpec) -> Iterator[Candidate]:
         pick = None if spec.kind == "aten" else self.choices.pick(spec)

@@ -6,6 +6,7 @@ from random import Random
 
 import torch
 import torch.nn.functional as F
+from hypothesis import reject
 
 from compiler import kernels
 from compiler.candidate import ATEN, Candidate, Choices
@@ -236,6 +237,10 @@ def check_drawing(drawing, device, **settings):
     exec(drawing.source, namespace)
     torch.manual_seed(0)
     example = drawing.make_inputs(device)
+    try:
+        namespace["program"](*example)
+    except NotImplementedError:  # It was drawn on the CPU, and a GPU has no integer products.
+        reject()
     choices = Choices(pick=lambda spec: _any_candidate(spec, device, drawing.tuning))
     settings |= {"chooser": lambda key, device: choices} if drawing.tuning else {}
     compiled = Compiled(namespace["program"], example, device, **drawing.settings, **settings)
