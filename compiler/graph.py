@@ -130,12 +130,14 @@ def input_node(tensor_type: TensorType, role: Role = "argument") -> Node:
 
 
 def map_operands(args: dict[str, Any], replace: Callable[[Node], Any]) -> dict[str, Any]:
-    def visit(value: Any) -> Any:
-        if isinstance(value, Node):
-            return replace(value)
-        return [visit(item) for item in value] if isinstance(value, list) else value
+    return {name: _replaced(value, replace) for name, value in args.items()}
 
-    return {name: visit(value) for name, value in args.items()}
+
+def _replaced(value: Any, replace: Callable[[Node], Any]) -> Any:
+    # Not a closure: a recursive one is a cycle, and would hold the tensors behind `replace` until a collection.
+    if isinstance(value, Node):
+        return replace(value)
+    return [_replaced(item, replace) for item in value] if isinstance(value, list) else value
 
 
 def _nodes_in(values: Iterable[Any]) -> Iterator[Node]:

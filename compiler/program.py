@@ -53,8 +53,13 @@ class Program:
         """Another way to run the same graph, built and checked but not yet in use."""
         with self._compiling():
             executable = self._assembler.assemble(choices)
+        self.record(executable)
+        return executable
+
+    def record(self, executable: Executable) -> None:
+        """Make sure that it has a CUDA graph for the present weights, if it can have one."""
+        with self._compiling():
             executable.binding()
-            return executable
 
     def install(self, executable: Executable) -> None:
         self.executable = executable

@@ -36,6 +36,8 @@ class Upcasting(TorchDispatchMode):
         self.dtype = dtype
         self._narrow = dtype
         """The dtype most lately widened: the best guess at the one that eager is computing in."""
+        self._unfreeable = 0.0
+        """Reserved bytes that no tensor uses but that stay, such as the pools of CUDA graphs."""
         self._exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Upcasting:
@@ -75,10 +77,17 @@ class Upcasting(TorchDispatchMode):
         except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
             new_args, new_kwargs = pytree.tree_map(self._narrowed, (args, kwargs))
             result = func(*new_args, **new_kwargs)
-        _limit_cached_memory(result)
+        self._limit_cached_memory(result)
         written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
         originals = {id(copy): _copy_back(original, copy) for original, copy in written if original is not copy}
         return pytree.tree_map(lambda value: originals.get(id(value), value), result) if originals else result
+
+    def _limit_cached_memory(self, result: Any) -> None:
+        """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
+        is_large = type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES
+        if is_large and _unused_bytes(result.device) > self._unfreeable + _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+            self._unfreeable = min(self._unfreeable or math.inf, _unused_bytes(result.device))
 
     def widen(self, value: Any) -> Any:
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
@@ -117,12 +126,8 @@ class _WideningComposites(TorchFunctionMode):
             return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
 
 
-def _limit_cached_memory(result: Any) -> None:
-    """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
-    if type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES:
-        unused = torch.cuda.memory_reserved(result.device) - torch.cuda.memory_allocated(result.device)
-        if unused > _MOST_CACHED_BYTES:
-            torch.cuda.empty_cache()
+def _unused_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def _copy_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ from compiler.spec import KernelSpec
 TRIAL_ROUNDS = 5
 TRIAL_SECONDS = 0.12
 _LEAST_STEP = 1.002  # One kernel's share of a gain is small, and the sum is judged afresh at the end.
+_WORTH_RETIMING = 1.03  # Two hiccups can hide such a gain in one timing.
 _SHORTLIST = 3
 _CLOSE = 1.3  # A candidate this many times slower alone does not win in place.
 _NEVER_OFF = frozenset({"cuda_graph"})
@@ -36,7 +37,7 @@ def timing_seconds(call_seconds: float, rounds: int, wanted: float) -> float:
 
 
 class ModelSearch:
-    """Holds three executables at the most: the baseline, the best so far and its challenger."""
+    """Holds two CUDA graphs at the most: the best plan's so far, and its rival's."""
 
     def __init__(
         self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str], device: torch.device
@@ -76,9 +77,25 @@ class ModelSearch:
         """The finalist's gain in a new timing, free of the luck that may have chosen it."""
         if self.best is self.baseline:
             return None
+        self.program.record(self.baseline)
         baseline, finalist = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
+        if timing.gain(baseline, finalist) is None and baseline.ms > _WORTH_RETIMING * finalist.ms:
+            more = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
+            baseline, finalist = (
+                timing.Timing(a.samples + b.samples) for a, b in zip((baseline, finalist), more, strict=True)
+            )
         self.baseline_ms = baseline.ms
-        return timing.gain(baseline, finalist)
+        if (gain := timing.gain(baseline, finalist)) is None:
+            times = f"{finalist.ms:.3g} ms against {baseline.ms:.3g} ms"
+            self.notes.append(f"The search's best plan was not measurably faster when timed again ({times}).")
+        else:
+            self._set_baseline_aside()
+        return gain
+
+    def _set_baseline_aside(self) -> None:
+        """Its CUDA graph would hold a call's memory while the next check needs the most."""
+        self.baseline.release()
+        self.program.install(self.baseline)
 
     def _try(self, point: Point, budget: Budget, trial_seconds: float, insist: bool) -> float | None:
         """The seconds that the trial took, builds aside, or None if there was no time for it."""
@@ -108,6 +125,7 @@ class ModelSearch:
         self.study.tell(point, ratio * self.baseline_ms, wins)
         if wins:
             self.best, self.ratio = challenger, ratio
+            self._set_baseline_aside()
         return budget.elapsed - began
 
     def _race(self, first: Executable, second: Executable, rounds: int, seconds: float) -> list[timing.Timing]:

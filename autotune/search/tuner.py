@@ -62,7 +62,7 @@ class Tuner:
         self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float
     ) -> dict[Program, GraphEntry]:
         """`programs` has the repeats of one call. `reserve` seconds are left over. The caller records the entries."""
-        reserve += self._final_seconds + self._costs.check
+        reserve += self._final_seconds + self._costs.check + self._costs.assemble / 4  # To record the baseline again.
         searches: list[ModelSearch] = []
         with studies.quiet():
             with self._interruptible():

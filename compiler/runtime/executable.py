@@ -109,8 +109,12 @@ class Executable:
         self._bindings.move_to_end(key)
         return self._bindings[key]
 
-    def forget_weights(self) -> None:
+    def release(self) -> None:
+        """Free its CUDA graphs. The next use records one again."""
         self._bindings.clear()
+
+    def forget_weights(self) -> None:
+        self.release()
         if self.plan.frozen:
             self._last_settled = {}
             self._settle.forget_weights()

@@ -1,11 +1,13 @@
 """When memory is short, nbtune does less and says so."""
 
+import gc
 import json
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch import nn
 
 import nbtune
 from compiler.reference import Upcasting
@@ -37,3 +39,25 @@ def test_a_real_limit_costs_checks_or_the_cuda_graph_but_no_kernel(pytestconfig)
     assert "too short to check" in notes["checking"] and "too little memory" in notes["checking"]
     assert "not as a CUDA graph: memory is short" in notes["recording"]
     assert "memory" not in notes["afterwards"].lower()
+
+
+@pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
+@torch.no_grad()
+def test_no_activation_waits_for_the_garbage_collector(freeze):
+    """It does not run while a graph is recorded, and knows nothing of GPU memory at other times."""
+    layers = [layer for _ in range(3) for layer in (nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 8), nn.Softmax(0))]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(7, 8)
+
+    def activations():
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+        return [tensor for tensor in tensors if tensor.numel() == 7 * 24]
+
+    gc.collect()
+    gc.disable()
+    try:
+        fast = nbtune.compile(model, x, freeze=freeze, strict=True, executor="interpreter", target="sm75")
+        fast(x)
+        assert fast.report.library_calls and fast.report.triton_kernels
+        assert not activations()
+    finally:
+        gc.enable()

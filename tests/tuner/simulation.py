@@ -142,6 +142,9 @@ class _Executable:
         self.options = frozenset(self.world.options) - self.disabled
         self.picks = {spec.signature: choices.pick(spec) or DEFAULT for spec, _ in self.plan.tunable()}
 
+    def release(self):
+        pass
+
     def replay(self):
         cost = self.world.in_place_us or self.world.alone_us
         total = sum(count * cost(spec, self.picks[spec.signature]) for spec, count in self.plan.tunable())
@@ -172,6 +175,9 @@ class _Program:
 
     def install(self, executable):
         self.executable = executable
+
+    def record(self, executable):
+        pass
 
     def plan_for(self, disabled):
         return self.plan
