@@ -119,6 +119,35 @@ def _llama() -> nn.Module:
     )
 
 
+def _gpt2() -> nn.Module:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(use_cache=False))
+
+
+def _whisper(device: str) -> tuple[nn.Module, Inputs]:
+    """Thirty seconds of speech through the encoder, and 64 tokens through the decoder."""
+    from transformers import WhisperConfig, WhisperModel
+
+    torch.manual_seed(0)
+    sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
+    stacks = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    model = Transcribe(WhisperModel(WhisperConfig(d_model=512, use_cache=False, **stacks)))
+    return _ready(model, device, torch.float16), lambda: (
+        torch.randn(4, 80, 3000, device=device, dtype=torch.float16),
+        torch.randint(1, 30000, (4, 64), device=device),
+    )
+
+
+class Transcribe(nn.Module):
+    def __init__(self, whisper: nn.Module) -> None:
+        super().__init__()
+        self.whisper = whisper
+
+    def forward(self, speech: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return self.whisper(speech, decoder_input_ids=tokens).last_hidden_state
+
+
 class DenoiseStep(nn.Module):
     """One step of Stable Diffusion 1.5 with a ControlNet."""
 
@@ -175,10 +204,18 @@ MEMORY_WORKLOADS: dict[str, Workload] = {
 }
 """Cases with large activations, which join the others when memory is measured."""
 
+OTHER_WORKLOADS: dict[str, Workload] = {
+    "convnext-t-b16": _vision(_torchvision("convnext_tiny"), (16, 3, 224, 224), torch.float16),
+    "gpt2-b4": _text(_gpt2, (4, 256), torch.bfloat16),
+    "whisper-base-b4": _whisper,
+    "resnet101-b32": _vision(_torchvision("resnet101"), (32, 3, 224, 224), torch.float16),
+}
+"""These run only when named. The compiler's heuristics were not fitted to the first three."""
+
 
 def find_workload(name: str) -> Workload:
     """One of those above, or the user's own as `MODULE:FUNCTION`."""
-    known = WORKLOADS | MEMORY_WORKLOADS
+    known = WORKLOADS | MEMORY_WORKLOADS | OTHER_WORKLOADS
     if name in known:
         return known[name]
     if ":" not in name:
