@@ -1,6 +1,7 @@
 """Measures nbtune on one workload: its default plan, its tuned plan, and that plan read back from the config."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -103,8 +104,14 @@ def _measure_tuned_plan(job: Job, subject: Subject, meter: MemoryMeter | None) -
         meter.end("tuning")
         meter.measure_call("tuned_call", fast, fast.report.prepared_bytes)
         subject.turns.record(memory=meter.figures())
-    subject.turns.record(**_figures(subject, fast), plan="tuned", budget=job.budget)
+    subject.turns.record(**_figures(subject, fast), plan="tuned", budget=job.budget, rejections=_rejections(fast))
     return fast
+
+
+def _rejections(fast: Any) -> dict[str, int]:
+    """Why the search gave candidates no time."""
+    trials = (trial for study in fast.report.studies.values() for trial in study.get_trials(deepcopy=False))
+    return dict(Counter(trial.user_attrs["reason"] for trial in trials if trial.state.name == "PRUNED").most_common(20))
 
 
 def _prepare(

@@ -64,6 +64,7 @@ def test_heads_in_two_pieces_are_right(case):
         F.scaled_dot_product_attention,
         lambda: [torch.randn(2, 4, length, head, device="cuda").half() for _ in range(3)],
         "cuda",
+        disable=frozenset({"cuda_graph"}),  # So that it can run under compute-sanitizer with no caching allocator.
         chooser=lambda key, device: Choices(pick=lambda spec: flash(*knobs)),
     )
     assert list(compiled.executable.picks.values()) == [flash(*knobs)]
