@@ -23,6 +23,7 @@ from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.build.pool import builds_so_far
 from compiler.errors import summarize
+from compiler.serialization import dtype_name
 from compiler.settings import Settings
 
 if TYPE_CHECKING:
@@ -198,4 +199,4 @@ def _describe(example: Example) -> str:
     """Enough of the inputs to tell one model's entries in a config apart."""
     values = (*example[0], *example[1].values())
     tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_nested][:3]
-    return ", ".join(f"{'x'.join(map(str, each.shape))} {str(each.dtype).removeprefix('torch.')}" for each in tensors)
+    return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors)

@@ -10,6 +10,7 @@ from compiler.errors import UsageError
 from compiler.fusion import groups
 from compiler.module import controller_of
 from compiler.options import OPTIONS
+from compiler.passes import folding
 from tests.models.support import assert_right, executor_for, launches
 
 
@@ -79,6 +80,16 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     # The case must be one where the option matters. Some matter on certain GPUs only.
     if name not in ("dependent_launch", "cuda_graph", "tf32") and (device == "cuda" or name != "parallel_branches"):
         assert name in controller_of(nbtune.compile(model, example, freeze=True)).programs[0].executable.options
+
+
+def test_a_batch_norm_that_is_folded_in_every_call_follows_its_weights(monkeypatch):
+    monkeypatch.setattr(folding, "_MANY_ELEMENTS", 0)
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).eval(), torch.randn(2, 4, 8, 8)
+    fast = nbtune.compile(model, x, strict=True, executor="interpreter")
+    assert "fold_batch_norm" in controller_of(fast).programs[0].executable.options
+    model[1].running_var.data *= 3
+    model[0].weight.data += 1
+    assert_right(fast, model, x)
 
 
 def test_one_name_needs_no_list():

@@ -79,6 +79,7 @@ class World:
     fault: object = lambda spec, candidate: None
     problem: str | None = None
     assemble_seconds: float = 0.3
+    loading_seconds: float = 0.0
     now: float = 0.0
     timed: list = field(default_factory=list)
     built: list = field(default_factory=list)
@@ -199,6 +200,7 @@ class _Controller:
     def prepare(self, args, kwargs):
         self.settings.on_phase("plan")
         self.programs = [_Program(self.world, self.model, self.settings)]
+        self.world.now += self.world.loading_seconds
         self.settings.on_phase("check")
         self.world.now += 0.2
         self.on_prepared()

@@ -57,6 +57,12 @@ def test_builds_nothing_twice_and_nothing_infeasible(world, path):
     assert not any(objection(candidate) for _, candidate in world.built)
 
 
+def test_a_first_compilation_that_loaded_libraries_does_not_starve_the_search(world, path):
+    world.loading_seconds = 12
+    report = autotune(SMALL, (), budget=10, config=path).report
+    assert report.kernel_trials > 40 and report.tuning_gain and report.search_seconds <= 12
+
+
 @pytest.mark.parametrize(("budget", "assemble_seconds"), [(10, 0.1), (30, 0.3), (30, 2.0), ("1m", 1.0)])
 def test_the_budget_is_kept_and_used(world, path, budget, assemble_seconds):
     world.assemble_seconds, seconds = assemble_seconds, 60 if budget == "1m" else budget

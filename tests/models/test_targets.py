@@ -1,0 +1,22 @@
+"""Convolutions, products, norms and attention build for GPUs that are not here."""
+
+import pytest
+import torch
+
+import nbtune
+from compiler.device import TARGETS
+from compiler.kernels import suggestions
+from compiler.module import controller_of
+from tests.models import workloads
+from tests.models.support import realistic
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm86", "sm90", "sm100", "gfx942"])
+@pytest.mark.parametrize("architecture", [workloads.resnet_basic, workloads.llama])
+@torch.no_grad()
+def test_generated_products_build(architecture, target):
+    model, draw = realistic(architecture, torch.float16)
+    fast = nbtune.compile(model, draw(), freeze=True, strict=True, target=target)
+    products = [spec for spec, _ in controller_of(fast).programs[0].executable.plan.tunable() if spec.flops]
+    assert fast.report.fallbacks == []
+    assert any(suggestions(spec, TARGETS[target])[0].settings for spec in products)
