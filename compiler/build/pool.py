@@ -47,8 +47,8 @@ class _Pool:
         from compiler.build.triton_private import toolchain
 
         future: Future[Binary] = Future()
-        request = source.request(device.arch)
-        key = json.dumps([toolchain(), request])
+        request = source.request(device.arch) | {"toolchain": toolchain()}
+        key = json.dumps(request)
         if binary := self._recent.get(key) or json.loads(cache.get(key) or "null"):
             _settle(future, binary, device)
             return future
@@ -97,8 +97,12 @@ class _Pool:
 class _Server:
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
+        self._toolchain = ""
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        if request["toolchain"] != self._toolchain:  # The process has the environment that it was started in.
+            self.stop()
+            self._toolchain = request["toolchain"]
         try:
             process = self._process = self._process or self._start()
             assert process.stdin and process.stdout

@@ -101,7 +101,8 @@ class Executable:
 
     def binding(self) -> Binding:
         """For the weights that the example holds now."""
-        key = tuple(tensor.data_ptr() for tensor in self._example)
+        addresses = tuple(tensor.data_ptr() for tensor in self._example)
+        key = self._settle.identify(self._example) if self.plan.frozen else addresses
         if key not in self._bindings:
             self._bindings[key] = self._bind()
             if len(self._bindings) > _MOST_RECORDINGS:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import weakref
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from compiler.candidate import ATEN
 from compiler.plan import Plan, Step
@@ -22,6 +23,14 @@ class Settler:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._results: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+        self._serials: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._counter = itertools.count()
+
+    def identify(self, inputs: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+        """An address alone would not do: other weights may come to lie where freed ones did."""
+        return tuple(
+            (self._serials.setdefault(each.untyped_storage(), next(self._counter)), each.data_ptr()) for each in inputs
+        )
 
     def forget_weights(self) -> None:
         self._results.clear()
@@ -29,7 +38,7 @@ class Settler:
     def __call__(self, plan: Plan, inputs: Sequence[Tensor]) -> Buffers:
         """Those of the results that calls read."""
         steps = [step for step in plan.steps if plan.runs_once(step)]
-        names = _names(steps, inputs)
+        names = _names(steps, self.identify(inputs))
         read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
         made = read.intersection(buffer for step in steps for buffer in step.outputs)
         known = {buffer: found for buffer in made if (found := self._results.get(names[buffer])) is not None}
@@ -45,9 +54,9 @@ class Settler:
         return Kernel(step.spec, ATEN, self._machine)(operands)
 
 
-def _names(steps: Sequence[Step], inputs: Sequence[Tensor]) -> dict[int, bytes]:
+def _names(steps: Sequence[Step], identities: Sequence[tuple[int, int]]) -> dict[int, bytes]:
     """Equal for buffers that are made in the same way from the same weights."""
-    names = {number: f"{number} {tensor.data_ptr()}".encode() for number, tensor in enumerate(inputs)}
+    names = {number: repr(identity).encode() for number, identity in enumerate(identities)}
     for step in steps:
         recipe = step.spec.signature, [(names[slot.buffer], slot.offset) for slot in step.inputs]
         for number, (buffer, tensor) in enumerate(zip(step.outputs, step.spec.outputs, strict=True)):

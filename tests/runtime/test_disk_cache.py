@@ -47,8 +47,9 @@ def test_a_kernel_is_built_again_only_if_the_result_could_differ(source, monkeyp
     assert is_built(replace(source, text=source.text.replace("300", "299")))
     assert is_built(replace(source, parameters=tuple(replace(each, alignment=4) for each in source.parameters)))
     assert is_built(replace(source, text=source.text.replace("gdc_", "# gdc_")), TARGETS["sm80"])
+    optimised = pool.build(source, HOPPER).result()["metadata"]
     monkeypatch.setenv("DISABLE_LLVM_OPT", "1")
-    assert is_built(source)
+    assert is_built(source) and pool.build(source, HOPPER).result()["metadata"] != optimised
 
 
 @pytest.mark.parametrize(
