@@ -1,6 +1,5 @@
 """One workload's model in a measuring process, and how calls of it are timed and checked."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from benchmarks.processes import Step, Turns
 from benchmarks.workloads import find_workload
 from compiler.accuracy import Verdict, judge, reference_dtype
 from compiler.reference import Upcasting
+from compiler.runtime.checking import recover_memory
 from compiler.torch_private import pytree
 
 
@@ -28,9 +28,7 @@ class Subject:
         self.turns.enter(step)
 
     def release_memory(self) -> None:
-        gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        recover_memory(self.device)
 
     def time(self, **models: Callable[..., Any]) -> dict[str, float]:
         """`NAME_ms` and `NAME_latency_ms` for each, from interleaved rounds."""

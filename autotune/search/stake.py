@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from compiler.anchors.variant import LAUNCH_US
 from compiler.device import Device
 from compiler.spec import KernelSpec
 
-_LAUNCH_US = 1.3  # What an empty kernel costs in a CUDA graph.
 # A little above the fastest GPUs' rates for one processor. On a slower GPU the shares only get more even.
 _FLOPS_A_US = 6e6
 _BYTES_A_US = 4e4
@@ -16,7 +16,7 @@ _DOUBT = 0.03  # The floor is an estimate, so a kernel that seems to be on it ke
 def floor_us(spec: KernelSpec, device: Device) -> float:
     """The roofline, or the cost of a launch."""
     flops = _FLOPS_A_US if "16" in spec.dtype else _FLOPS_A_US / 2
-    return max(_LAUNCH_US, spec.flops / (flops * device.processors), spec.nbytes / (_BYTES_A_US * device.processors))
+    return max(LAUNCH_US, spec.flops / (flops * device.processors), spec.nbytes / (_BYTES_A_US * device.processors))
 
 
 def stake_us(floor: float, best: float | None, count: int) -> float:

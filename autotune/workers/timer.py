@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import statistics
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from compiler.candidate import Candidate
 from compiler.errors import KernelError
 from compiler.reference import Upcasting
 from compiler.runtime.bench import Bench
+from compiler.runtime.checking import recover_memory
 from compiler.runtime.recording import capturing
 from compiler.spec import KernelSpec
 
@@ -65,7 +65,7 @@ class KernelTimer:
             if torch.cuda.is_current_stream_capturing():
                 return False
             torch.cuda.synchronize()
-            self._release()
+            recover_memory(torch.device("cuda"))
             torch.rand(1, device="cuda").item()  # A failed capture can leave the generator unusable.
         except RuntimeError:  # An illegal access ends a CUDA context for good.
             return False
@@ -77,18 +77,13 @@ class KernelTimer:
             del self._benches[next(iter(self._benches))]
         if needed > _CACHE_BYTES or _free_bytes() < needed + _HEADROOM:
             self._benches.clear()
-            self._release()
+            recover_memory(torch.device("cuda"))
         if (free := _free_bytes()) < needed + _HEADROOM:
             raise KernelError(f"GPU memory is short ({free // _MB} MB is free)")
         before = torch.cuda.memory_allocated()
         with torch.no_grad():
             bench = Bench(spec, torch.device("cuda", torch.cuda.current_device()))
         return bench, max(torch.cuda.memory_allocated() - before, 0)
-
-    @staticmethod
-    def _release() -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def time_launch(launch: Callable[[], None], period: int = 1) -> float:

@@ -13,7 +13,7 @@ from compiler.spec import KernelSpec
 Knobs = Mapping[str, int]
 
 # Costs are microseconds on a data-centre GPU. They only have to rank candidates: the tuner measures.
-LAUNCH_US = 1.3
+LAUNCH_US = 1.3  # An empty kernel in a CUDA graph.
 MEMORY_BYTES_PER_US = 2.5e6
 
 

@@ -25,6 +25,7 @@ _START = "import sys; sys.path.insert(0, sys.argv[1]); from compiler.build.serve
 _MOST_RECENT = 512
 
 Binary = dict[str, Any]
+"""A built kernel as JSON, which `triton_private` packs and unpacks."""
 _Job = tuple[dict[str, Any], str, Device, "Future[Binary]"]
 
 

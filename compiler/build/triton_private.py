@@ -37,9 +37,6 @@ from compiler.build import ptx
 
 __all__ = ["TensorDescriptor"]
 
-Binary = dict[str, Any]
-"""A built kernel as JSON. Only its `shared` bytes concern other modules."""
-
 _TOOL_SETTING = re.compile(r"TRITON_(PTXAS\w*|LIBDEVICE)_PATH|TRITON_(DEFAULT_FP_FUSION|OVERRIDE_ARCH)|PTXAS_OPTIONS")
 _NAMES = {"triton": triton, "tl": tl, "libdevice": libdevice}
 _NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
@@ -99,7 +96,7 @@ def _throwaway_cache() -> Iterator[None]:
         yield
 
 
-def packed(kernel: Any) -> Binary:
+def packed(kernel: Any) -> dict[str, Any]:
     extension = triton_compiler.make_backend(kernel.metadata.target).binary_ext
     return {
         "shared": kernel.metadata.shared,
@@ -109,7 +106,7 @@ def packed(kernel: Any) -> Binary:
     }
 
 
-def unpacked(request: dict[str, Any], binary: Binary) -> Any:
+def unpacked(request: dict[str, Any], binary: dict[str, Any]) -> Any:
     contents = {
         "kernel.json": binary["metadata"].encode(),
         f"kernel.{binary['extension']}": base64.b64decode(binary["code"]),

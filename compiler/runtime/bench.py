@@ -19,6 +19,7 @@ from compiler.codegen.index import ZERO
 from compiler.device import TARGETS, describe
 from compiler.domains import make_operands
 from compiler.errors import KernelError
+from compiler.layout import allocate
 from compiler.runtime.checking import Expectation, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
 from compiler.spec import KernelSpec
@@ -66,11 +67,8 @@ class Bench:
     def _operand_sets(self) -> list[list[Tensor]]:
         sets = [list(self._inputs) for _ in range(self.period)]
         for operands, place in itertools.product(sets[1:], self._weights):
-            weight = operands[place]
-            operands[place] = torch.empty_strided(
-                weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
-            )
-            operands[place].copy_(weight)
+            copy = allocate(self._spec.graph.inputs[place].type, self._machine.torch_device)
+            operands[place] = copy.copy_(operands[place])
         return sets
 
     def _launch(self, kernel: Kernel, operand_sets: Iterator[list[Tensor]], outputs: list[Tensor] | None) -> None:

@@ -61,7 +61,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def recover_memory(device: torch.device) -> None:
-    """After running out: the error's traceback may still hold the tensors of the run that failed."""
+    """Also what only a cycle holds, such as the tensors in the traceback of a run that failed."""
     gc.collect()
     release_cached_memory(device)
 

@@ -101,8 +101,8 @@ class Executable:
 
     def binding(self) -> Binding:
         """For the weights that the example holds now."""
-        addresses = tuple(tensor.data_ptr() for tensor in self._example)
-        key = self._settle.identify(self._example) if self.plan.frozen else addresses
+        example = self._example
+        key = self._settle.identify(example) if self.plan.frozen else tuple(tensor.data_ptr() for tensor in example)
         if key not in self._bindings:
             self._bindings[key] = self._bind()
             if len(self._bindings) > _MOST_RECORDINGS:

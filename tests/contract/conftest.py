@@ -12,6 +12,7 @@ from compiler.settings import Settings
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    """Unlike the shared one, it leaves TF32 as users have it."""
     return request.param
 
 

@@ -16,12 +16,6 @@ def freeze(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return request.param
-
-
 @pytest.fixture
 def prepared():
     """Compiles strictly for the given arguments. Returns the drop-in and its controller."""

@@ -51,3 +51,14 @@ def test_made_up_indices_reach_many_rows():
     [spec] = specs_of("F.embedding(i + 2, x.t()) * 2", "cpu")
     [rows] = run_graph(spec.graph, make_operands(spec, torch.Generator().manual_seed(0)))
     assert len(rows.flatten(0, 1).unique(dim=0)) > 3
+
+
+def test_launches_take_turns_with_equal_copies_of_the_weights():
+    inputs = [torch.randn(16, 64), torch.randn(128, 64)]
+    graph = capture(lambda x, weight: (x @ weight.T).relu(), inputs).graph
+    [step] = make_plan(graph, "cpu", frozenset(), False, frozenset()).steps
+    bench = Bench(step.spec, torch.device("cpu"))
+    bench.period = 3
+    rows, weights = zip(*bench._operand_sets(), strict=True)
+    assert [len({tensor.data_ptr() for tensor in tensors}) for tensors in (rows, weights)] == [1, 3]
+    assert all(torch.equal(copy, weights[0]) and copy.stride() == weights[0].stride() for copy in weights)
