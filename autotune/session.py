@@ -95,6 +95,8 @@ class Session:
 
     def _on_phase(self, phase: str) -> None:
         if self._report.mode == "pending":
+            if phase == "eager" and not self._progress:  # A first call: what happened while waiting is not its cost.
+                self._clock, self._earlier_builds = PhaseClock(), builds_so_far()
             self._clock.begin(phase)
             if self._progress:
                 self._progress.update(phase=phase)

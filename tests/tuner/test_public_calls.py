@@ -116,3 +116,13 @@ def test_a_bad_argument_gets_a_short_error(arguments, words):
     with pytest.raises(NbtuneError, match=words) as caught:
         nbtune.compile(nn.ReLU(), **arguments)
     assert len(str(caught.value).splitlines()) <= 2
+
+
+def test_what_happens_before_the_first_good_call_is_not_its_cost():
+    fast = nbtune.compile(torch.nn.Linear(3, 2).eval(), strict=True)
+    with pytest.raises(RuntimeError):
+        fast(torch.ones(4))
+    assert nbtune.compile(torch.erf, torch.ones(1237), strict=True, target="sm90").report.builds
+    began = time.monotonic()
+    fast(torch.ones(3))
+    assert fast.report.builds == 0 and 0 < fast.report.compile_seconds < time.monotonic() - began
