@@ -21,7 +21,14 @@ __version__ = "0.1.0"
 __all__ = ["NbtuneError", "autotune", "compile"]
 
 # Imported at first use, so that `import nbtune` costs next to nothing.
-_HOMES = {"NbtuneError": "compiler.errors", "autotune": "nbtune.api", "compile": "nbtune.api"}
+_HOMES = {
+    "NbtuneError": "compiler.errors",
+    "autotune": "nbtune.api",
+    "compare": "autotune.comparing",
+    "compile": "nbtune.api",
+    "load": "compiler.saved",
+    "profile": "autotune.profiling",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -39,8 +46,10 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext nbtune` runs."""
+    from notebook_ext.comparing.magics import CompareMagics
     from notebook_ext.magics import NbtuneMagics
+    from notebook_ext.profiling.magics import ProfileMagics
     from notebook_ext.views import attach_views
 
     attach_views()
-    shell.register_magics(NbtuneMagics)
+    shell.register_magics(NbtuneMagics, ProfileMagics, CompareMagics)

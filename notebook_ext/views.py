@@ -5,10 +5,17 @@ from contextlib import AbstractContextManager
 
 from autotune import progress
 from autotune.report import Report
+from autotune.views import offer_views
+
+_VIEWS = {
+    "comparison": "notebook_ext.comparing.view:render_comparison",
+    "profile": "notebook_ext.profiling.view:render_profile",
+}
 
 
 def attach_views() -> None:
     Report.html_view = _card
+    offer_views(_VIEWS)
     progress.offer_view(_live_display)
 
 

@@ -1,0 +1,1 @@
+"""The `%compare` magic and its views."""

@@ -1,0 +1,1 @@
+"""The `%profile` magic and its views."""
