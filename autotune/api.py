@@ -24,6 +24,7 @@ def compile(
     target: str | None = None,
     disable: Iterable[str] = (),
     compile_after: int = 2,
+    max_plans: int = 16,
 ) -> Any:
     """Compile a model, check it against eager, and return a drop-in replacement with a `report`.
 
@@ -38,8 +39,9 @@ def compile(
         target: Also build every kernel for this GPU ("sm75" to "sm100", or "gfx942"), which need not be present.
         disable: Names of fusions to leave off.
         compile_after: How many times a new input shape runs eagerly before it is compiled.
+        max_plans: How many input shapes are compiled. Further ones run eagerly.
     """
-    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
+    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after, max_plans)
     example = _example(inputs, kwargs)
     return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(model, settings, example)
 
@@ -58,6 +60,7 @@ def autotune(
     target: str | None = None,
     disable: Iterable[str] = (),
     compile_after: int = 2,
+    max_plans: int = 16,
 ) -> Any:
     """Compile a model, then search for its fastest kernels and fusions. An interrupt returns the best so far.
 
@@ -69,7 +72,7 @@ def autotune(
 
     The other arguments are those of `compile`.
     """
-    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after)
+    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after, max_plans)
     limits, example = Limits.of(budget, trials), _example(inputs, kwargs)
     return Session(StoredChooser(ConfigStore.open(config)), limits).run(model, settings, example)
 

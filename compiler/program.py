@@ -18,6 +18,7 @@ from compiler.ops.aten import is_view
 from compiler.plan import Plan
 from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.executable import Binding, Executable
+from compiler.runtime.watching import current_watcher
 from compiler.serialization import digest, graph_to_json
 from compiler.settings import Settings
 from compiler.torch_private import current_stream_id
@@ -112,7 +113,7 @@ class Program:
         else:
             self._follow_last_stream()
             recording = self._bound().recording
-            if recording is None or torch.cuda.is_current_stream_capturing():
+            if recording is None or current_watcher() or torch.cuda.is_current_stream_capturing():
                 outputs = self._run_directly(tensors)
             else:
                 for place in self._copied:

@@ -19,6 +19,7 @@ class Settings:
     target: str | None = None
     disable: frozenset[str] = frozenset()
     compile_after: int = 2
+    max_plans: int = 16
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
     """Told `eager`, `capture`, `plan`, `build` or `check` as each begins."""
@@ -28,6 +29,8 @@ class Settings:
             raise UsageError(f"Unknown executor {self.executor!r}. Use 'auto' or 'interpreter'.")
         if type(self.compile_after) is not int or self.compile_after < 0:
             raise UsageError(f"compile_after is {self.compile_after!r}. Give a whole number, 0 or more.")
+        if type(self.max_plans) is not int or self.max_plans < 1:
+            raise UsageError(f"max_plans is {self.max_plans!r}. Give a whole number, 1 or more.")
         if self.target is not None:
             target_device(self.target)
         check_option_names(self.disable)

@@ -26,7 +26,6 @@ from compiler.program import Program
 from compiler.settings import Fallback, Settings
 from compiler.torch_private import is_observed
 
-MAX_PLANS = 16
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
@@ -207,10 +206,10 @@ class Controller:
             del self._calls[next(iter(self._calls))]
         if calls <= self.settings.compile_after:
             return False
-        if len(self._specializations) >= MAX_PLANS:
+        if len(self._specializations) >= (most := self.settings.max_plans):
             self._notes[
-                f"The model is compiled for {MAX_PLANS} input shapes, and further ones run eagerly. "
-                "Pad the inputs to fewer sizes."
+                f"The model is compiled for {most} input shapes, and further ones run eagerly. "
+                "Pad the inputs to fewer sizes, or raise max_plans."
             ] = None
             return False
         return True

@@ -13,6 +13,7 @@ from compiler.layout import allocate
 from compiler.plan import Plan, Step
 from compiler.runtime.launch import Kernel
 from compiler.runtime.schedule import Schedule, make_schedule
+from compiler.runtime.watching import current_watcher
 from compiler.spec import KernelSpec
 
 Buffers = dict[int, Tensor]
@@ -53,6 +54,7 @@ class Runner:
         schedule, places = self.schedule, iter(range(len(self._kernels)))
         arena = torch.empty(schedule.arena_bytes, dtype=torch.uint8, device=self._device)
         streams = _Streams(schedule, side) if side and schedule.aside else None
+        watcher = current_watcher()
 
         def storage(buffer: int) -> Tensor:
             tensor = self._plan.buffers[buffer]
@@ -64,7 +66,7 @@ class Runner:
         def launch(step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
             kernel = self._kernels[place := next(places)]
             outputs = None if kernel.allocates else [storage(buffer) for buffer in step.outputs]
-            with streams.turn(place) if streams else contextlib.nullcontext():
+            with streams.turn(place) if streams else watcher(step) if watcher else contextlib.nullcontext():
                 return kernel(inputs, outputs)
 
         buffers = dict(given)

@@ -6,7 +6,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from compiler.module import compile_model, controller_of
-from compiler.module.controller import MAX_PLANS
 from compiler.module.key import call_key
 from compiler.settings import Settings
 
@@ -40,11 +39,11 @@ def test_a_new_shape_is_compiled_after_enough_calls(prepared, runs, freeze):
 
 def test_shapes_beyond_the_limit_run_eagerly(prepared, runs):
     fast, controller = prepared(torch.neg, torch.ones(1), freeze=True, compile_after=0)
-    lengths = range(1, MAX_PLANS + 3)
+    lengths = range(1, Settings.max_plans + 3)
     for _ in range(2):
         runs.clear()
         assert [fast(torch.ones(length)).sum() for length in lengths] == [-length for length in lengths]
-    assert len(runs) == MAX_PLANS and "further ones run eagerly" in controller.notes[0]
+    assert len(runs) == Settings.max_plans and "further ones run eagerly" in controller.notes[0]
 
 
 def test_all_that_a_graph_assumes_is_in_the_key():
