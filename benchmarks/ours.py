@@ -1,8 +1,11 @@
 """Measures nbtune on one workload: its default plan, its tuned plan, and that plan read back from the config."""
 
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ import torch
 import nbtune
 from autotune import progress
 from autotune.config.store import update_file
+from benchmarks.guards import guard_ms
 from benchmarks.job import Job
 from benchmarks.memory import MemoryMeter
 from benchmarks.processes import Step, Turns
@@ -30,6 +34,8 @@ def measure(job: Job, turns: Turns) -> None:
     if job.config is not None:
         del fast
         fast = _measure_tuned_plan(job, subject, meter)
+    if not job.freeze:
+        turns.record(guard_ms=guard_ms(subject, fast))
     if job.profile:  # Last, since the profiler slows every later launch of its process.
         record_profile(subject, fast)
     subject.release_memory()
@@ -55,14 +61,19 @@ def start_cold(job: Job, turns: Turns) -> None:
 
 @torch.no_grad()
 def start_warm(job: Job, turns: Turns) -> None:
+    """Then once more with a new model, as when a cell that tunes is run again."""
+    assert job.config is not None
     _start(job, turns, "warm", Step.TIME_FROM_CONFIG)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(job.config, folder))
+        _start(replace(job, config=copy), turns, "rerun", Step.TIME_FROM_CONFIG, partial(nbtune.autotune, budget=1))
 
 
-def _start(job: Job, turns: Turns, name: str, step: Step) -> None:
+def _start(job: Job, turns: Turns, name: str, step: Step, function: Callable[..., Any] = nbtune.compile) -> None:
     """From a constructed model to its first compiled answer, with the machine to itself."""
     subject = Subject(job.workload, job.device, turns)
     subject.enter(step)
-    fast, seconds = _prepare(nbtune.compile, subject, step, config=job.config, freeze=job.freeze)
+    fast, seconds = _prepare(function, subject, step, config=job.config, freeze=job.freeze)
     report = fast.report.to_dict()
     figures = {key: report[key] for key in ("phase_seconds", "builds", "trials", "config_match")}
     turns.record(**{name: figures | {"seconds": seconds}})

@@ -31,15 +31,17 @@ def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
     for start in (entry["cold"], entry["warm"]):
         assert set(start["phase_seconds"]) == {"eager", "capture", "plan", "build", "check"}
         assert 0 < sum(start["phase_seconds"].values()) < start["seconds"] and start["config_match"] == "exact"
+    assert (entry["rerun"]["trials"], entry["rerun"]["builds"]) == (0, 0)
 
 
 def test_the_default_plan_is_profiled_and_inductor_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Skips its slow trial builds.
-    assert main([PARTLY, "--inductor", "--profile", "--no-tune", "--device", "cpu", "--output", str(tmp_path)]) == 0
+    options = ["--inductor", "--profile", "--no-tune", "--no-freeze", "--device", "cpu", "--output", str(tmp_path)]
+    assert main([PARTLY, *options]) == 0
     entry = workloads_in(tmp_path)[PARTLY]
     assert (entry["plan"], entry["inductor_mode"], entry["trials"]) == ("default", "reduce-overhead", 0)
-    assert entry["inductor_ms"] > 0 and entry["nbtune_ms"] == entry["default_ms"]
+    assert entry["inductor_ms"] > 0 and entry["nbtune_ms"] == entry["default_ms"] and entry["guard_ms"] > 0
     assert [fallback["kind"] for fallback in entry["fallbacks"]] == ["unsupported"]
     assert entry["profile"]["kernels"] and entry["profile"]["unsupported_share"] > 0
     assert "Gain over Inductor" in capsys.readouterr().out
