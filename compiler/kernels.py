@@ -12,6 +12,7 @@ from compiler.anchors.patches import Patches
 from compiler.anchors.pointers import Pointers
 from compiler.anchors.pointwise import Flat, Tiled
 from compiler.anchors.reduction import Rows
+from compiler.anchors.strips import Strips
 from compiler.anchors.variant import Variant
 from compiler.candidate import Candidate, Space
 from compiler.codegen.source import KernelSource
@@ -19,7 +20,7 @@ from compiler.device import Device
 from compiler.spec import KernelSpec
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
-    "pointwise": (Flat, Tiled),
+    "pointwise": (Flat, Tiled, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, Library),
     "convolution": (Pointers, Descriptors, Patches, Library),

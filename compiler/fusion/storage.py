@@ -12,6 +12,7 @@ from compiler.fusion.strides import natural_layouts, strided_view, strides_befor
 from compiler.graph import Graph, Node, TensorType
 from compiler.layout import ALIGNMENT, Strides, channels_last, dense_strides, densified, same_layout
 from compiler.ops.table import LOWERINGS, kind_of
+from compiler.ops.windows import DEPTHWISE
 from compiler.options import Switches
 from compiler.passes.builder import resized
 from compiler.passes.phases import RUN
@@ -109,6 +110,10 @@ class Storage:
                 if layout is channels_last and self._pads(operand, 1) and anchor.args["groups"] == 1:
                     strides = channels_last(_with_aligned(operand, 1))
                 yield operand, strides, _is_laid_out(operand, strides)
+        elif anchor.op == DEPTHWISE and self.layouts[anchor][1] == 1 and self._switches.use("channels_last"):
+            filters = anchor.args["weight"]
+            strides = dense_strides(filters.shape, [*range(1, len(filters.shape)), 0])
+            yield filters, strides, _is_laid_out(filters, strides)
         elif kind == "aten":
             for operand in anchor.operands:
                 yield (

@@ -20,6 +20,7 @@ from compiler.ops.lowering import Lowering
 if TYPE_CHECKING:
     from compiler.codegen.evaluator import Site
 
+DEPTHWISE = "nbtune.depthwise_convolution"
 MOST_TAPS = 81
 """Windows are unrolled, and a larger one takes too long to build."""
 _CUBIC = -0.75  # The slope of torch's cubic filter at its first zero.
@@ -200,5 +201,5 @@ WINDOWS: dict[str, Lowering] = {
     "aten.upsample_trilinear3d.default": _interpolation(_linear_taps),
     "aten.upsample_bicubic2d.default": _interpolation(_cubic_taps),
     "aten.im2col.default": Lowering("map", _patches),
-    "nbtune.depthwise_convolution": _window(_depthwise, lambda node: node.args["weight"].shape[2:]),
+    DEPTHWISE: _window(_depthwise, lambda node: node.args["weight"].shape[2:]),
 }

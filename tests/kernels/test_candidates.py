@@ -37,6 +37,10 @@ def windowed(x, w, skip):
     return F.linear(x, w).view(2, 2, 2, 4, 4, 40).transpose(2, 3).reshape(2, 8, 8, 40).roll((2, 2), (1, 2)) + skip
 
 
+def depthwise(*geometry, before=lambda x: x):
+    return lambda x, w, b: F.silu(F.conv2d(before(x).permute(0, 3, 1, 2), w, b, *geometry))
+
+
 # The function, its operands' shapes, and the variants that must be on offer.
 CASES = {
     "linear": (
@@ -66,6 +70,13 @@ CASES = {
     "norm": (lambda x, r, w: (F.layer_norm(x + r, (100,), w), x + r), [(13, 100), (13, 100), (100,)], "rows"),
     "columns": (lambda x: (x.softmax(0), x.amax(0)), [(70, 37)], "rows"),
     "transpose": (lambda x, b: (x + b).permute(0, 2, 1).contiguous(), [(2, 50, 45), (45,)], "flat tiled"),
+    "depthwise": (depthwise(1, 2, 1, 24), [(2, 6, 11, 24), (24, 1, 5, 5), (24,)], "flat strips"),
+    "depthwise, strided": (
+        depthwise(2, 1, 1, 20, before=lambda x: x + 1),
+        [(1, 9, 16, 20), (20, 1, 3, 3), (20,)],
+        "strips",
+    ),
+    "depthwise, widening": (depthwise(1, (1, 9), (1, 3), 8), [(1, 2, 7, 8), (16, 1, 3, 7), (16,)], "strips"),
 }
 DRAWS = {"cpu": 2, "cuda": 4}
 
