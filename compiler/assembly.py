@@ -31,6 +31,8 @@ _ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does n
 
 
 class Assembler:
+    _executable_type = Executable
+
     def __init__(self, graph: Graph, example: list[Tensor], device: torch.device, settings: Settings) -> None:
         self._graph, self._example, self._settings = graph, example, settings
         self.machine = _machine(device, settings)
@@ -79,7 +81,7 @@ class Assembler:
             return executable
         self._right_plans.add(id(plan))
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
-        return Executable(selection, self._example, self._settle, disabled, shown_for)
+        return self._executable_type(selection, self._example, self._settle, disabled, shown_for)
 
     def assemble_safely(self, choices: Choices) -> Executable:
         """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-Role = Literal["argument", "weight", "state", "constant"]
-"""How an input varies: with each call, between calls, by the graph's own writes, or never."""
+Role = Literal["argument", "weight", "state", "constant", "gradient"]
+"""How an input varies: with each call, between calls, by the graph's own writes, never, or with each backward pass."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,10 @@ class Graph:
     inputs: list[Node]
     nodes: list[Node]
     outputs: list[Node]
+
+    @property
+    def has_backward(self) -> bool:
+        return any(node.args.get("role") == "gradient" for node in self.inputs)
 
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = defaultdict(list)

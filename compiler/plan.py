@@ -10,8 +10,8 @@ from compiler.graph import Origin, TensorType
 from compiler.serialization import type_from_json, type_to_json
 from compiler.spec import KernelSpec
 
-Phase = Literal["constant", "prepare", "run"]
-"""What a step depends on: nothing, the weights, or a call's arguments."""
+Phase = Literal["constant", "prepare", "run", "backward"]
+"""What a step depends on: nothing, the weights, a call's arguments, or the gradients of its results."""
 
 
 class Slot(NamedTuple):

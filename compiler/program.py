@@ -25,6 +25,8 @@ from compiler.torch_private import current_stream_id
 
 
 class Program:
+    _assembler_type = Assembler
+
     def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._captured, self._inputs = captured, captured.graph.inputs
         self._torch_device = _main_device(captured, tensors)
@@ -42,7 +44,7 @@ class Program:
             for place in self._arguments:
                 self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
             self._take_weights(tensors)
-            self._assembler = Assembler(captured.graph, self._example, self._torch_device, settings)
+            self._assembler = self._assembler_type(captured.graph, self._example, self._torch_device, settings)
             self.device = self._assembler.device
             self.key = self._key(settings)
             self.install(self._assembler.assemble_safely(settings.chooser(self.key, self.device)))
@@ -122,7 +124,7 @@ class Program:
                 outputs = [output.clone() for output in recording.outputs]
         for place, output in self._captured.mutations:
             tensors[place].copy_(outputs[output])
-        return [_result(result, tensors, outputs) for result in self._captured.results]
+        return [result_of(result, tensors, outputs) for result in self._captured.results]
 
     def _bound(self) -> Binding:
         if self._binding is None:
@@ -166,7 +168,7 @@ def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:
     return devices[0] if devices else torch.device("cpu")
 
 
-def _result(result: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+def result_of(result: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
     if type(result) is not Result:
         return result
     base = (inputs if result.of_input else outputs)[result.source]

@@ -12,11 +12,11 @@ from compiler.graph import Graph, Node
 from compiler.ops.reductions import Row
 from compiler.ops.table import LOWERINGS, kind_of, refusal
 from compiler.options import Switches
-from compiler.passes.phases import phases_of
+from compiler.passes.phases import BACKWARD, phases_of
 from compiler.passes.projections import are_gated
 from compiler.plan import Phase
 
-PHASES: tuple[Phase, ...] = ("constant", "prepare", "run")
+PHASES: tuple[Phase, ...] = ("constant", "prepare", "run", "backward")
 _LOAD_COST = 4
 _SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
 _LARGEST_COST = 400  # Above this, a kernel would take too long to build.
@@ -115,7 +115,9 @@ class Grouping:
             return False
         if kind_of(node) == "pointwise":
             aligned = all(broadcast(home, operand.shape) == group.homes[operand] for operand in inside)
-            if not aligned or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
+            # A gradient that forks goes on to reductions, which would each need their branch stored.
+            forks = group.phase == BACKWARD and group.kind == "matmul" and any(len(self.users[op]) > 1 for op in inside)
+            if not aligned or forks or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
                 return False
         self._join(group, node, home)
         return True

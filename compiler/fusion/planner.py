@@ -115,8 +115,8 @@ def _in_order(kernels: dict[Group, _Kernel], graph: Graph) -> Iterator[Group]:
         group: {operand.buffer.writer for operand in kernel.operands if operand.buffer.writer}
         for group, kernel in kernels.items()
     }
-    ordered = [group for group in kernels if group.kind == "aten" and group.phase == RUN]
-    ordered.sort(key=lambda group: group.rank)
+    ordered = [group for group in kernels if group.kind == "aten" and group.phase >= RUN]
+    ordered.sort(key=lambda group: (group.phase, group.rank))
     for earlier, later in itertools.pairwise(ordered):
         reads[later].add(earlier)
     place = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}

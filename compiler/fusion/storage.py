@@ -180,12 +180,12 @@ class Storage:
         """An output is the whole of a buffer that this call writes, and that no other output shares."""
         strides = output.type.strides
         taken = {operand.buffer for operand in self.outputs}
-        if self._grouping.phase[output] == RUN and output.type.numel:
+        if self._grouping.phase[output] >= RUN and output.type.numel:
             found = self._in_memory(output, strides, _is_laid_out(output, strides))
             buffer = found.buffer
             if buffer.writer and buffer not in taken and buffer.type.extent == output.type.extent:
                 return Operand(buffer, output.type, 0)
-        copier = self._new_group(output, RUN)
+        copier = self._new_group(output, max(RUN, self._grouping.phase[output]))
         self.written[copier].append(Buffer(output, output.type, copier))
         return Operand(self.written[copier][0], output.type, 0)
 

@@ -1,10 +1,11 @@
-"""What each node depends on: nothing, the weights, or a call's arguments."""
+"""What each node depends on: nothing, the weights, a call's arguments, or the gradients of its results."""
 
 from compiler.graph import Graph, Node
 from compiler.ops.aten import is_random
+from compiler.ops.table import kind_of
 
-CONSTANT, PREPARE, RUN = range(3)
-_PHASE_OF_ROLE = {"constant": CONSTANT, "weight": PREPARE, "state": RUN, "argument": RUN}
+CONSTANT, PREPARE, RUN, BACKWARD = range(4)
+_PHASE_OF_ROLE = {"constant": CONSTANT, "weight": PREPARE, "state": RUN, "argument": RUN, "gradient": BACKWARD}
 
 
 def has_effect(node: Node) -> bool:
@@ -14,5 +15,20 @@ def has_effect(node: Node) -> bool:
 def phases_of(graph: Graph) -> dict[Node, int]:
     phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
     for node in graph.nodes:
-        phase[node] = RUN if has_effect(node) else max((phase[operand] for operand in node.operands), default=CONSTANT)
+        phase[node] = max([RUN if has_effect(node) else CONSTANT, *(phase[operand] for operand in node.operands)])
+    if graph.has_backward:
+        _postpone(graph, phase)
     return phase
+
+
+def _postpone(graph: Graph, phase: dict[Node, int]) -> None:
+    """What only the backward pass needs is computed there, but for a reduction, whose result is cheap to keep."""
+    needed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if phase[node] < BACKWARD and (node in needed or has_effect(node) or kind_of(node) == "reduction"):
+            needed.update([node, *node.operands])
+    for node in graph.nodes:
+        if node.op == "getitem":
+            phase[node] = phase[node.source]
+        elif node not in needed and phase[node] != CONSTANT:
+            phase[node] = BACKWARD

@@ -51,7 +51,7 @@ class Executable:
         self.prepared_bytes = sum(
             self.plan.buffers[buffer].nbytes
             for step in self.plan.steps
-            if step.phase != "run"
+            if step.phase in ("constant", "prepare")
             for buffer in step.outputs
         )
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
