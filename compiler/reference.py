@@ -38,6 +38,9 @@ class Upcasting(TorchDispatchMode):
         """The dtype most lately widened: the best guess at the one that eager is computing in."""
         self._unfreeable = 0.0
         """Reserved bytes that no tensor uses but that stay, such as the pools of CUDA graphs."""
+        self.in_backward = False
+        """Autograd insists that a gradient has its tensor's dtype, so its conversions must stay as they are."""
+        self.is_suspended = False
         self._exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Upcasting:
@@ -57,7 +60,7 @@ class Upcasting(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_higher_order(func):
+        if self.is_suspended or is_higher_order(func) or (self.in_backward and _follows_forward(func)):
             return func(*args, **kwargs)
         if func is attention:
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
@@ -67,7 +70,7 @@ class Upcasting(TorchDispatchMode):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)  # A view must alias its base.
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
-        new_args, new_kwargs = pytree.tree_map(self._narrowed if is_random else self.widen, (args, kwargs))
+        new_args, new_kwargs = pytree.tree_map(self.narrowed if is_random else self.widen, (args, kwargs))
         if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
             new_args = (*new_args[:2], False)
         try:
@@ -75,7 +78,7 @@ class Upcasting(TorchDispatchMode):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
-            new_args, new_kwargs = pytree.tree_map(self._narrowed, (args, kwargs))
+            new_args, new_kwargs = pytree.tree_map(self.narrowed, (args, kwargs))
             result = func(*new_args, **new_kwargs)
         self._limit_cached_memory(result)
         written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
@@ -96,7 +99,7 @@ class Upcasting(TorchDispatchMode):
             return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
         return value
 
-    def _narrowed(self, value: Any) -> Any:
+    def narrowed(self, value: Any) -> Any:
         """Back to eager's dtype, on which random draws depend."""
         if isinstance(value, torch.Tensor):
             return value.to(self._narrow) if value.dtype == self.dtype else value
@@ -108,22 +111,38 @@ class _WideningComposites(TorchFunctionMode):
 
     def __init__(self, upcasting: Upcasting) -> None:
         super().__init__()
-        self._widen = upcasting.widen
+        self._upcasting = upcasting
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         is_attention = func is functional.scaled_dot_product_attention
+        if is_attention and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return self._as_in_eager(func, args, kwargs)
         if not is_attention:
             try:
                 return func(*args, **kwargs)
             except RuntimeError as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-        args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
+        args, kwargs = pytree.tree_map(self._upcasting.widen, (args, kwargs))
         with autocasting(NO_AUTOCAST):
             return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
+
+    def _as_in_eager(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each backend of attention draws its own dropout masks, and the dtype chooses the backend."""
+        self._upcasting.is_suspended = True
+        try:
+            args, kwargs = pytree.tree_map(self._upcasting.narrowed, (args, kwargs))
+            return func(*args, **kwargs)
+        finally:
+            self._upcasting.is_suspended = False
+
+
+def _follows_forward(op: Any) -> bool:
+    """Whether an op of a backward pass must keep the dtypes that the forward pass used."""
+    return op is torch.ops.aten._to_copy.default or "attention" in op.__name__
 
 
 def _unused_bytes(device: torch.device) -> int:

@@ -25,6 +25,10 @@ call_module = nn.Module._call_impl
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
+copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
+
+backward_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _innermost_transform = torch._C._functorch.peek_interpreter_stack
 _jit_trace = torch._C._get_tracing_state
@@ -80,6 +84,28 @@ def enables_gradients(node: torch.fx.Node) -> bool:
     """Whether this node of Dynamo's or export's graph opens a region of `enable_grad`."""
     is_switch = getattr(node.target, "__name__", "") in ("_set_grad_enabled", "wrap_with_set_grad_enabled")
     return is_switch and bool(node.args[0])
+
+
+def final_grad_mode(graph: torch.fx.Graph, initial: bool) -> bool:
+    """Whether gradients are enabled once Dynamo's graph has run."""
+    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return bool(switches[-1].args[0]) if switches else initial
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextlib.contextmanager
+def without_gradient_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    registries = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    try:
+        for hooks, _ in registries:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, entries in registries:
+            hooks.update(entries)
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

@@ -18,13 +18,17 @@ from torch._dynamo import convert_frame as _convert_frame
 from torch._dynamo import utils as _utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch import config as _aot_config
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.capture.quiet import quietly
+from compiler.errors import UnsupportedGraphError
+from compiler.graph import TensorType
+from compiler.layout import is_dense
 
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
@@ -151,11 +155,67 @@ def functionalize(
     return Functionalized(graph, call, is_direct, mutated)
 
 
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """A forward and a backward pass in one graph.
+
+    It takes the inputs, then a gradient for each of `differentiable`. It returns the new values of the `updated`
+    inputs, the `count` results, the tensors that results are views of, and then a gradient or None for each input.
+    """
+
+    graph: fx.GraphModule
+    updated: list[int]
+    """Inputs that are written to where autograd must see it. The graph itself writes to the others."""
+    count: int
+    views: dict[int, tuple[bool, int, bool]]
+    """For an output that is a view: whether of an input, its base's position, and whether gradients flow through."""
+    differentiable: list[int]
+    mutated: list[int]
+
+
+def trace_joint(
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+) -> Joint | None:
+    """None if nothing that `module` returns or writes to needs a gradient."""
+    with contextlib.ExitStack() as stack:
+        fakes = stack.enter_context(_fake_inputs(tensors, differentiable=True))
+        stack.enter_context(_aot_config.patch(backward_pass_autocast="off"))
+        traced = aot_export_joint_with_descriptors(
+            stack, module, tuple(fakes), decompositions=decompositions, keep_inference_input_mutations=True
+        )
+    graph, facts = traced.graph_module, traced._aot_state.fw_metadata
+    updated = list(facts.mutated_inp_runtime_indices)
+    tangents = [node.meta["desc"].output for node in graph.graph.find_nodes(op="placeholder")[len(tensors) :]]
+    if not tangents and not any(info.requires_grad for info in facts.output_info):
+        return None
+    if not tangents:
+        raise UnsupportedGraphError("it only takes views of tensors that need gradients")
+    if any(info.mutates_metadata for info in facts.input_info):
+        raise UnsupportedGraphError("it changes an input's shape in place")
+    if any(node.meta.get("partitioner_tag") == "must_be_in_backward" for node in graph.graph.nodes):
+        raise UnsupportedGraphError("its backward pass writes to a tensor")
+    first, count, views = len(updated), len(facts.output_info), {}
+    for place, info in enumerate(facts.output_info, first):
+        kind, flows = info.output_type.name, getattr(info, "requires_grad_for_backward", info.requires_grad)
+        if kind in ("alias_of_input", "is_input"):
+            views[place] = (True, info.base_idx, flows)
+        elif kind.startswith("alias_of_intermediate"):
+            views[place] = (False, first + info.base_idx + (0 if kind.endswith("user_output") else count), flows)
+    outputs = graph.graph.output_node().meta["desc"]
+    mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data]
+    return Joint(graph, updated, count, views, [outputs.index(tangent) for tangent in tangents], mutated)
+
+
 @contextlib.contextmanager
-def _fake_inputs(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def _fake_inputs(tensors: Sequence[torch.Tensor], differentiable: bool = False) -> Iterator[list[torch.Tensor]]:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+        for place, tensor in enumerate(tensors):
+            if differentiable and tensor.requires_grad:
+                leaf = fakes[place].requires_grad_()
+                may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
+                fakes[place] = leaf.clone() if may_be_written else leaf
     with tracing(TracingContext(mode)):
         yield fakes
 

@@ -48,7 +48,9 @@ def _redirect(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
+    needs_gradient = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (query, key, value, attn_mask)
+    )
     if dropout_p or needs_gradient:
         return call_composite(
             _SDPA, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

@@ -16,6 +16,11 @@ _OPS = """
     logaddexp logit logsumexp mse_loss mv nan_to_num nansum nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg
     rot90 sgn sinc smooth_l1_loss softshrink stack std_mean xlogy
 """
+_BACKWARD_OPS = """
+    _fused_rms_norm _prelu_kernel elu gelu glu hardsigmoid hardswish hardtanh huber_loss leaky_relu
+    log_sigmoid mish mse_loss native_dropout native_group_norm nll_loss select sigmoid silu slice smooth_l1_loss
+    softplus tanh threshold
+"""
 _RESIZING = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
@@ -25,6 +30,16 @@ _RESIZING = """
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _OPS.split()]))
+
+
+@functools.cache
+def training_decompositions() -> dict[Any, Callable[..., Any]]:
+    names = [
+        *(f"{name}_backward" for name in _BACKWARD_OPS.split()),
+        "_softmax_backward_data",
+        "_log_softmax_backward_data",
+    ]
+    return decompositions() | get_decompositions([getattr(torch.ops.aten, name) for name in names])
 
 
 def _one_hot(indices: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

@@ -98,6 +98,9 @@ class _Importer:
         op = "getitem" if traced.target is operator.getitem else str(traced.target)
         if op in _DROPPED:
             return
+        if op == "getitem" and type(number := traced.all_input_nodes[0].meta["val"][traced.args[1]]) is int:
+            self.nodes[traced] = number
+            return
         if op == "getitem":
             args = {"source": self.argument(traced.args[0]), "index": traced.args[1]}
         elif hasattr(traced.target, "overloadpacket"):
@@ -117,7 +120,8 @@ class _Importer:
 
     def result_type(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return tuple(map(self.result_type, value))
+            # A number, such as the sequence length that attention returns, is filled in where it is used.
+            return tuple(None if type(part) is int else self.result_type(part) for part in value)
         return None if value is None else self.type_of(value)
 
     def named_arguments(self, op: str, traced: fx.Node) -> dict[str, Any]:

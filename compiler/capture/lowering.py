@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.traceback import preserve_node_meta
 
-from compiler.capture.decompositions import decompositions, keeping_ops_whole
+from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.fused_layers import SPELLED_OUT
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
-from compiler.tracing_private import Functionalized, functionalize
+from compiler.tracing_private import Functionalized, Joint, functionalize, trace_joint
 
 _ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
 _INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
@@ -42,13 +43,27 @@ def lower(
     graph: fx.GraphModule, tensors: Sequence[Any], run: Callable[[list[Tensor]], Sequence[Any]]
 ) -> Functionalized:
     """Trace under the caller's autocast state. `run` will be called in place of the ATen graph."""
+    with _tracing(graph, tensors), torch.no_grad():
+        return functionalize(_Interpreted(graph), tensors, decompositions(), run)
+
+
+def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
+    """None if no gradient flows through the graph."""
+    with _tracing(graph, tensors), torch.enable_grad():
+        return trace_joint(_Interpreted(graph), tensors, training_decompositions())
+
+
+@contextlib.contextmanager
+def _tracing(graph: fx.GraphModule, tensors: Sequence[Any]) -> Iterator[None]:
     for tensor in tensors:
         if problem := _objection(tensor):
             raise UnsupportedGraphError(f"it reads {problem}")
     _simplify_module_paths(graph)
     try:
-        with torch.no_grad(), quietly(), keeping_ops_whole():
-            return functionalize(_Interpreted(graph), tensors, decompositions(), run)
+        with quietly(), keeping_ops_whole():
+            yield
+    except UnsupportedGraphError:
+        raise
     except Exception as error:
         raise UnsupportedGraphError(f"it could not be traced to ATen ops: {summarize(error)}") from error
 

@@ -11,13 +11,15 @@ from torch import Tensor, fx
 
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.capture.fx_import import import_fx
-from compiler.capture.lowering import lower
+from compiler.capture.lowering import lower, lower_with_backward
 from compiler.capture.places import first_line
 from compiler.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
 from compiler.graph import TensorType
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
-from compiler.torch_private import enables_gradients
+from compiler.torch_private import enables_gradients, final_grad_mode
+from compiler.tracing_private import Joint
+from compiler.training.function import Differentiable
 
 Run = Callable[[Sequence[Tensor]], Sequence[Any]]
 
@@ -44,7 +46,11 @@ class Record:
 
 
 class GraphRunner:
-    """Takes one tensor for each placeholder. `weights` are the positions of those that the model holds."""
+    """Takes one tensor for each placeholder. `weights` are the positions of those that the model holds.
+
+    If gradients are enabled at the first call, its backward pass is compiled too. Later calls must be like the first
+    in that, and in which tensors need gradients, as Dynamo's guards make sure.
+    """
 
     def __init__(self, graph: fx.GraphModule, weights: Sequence[int], record: Record) -> None:
         self.program: Program | None = None
@@ -84,8 +90,25 @@ class GraphRunner:
         return self._run(tensors)
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
-        if torch.is_grad_enabled() or any(map(enables_gradients, self._graph.graph.nodes)):
+        with_gradients = torch.is_grad_enabled()
+        if not with_gradients and any(map(enables_gradients, self._graph.graph.nodes)):
             raise UnsupportedGraphError("it turns gradients on")
+        if with_gradients and (joint := self._joint(tensors)):
+            differentiable = Differentiable(joint, self._weights, tensors, self._record.settings)
+            self.program, self._mutated, self._run = differentiable.program, joint.mutated, differentiable
+        else:
+            self._compile_forward(tensors, with_gradients)
+        if with_gradients and not final_grad_mode(self._graph.graph, True):
+            self._run = _disabling_gradients(self._run)
+        written = {_address(tensors[index]) for index in self._mutated}
+        arguments = set(range(len(tensors))).difference(self._weights)
+        self._watched = [i for i, tensor in enumerate(tensors) if i in arguments or _address(tensor) in written]
+
+    def _joint(self, tensors: Sequence[Tensor]) -> Joint | None:
+        needed = any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+        return lower_with_backward(self._graph, tensors) if needed else None
+
+    def _compile_forward(self, tensors: Sequence[Tensor], with_gradients: bool) -> None:
         # Buffers made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
             lowered = lower(self._graph, tensors, lambda inputs: program(inputs))
@@ -93,9 +116,8 @@ class GraphRunner:
                 program = Program(import_fx(lowered.graph, self._weights), list(tensors), self._record.settings)
         self.program, self._is_direct, self._mutated = program, lowered.is_direct, lowered.mutated
         self._run = program if lowered.is_direct else lambda tensors: lowered.call(*tensors)
-        written = {_address(tensors[index]) for index in self._mutated}
-        arguments = set(range(len(tensors))).difference(self._weights)
-        self._watched = [i for i, tensor in enumerate(tensors) if i in arguments or _address(tensor) in written]
+        if with_gradients:
+            self._run, self._is_direct = torch.no_grad()(self._run), False
 
     def _give_up(self, error: Exception) -> None:
         where = first_line(self._graph)
@@ -111,6 +133,17 @@ class GraphRunner:
             raise KernelError(f"The graph at {where} did not compile: {summarize(error)}") from error
         graph = self._graph
         self._run = lambda tensors: graph(*tensors)
+
+
+def _disabling_gradients(run: Run) -> Run:
+    """For a graph that ends within `no_grad()`."""
+
+    def run_and_disable(tensors: Sequence[Tensor]) -> Sequence[Any]:
+        outputs = run(tensors)
+        torch.set_grad_enabled(False)
+        return outputs
+
+    return run_and_disable
 
 
 def _address(tensor: Tensor) -> int:

@@ -18,6 +18,8 @@ from compiler.module.example import Example
 from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
 
+Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
 _MAX_WRITTEN_BYTES = 128 << 20  # Larger caches are left to each program's own check, to spare three copies.
 
 
@@ -25,11 +27,14 @@ class Baseline:
     """What eager does with an example. Making one raises whatever the model raises."""
 
     def __init__(self, forward: Callable[..., Any], example: Example) -> None:
-        self._forward, self._example = forward, example
+        self._eagerly: Call = lambda args, kwargs: forward(*args, **kwargs)
+        self._example = example
+        self.obstacle: str | None = None
+        """Why nothing compiled could be checked."""
         self.rehearsal = rehearsal = Rehearsal(forward, example.args, example.kwargs)
         with rehearsal.run():
             with rehearsal.journal:
-                result = forward(*example.args, **example.kwargs)
+                result = self._call(self._eagerly)
             self._eager = self._answers(result)
             self.lasting = {id(tensor) for tensor in Reachable(forward).tensors if tensor in rehearsal.reachable}
             """The model's tensors that a call does not replace."""
@@ -44,8 +49,8 @@ class Baseline:
         dtype = reference_dtype(list(self.rehearsal.journal.dtypes))
         _release_cached_memory()
         try:
-            with self.rehearsal.run(), Upcasting(dtype):
-                reference = self._answers(self._forward(*self._example.args, **self._example.kwargs))
+            with self.rehearsal.run(), Upcasting(dtype) as upcasting:
+                reference = self._answers(self._call(self._eagerly), upcasting)
         except Exception as error:
             problem = "there was too little memory" if isinstance(error, torch.OutOfMemoryError) else summarize(error)
         else:
@@ -58,20 +63,26 @@ class Baseline:
             )
         _release_cached_memory()
 
-    def run(self, compiled: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> list[Tensor]:
+    def run(self, compiled: Call) -> list[Tensor]:
         with self.rehearsal.run(silent=False):
-            return self._answers(compiled(self._example.args, self._example.kwargs))
+            return self._answers(self._call(compiled))
 
     def judge(self, ours: list[Tensor]) -> Verdict:
         if self._reference is not None:
-            return judge(ours, self._eager, self._reference)
+            return self._judge(ours, self._reference)
         # Eager's own error is unknown, so only a gross difference tells anything.
-        verdict = judge(ours, self._eager, self._eager)
+        verdict = self._judge(ours, self._eager)
         dtypes = {dtype for dtype in self.rehearsal.journal.dtypes if dtype.is_floating_point} | {torch.float16}
         is_close = verdict.error <= math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
         return dataclasses.replace(verdict, problem=None) if is_close else verdict
 
-    def _answers(self, result: Any) -> list[Tensor]:
+    def _judge(self, ours: list[Tensor], reference: list[Tensor]) -> Verdict:
+        return judge(ours, self._eager, reference)
+
+    def _call(self, function: Call) -> Any:
+        return function(self._example.args, self._example.kwargs)
+
+    def _answers(self, result: Any, upcasting: Upcasting | None = None) -> list[Tensor]:
         """The outputs, and what was written to inputs and buffers."""
         written = [tensor for tensor, _ in self.rehearsal.journal.saved.values()]
         outputs = [_comparable(tensor) for tensor in tensors_in(result)]

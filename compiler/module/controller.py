@@ -16,15 +16,15 @@ from compiler.errors import UsageError
 from compiler.module.check import Baseline
 from compiler.module.conversions import Conversions, settled_baseline
 from compiler.module.example import Example, as_forward_sees
-from compiler.module.gradients import TRAIN_MODE
 from compiler.module.key import call_key
 from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
 from compiler.module.specialization import Specialization
+from compiler.module.training import CHECKPOINTED, TRAIN_MODE, TRAINING, Step, baseline_of, is_trained
 from compiler.module.validation import check_ready, is_uninitialized, rejection
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
-from compiler.torch_private import is_observed
+from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
 
@@ -59,11 +59,15 @@ class Controller:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_compiling() or is_observed():
             return self.forward(*args, **kwargs)
-        key, tensors = call_key(args, kwargs, self._owner is not None and self._owner.training)
+        trains = _is_grad_enabled() and is_trained(self._owner, self.forward)
+        if trains and has_saved_tensor_hooks():
+            self._notes[CHECKPOINTED] = None
+            return self.forward(*args, **kwargs)
+        key, tensors = self._key(args, kwargs, trains)
         if (conversions := self._conversions) and key == self._example_key:
             conversions.make()
             self._conversions = None
-        found = self._specializations.get(key) or self._meet(key, args, kwargs)
+        found = self._specializations.get(key) or self._meet(key, args, kwargs, trains)
         if found is None:
             return self.forward(*args, **kwargs)
         if _is_grad_enabled():
@@ -76,10 +80,10 @@ class Controller:
         check_ready(reachable, (args, kwargs))
         self.settings.on_phase("eager")
         with self._lock:
-            given = Example(args, kwargs)
+            given = Example(args, kwargs, _is_grad_enabled() and is_trained(self._owner, self.forward))
             try:
                 args, kwargs = as_forward_sees(self.model, given.args, given.kwargs)
-                example = given if args is given.args else Example(args, kwargs)
+                example = given if args is given.args else Example(args, kwargs, given.trains)
                 baseline, self._conversions = settled_baseline(self.forward, example)
             except Exception as error:
                 raise rejection(error, reachable, (args, kwargs)) from error
@@ -113,19 +117,25 @@ class Controller:
         """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
         example, found = self._prepared()
         with self._lock, example.modes(), self._converted():
-            baseline = Baseline(self.forward, example)
+            baseline = baseline_of(self.forward, example)
             baseline.compute_reference()
             return found.check(baseline)
 
     @contextlib.contextmanager
     def trial_calls(self) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
-        """An eager and a compiled call on the example, as a user would make them, for timing."""
+        """An eager and a compiled call on the example, as a user would make them, for timing.
+
+        In training, each includes its backward pass.
+        """
         example, _ = self._prepared()
         given = self._given or example
         args, kwargs = given.args, given.kwargs
         eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
         with example.modes(), self._converted():
             rehearsal = Rehearsal(self.model, args, kwargs)
+            if example.trains:
+                step = Step(rehearsal.reachable.tensors)
+                eager, compiled = step.of(eager), step.of(compiled)
             with rehearsal.run(), rehearsal.journal:
                 eager(*args, **kwargs)
             changes, journal = rehearsal.changes, rehearsal.journal
@@ -166,6 +176,10 @@ class Controller:
                 conversions.undo()
                 self._conversions = conversions
 
+    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> tuple[Hashable, Sequence[Tensor]]:
+        key, tensors = call_key(args, kwargs, self._owner is not None and self._owner.training)
+        return ("training", key) if trains else key, tensors
+
     def _call_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs)
 
@@ -174,10 +188,12 @@ class Controller:
             raise UsageError("Nothing has been compiled yet. Call the model once, or pass example inputs.")
         if self._example_key not in self._specializations:
             with self._example.modes(), self._converted():
-                self._compile(self._example_key, self._example, Baseline(self.forward, self._example))
+                self._compile(self._example_key, self._example, baseline_of(self.forward, self._example))
         return self._example, self._specializations[self._example_key]
 
-    def _meet(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization | None:
+    def _meet(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
+    ) -> Specialization | None:
         """A kind of call that has not been compiled. None means that it runs eagerly this time."""
         with self._lock:
             if key in self._specializations or (self.prepared and not self._is_due(key)):
@@ -185,7 +201,7 @@ class Controller:
             if is_uninitialized(Reachable(self.forward)):
                 return None
             self.settings.on_phase("eager")
-            example = Example(args, kwargs)
+            example = Example(args, kwargs, trains)
             try:
                 baseline, _ = settled_baseline(self.forward, example)
             except Exception:  # The eager call raises it again, as the user knows it.
@@ -198,9 +214,8 @@ class Controller:
         return self._specializations.get(key)
 
     def _is_due(self, key: Hashable) -> bool:
-        if _is_grad_enabled() and self._owner is not None and self._owner.training:
+        if self._owner is not None and self._owner.training and not (self._example and self._example.trains):
             self._notes[TRAIN_MODE] = None
-            return False
         calls = self._calls[key] = self._calls.pop(key, 0) + 1
         if len(self._calls) > _MAX_COUNTED:
             del self._calls[next(iter(self._calls))]
@@ -217,9 +232,9 @@ class Controller:
     def _adopt(self, example: Example, baseline: Baseline, given: Example | None) -> None:
         reachable = Reachable(self.forward)
         if any(root.training for root in reachable.roots):
-            self._notes[TRAIN_MODE] = None
+            self._notes[TRAINING if example.trains else TRAIN_MODE] = None
         self.torch_device = _main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
-        key, _ = call_key(example.args, example.kwargs, self._owner is not None and self._owner.training)
+        key, _ = self._key(example.args, example.kwargs, example.trains)
         self._compile(key, example, baseline)
         self._example, self._given, self._example_key, self.prepared = example, given, key, True
 

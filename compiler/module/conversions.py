@@ -14,6 +14,7 @@ from torch import Tensor
 from compiler.module.check import Baseline
 from compiler.module.example import Example
 from compiler.module.reachable import Replacement
+from compiler.module.training import baseline_of
 
 
 class Conversions:
@@ -35,14 +36,14 @@ class Conversions:
 
 def settled_baseline(forward: Callable[..., Any], example: Example) -> tuple[Baseline, Conversions | None]:
     """Any conversions are left made."""
-    baseline = Baseline(forward, example)
+    baseline = baseline_of(forward, example)
     replacements = baseline.changes.replacements
     if not replacements or not all(_is_conversion(each.old, each.new) for each in replacements):
         return baseline, None
     conversions, settled = Conversions(replacements), None
     conversions.make()
     try:
-        settled = Baseline(forward, example)
+        settled = baseline_of(forward, example)
     finally:
         if settled is None or settled.changes:
             conversions.undo()

@@ -20,7 +20,9 @@ from compiler.torch_private import has_pre_hooks
 class Example:
     """A copy of a call's arguments, which the user remains free to overwrite, and its autocast state."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> None:
+        self.trains = trains
+        """Whether a backward pass is compiled with it."""
         self.autocast = current_autocast()
         self._is_inference = torch.is_inference_mode_enabled()
         self.args, self.kwargs = _copied((args, kwargs))

@@ -20,10 +20,6 @@ from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
 from compiler.torch_private import children_of, has_global_hooks, has_hooks, own_parameters
 
-TRAIN_MODE = (
-    "The model is in train mode, where calls with gradients enabled run eagerly. "
-    "For inference, .eval() would be faster."
-)
 _MAX_PROBES = 64
 
 
@@ -93,7 +89,7 @@ class WithGradients:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
         census = self._take_census()
         if census.is_training and census.parameters:
-            probe = _Probe(obstacle=TRAIN_MODE)
+            probe = _eagerly("is in eval mode but calls a model that is in train mode")
         else:
             key = (census.key, *[tensor.requires_grad for tensor in (*tensors, *self._loose)])
             probe = self._probes.get(key) or self._add_probe(key, census, args, kwargs)

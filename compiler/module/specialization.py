@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,8 +49,14 @@ class Specialization:
         self.call_with_gradients: Call = self.call
 
     def compile(self, example: Example, baseline: Baseline) -> None:
+        if example.trains:  # Its weights change with every step, whatever was promised.
+            self.record.settings = replace(self.record.settings, freeze=False)
         if baseline.rehearsal.journal.saw_nested:
             self.record.add_fallback(Fallback("unsupported", "nested tensors", definition_of(self._forward), _NESTED))
+            self.verdict = Verdict()
+            return
+        if baseline.obstacle:
+            self.record.add_fallback(Fallback("unsupported", "model", definition_of(self._forward), baseline.obstacle))
             self.verdict = Verdict()
             return
         baseline.compute_reference()  # First, so that its memory and the programs' are not needed at once.
@@ -67,7 +74,7 @@ class Specialization:
             self.call = lambda args, kwargs, tensors: capture.build_result(capture.run(tensors))
         else:
             self.call = lambda args, kwargs, tensors: capture(args, kwargs)
-        self.call_with_gradients = WithGradients(self._forward, self.call, self.record)
+        self.call_with_gradients = self.call if example.trains else WithGradients(self._forward, self.call, self.record)
 
     def check(self, baseline: Baseline) -> Verdict:
         self.verdict = Verdict()

@@ -17,11 +17,11 @@ _ENOUGH_ROWS = 512
 _PIECE = 128
 
 
-def _wide(build: Builder, node: Node) -> Node:
+def wide(build: Builder, node: Node) -> Node:
     return build.cast(node, torch.promote_types(node.dtype, torch.float32))
 
 
-def _normalize(build: Builder, x: Node, mean: Node, variance: Node, shape: list[int], args: dict[str, Any]) -> Node:
+def normalize(build: Builder, x: Node, mean: Node, variance: Node, shape: list[int], args: dict[str, Any]) -> Node:
     """`shape` is the one in which the weight and bias broadcast."""
     weight, bias = (args[name] and build.reshape(args[name], shape) for name in ("weight", "bias"))
     parts = {"input": x, "mean": mean, "variance": variance, "weight": weight, "bias": bias}
@@ -29,7 +29,7 @@ def _normalize(build: Builder, x: Node, mean: Node, variance: Node, shape: list[
 
 
 def _statistics(build: Builder, x: Node, dims: list[int]) -> tuple[Node, Node]:
-    return build.reduce(MEAN, _wide(build, x), dims), build.reduce(VARIANCE, _wide(build, x), dims, correction=0)
+    return build.reduce(MEAN, wide(build, x), dims), build.reduce(VARIANCE, wide(build, x), dims, correction=0)
 
 
 def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
@@ -41,7 +41,7 @@ def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
         mean, variance = _statistics(build, x, [0, *range(2, len(x.shape))])
     else:
         return None
-    return _normalize(build, x, mean, variance, per_channel, args)
+    return normalize(build, x, mean, variance, per_channel, args)
 
 
 def _group_norm(build: Builder, norm: Node, part: Node) -> Node:
@@ -50,13 +50,13 @@ def _group_norm(build: Builder, norm: Node, part: Node) -> Node:
     grouped = build.reshape(x, [batch, groups, channels // groups, area])
     mean, variance = _statistics(build, grouped, [2, 3])
     if variance.op == VARIANCE:  # Not split, so one kernel does it all.
-        return build.reshape(_normalize(build, grouped, mean, variance, [*grouped.shape[1:3], 1], norm.args), x.shape)
+        return build.reshape(normalize(build, grouped, mean, variance, [*grouped.shape[1:3], 1], norm.args), x.shape)
     per_channel = [channels] + [1] * (len(x.shape) - 2)
     mean, variance = (
         build.reshape(build.expand(statistic, [*grouped.shape[:3], 1]), [batch, *per_channel])
         for statistic in (mean, variance)
     )
-    return _normalize(build, x, mean, variance, per_channel, norm.args)
+    return normalize(build, x, mean, variance, per_channel, norm.args)
 
 
 def _as(op: str) -> Callable[[Builder, Node, Node], Node]:
@@ -142,7 +142,7 @@ def _split_long_rows(build: Builder, node: Node) -> Node | None:
     if not build.switches.use("split_reduction"):
         return None
     cancels = node.op in (MEAN, SUM) and may_cancel(node)
-    source = build.cast(node.source, torch.float64) if cancels else _wide(build, node.source)
+    source = build.cast(node.source, torch.float64) if cancels else wide(build, node.source)
     pieces = build.reshape(source, [*shape[:longest], shape[longest] // piece, piece, *shape[longest + 1 :]])
     inner, outer = [longest + 1], [dim + (dim > longest) for dim in dims]
     if node.op == VARIANCE:

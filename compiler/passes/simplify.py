@@ -1,6 +1,5 @@
 """Runs the rewrites."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from compiler.graph import Graph, Node
@@ -11,26 +10,33 @@ from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.heads import align_heads
+from compiler.passes.images import IMAGE_REWRITES
 from compiler.passes.masks import MASK_REWRITES
+from compiler.passes.norms import NORM_REWRITES
 from compiler.passes.products import PRODUCT_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
 from compiler.passes.views import VIEW_REWRITES
 
-REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
-for _table in (VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES):
-    for _op, _rewrites in _table.items():
-        REWRITES[_op] += _rewrites
+
+def _merged(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
+    return {op: [rewrite for table in tables for rewrite in table.get(op, ())] for op in set().union(*tables)}
+
+
+REWRITES = _merged(VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES)
+_TRAINING_REWRITES = _merged(NORM_REWRITES, IMAGE_REWRITES, REWRITES)
 
 
 def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Graph:
     def rewritten(graph: Graph, replacements: dict[Node, Rewrite]) -> Graph:
         return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
 
-    graph = Builder(device, switches, REWRITES).rebuild(_pin_layouts(graph, device))
-    graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
-    graph = rewritten(graph, align_heads(graph, switches))
-    graph = rewritten(graph, regroup_projections(graph, device, switches))
+    rewrites = _TRAINING_REWRITES if graph.has_backward else REWRITES
+    graph = Builder(device, switches, rewrites).rebuild(_pin_layouts(graph, device))
+    if not graph.has_backward:  # A backward pass reads the very weights and results that these replace.
+        graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
+        graph = rewritten(graph, align_heads(graph, switches))
+        graph = rewritten(graph, regroup_projections(graph, device, switches))
     graph.verify()
     return graph
 
@@ -46,7 +52,8 @@ def _pin_layouts(graph: Graph, device: str) -> Graph:
         return nodes[-1]
 
     for node in graph.nodes:
-        may_be_rewritten = node.op in REWRITES or (isinstance(node.result, tuple) and not is_random(node))
+        has_parts = isinstance(node.result, tuple) and not is_random(node) and "attention" not in node.op
+        may_be_rewritten = node.op in _TRAINING_REWRITES or has_parts
         if may_be_rewritten or not refusal(node, device):
             copies[node] = node.with_operands(copies.__getitem__)
         else:

@@ -99,8 +99,8 @@ def test_a_model_that_differentiates_within_itself(prepared, freeze):
         assert_close(fast(x), x.cos())
 
 
-@pytest.mark.parametrize("with_gradients", [True, False])
-def test_train_mode_gives_eagers_results_and_buffer_updates(prepared, runs, device, freeze, with_gradients):
+@pytest.mark.usefixtures("without_gradients")
+def test_train_mode_without_gradients_gives_eagers_results_and_buffer_updates(prepared, runs, device, freeze):
     model = network(device).train()
     twin = copy.deepcopy(model)
     fast, controller = prepared(model, torch.randn(4, 2, 4, 4, device=device), freeze=freeze)
@@ -110,13 +110,10 @@ def test_train_mode_gives_eagers_results_and_buffer_updates(prepared, runs, devi
         x, results = torch.randn(4, 2, 4, 4, device=device), []
         for run in (fast, twin):
             torch.manual_seed(step)
-            with torch.set_grad_enabled(with_gradients):
-                results.append(run(x))
-            if with_gradients:
-                results[-1].sum().backward()
+            results.append(run(x))
         assert_close(*results, rtol=1e-4, atol=1e-5)
-        assert_close((model.state_dict(), gradients(model)), (twin.state_dict(), gradients(twin)))
-    assert len(runs) == (0 if with_gradients else 3)
+        assert_close(model.state_dict(), twin.state_dict())
+    assert len(runs) == 3
 
 
 @pytest.mark.parametrize("compiled_in_it", [False, True])

@@ -1,0 +1,78 @@
+"""Shows autograd a whole graph as one op."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.errors import UsageError
+from compiler.program import result_of
+from compiler.settings import Settings
+from compiler.torch_private import backward_retains_graph
+from compiler.tracing_private import Joint, set_frame_callback
+from compiler.training.joint import import_joint
+from compiler.training.program import TrainingProgram
+
+_SECOND_ORDER = (
+    "A compiled backward pass cannot be differentiated again (create_graph=True).\n"
+    "For that loss, call the original model: it shares its weights with the compiled one."
+)
+_FREED = (
+    "Trying to backward through the graph a second time. All results of one compiled call share a backward pass.\n"
+    "Add the losses up, or pass retain_graph=True to all but the last backward()."
+)
+
+
+class Differentiable:
+    def __init__(self, joint: Joint, weights: Collection[int], tensors: Sequence[Tensor], settings: Settings) -> None:
+        self.graph, self._updated = import_joint(joint, weights, tensors), joint.updated
+        self.program = TrainingProgram(self.graph, tensors, settings)
+        self._written = [place for place, _ in self.graph.captured.mutations if place not in weights]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        inputs = list(tensors)
+        for place in self._updated:  # The gradient must reach its history as it was before the write.
+            inputs[place] = tensors[place].clone()
+        outputs = _Compiled.apply(self, *inputs)
+        torch.autograd.graph.increment_version([tensors[place] for place in self._written])
+        for place, result in zip(self._updated, self.graph.results, strict=False):
+            tensors[place].copy_(outputs[result.source])
+        results = [result_of(result, tensors, outputs) for result in self.graph.results]
+        for place in self.graph.detached:
+            results[place] = results[place].detach() if results[place].requires_grad else results[place]
+        return results[len(self._updated) :]
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: Differentiable, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, activations = owner.program.forward(tensors)
+        ctx.owner, ctx.activations = owner, activations
+        ctx.save_for_backward(*[tensors[place] for place in activations.weights])
+        ctx.set_materialize_grads(False)
+        differentiable = owner.graph.differentiable
+        ctx.mark_non_differentiable(*[output for place, output in enumerate(outputs) if place not in differentiable])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        prior = set_frame_callback(None)  # `backward()` may have been called from code that Dynamo watches.
+        try:
+            return None, *_backward(ctx, tangents)
+        finally:
+            set_frame_callback(prior)
+
+
+def _backward(ctx: Any, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if torch.is_grad_enabled():
+        raise UsageError(_SECOND_ORDER)
+    if ctx.activations is None:
+        raise RuntimeError(_FREED)  # The type that eager raises.
+    ctx.saved_tensors  # noqa: B018 (raises if a weight was written to since the forward pass)
+    owner, activations = ctx.owner, ctx.activations
+    if not backward_retains_graph():
+        ctx.activations = None
+    return owner.program.backward(activations, [tangents[place] for place in owner.graph.differentiable])

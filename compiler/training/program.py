@@ -1,0 +1,137 @@
+"""A graph's forward and backward pass, which share one set of buffers however many calls await their backward."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from compiler.layout import allocate
+from compiler.program import Program
+from compiler.runtime.executable import Executable
+from compiler.settings import Settings
+from compiler.training.copying import clone_all, copy_all
+from compiler.training.executable import Passes, TrainingAssembler, TrainingExecutable
+from compiler.training.joint import TrainingGraph
+
+
+@dataclass(eq=False)
+class Activations:
+    """What one call's backward pass needs. It stays where the forward pass wrote it until another call needs that."""
+
+    passes: Passes
+    arguments: list[Tensor]
+    """The program's copies of the inputs that the backward pass reads."""
+    weights: list[int]
+    """The inputs that it reads in place."""
+    set_aside: list[Tensor] | None = None
+
+    @property
+    def places(self) -> list[Tensor]:
+        return [*self.arguments, *self.passes.saved]
+
+
+class TrainingProgram(Program):
+    _assembler_type = TrainingAssembler
+
+    def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
+        self._graph, self._count = graph, len(tensors)
+        self._resident: weakref.ref[Activations] | None = None
+        self._moved: set[int] = set()
+        self._present = (1 << len(graph.differentiable)) - 1
+        """The results that had a gradient in the last backward pass."""
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
+        tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
+        super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))
+
+    def record(self, executable: Executable) -> None:
+        self._passes_of(executable)
+
+    def refresh(self) -> None:
+        """Every call reads the weights as they are."""
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Activations]:
+        with self._running():
+            self._make_room()
+            if self._addresses != [tensors[place].data_ptr() for place in self._weights]:
+                self._follow_weights(tensors)
+            passes, example, copied = self._passes_of(self.executable), self._example, self._copied
+            copy_all([example[place] for place in copied], [tensors[place] for place in copied])
+            outputs = passes.forward()
+            # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
+            targets = [tensors[place].data for place, _ in self._captured.mutations]
+            copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
+            read = passes.halves.read
+            weights = list(read.intersection(self._weights).difference(copied))
+            activations = Activations(passes, [example[place] for place in copied if place in read], weights)
+            self._resident = weakref.ref(activations)
+            return clone_all([outputs[number] for number in self._graph.outputs]), activations
+
+    def backward(self, activations: Activations, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A gradient for each input. As in eager, it is None unless a result that has one depends on that input."""
+        with self._running():
+            if activations.set_aside is not None:
+                self._make_room()
+                copy_all(activations.places, activations.set_aside)
+                activations.set_aside, self._resident = None, weakref.ref(activations)
+            self._take_tangents(tangents)
+            outputs = activations.passes.backward()
+            wanted = {
+                place: number for place, (number, sources) in self._graph.gradients.items() if sources & self._present
+            }
+            found = dict(zip(wanted, clone_all([outputs[number] for number in wanted.values()]), strict=True))
+        return [found.get(place) for place in range(self._count)]
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock, torch.cuda.device(self._torch_device.index if self._torch_device.type == "cuda" else -1):
+            if self._torch_device.type == "cuda":
+                self._follow_last_stream()
+            yield
+
+    def _passes_of(self, executable: Executable) -> Passes:
+        assert isinstance(executable, TrainingExecutable)
+        with self._compiling():
+            return executable.passes()
+
+    def _make_room(self) -> None:
+        if self._resident and (waiting := self._resident()):
+            waiting.set_aside = clone_all(waiting.places)
+        self._resident = None
+
+    def _follow_weights(self, tensors: Sequence[Tensor]) -> None:
+        """Record again. A weight that keeps moving, as under `p.data = p.data - step`, is copied in from now on."""
+        pairs = zip(self._weights, self._addresses, strict=True)
+        moved = {place for place, address in pairs if tensors[place].data_ptr() != address}
+        restless, self._moved = moved & self._moved, moved | self._moved
+        self.executable.release()
+        self._weights = [place for place in self._weights if place not in restless]
+        self._arguments += restless
+        with self._compiling():
+            for place in restless:
+                self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
+            self._take_weights(tensors)
+
+    def _take_tangents(self, tangents: Sequence[Tensor | None]) -> None:
+        present = 0
+        for place, tangent in enumerate(tangents):
+            if tangent is not None:
+                self._example[self._count + place].copy_(tangent)
+                present |= 1 << place
+            elif self._present >> place & 1:
+                self._example[self._count + place].zero_()
+        if present != self._present:
+            for flag, results in zip(reversed(self._example), reversed(self._graph.gates), strict=False):
+                flag.fill_(bool(results & present))
+        self._present = present
+
+
+def fill_with_noise(tensor: Tensor, seed: int = 0) -> Tensor:
+    """A made-up gradient, which leaves torch's generators alone."""
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    return tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device))
