@@ -1,0 +1,96 @@
+"""The public call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune import progress
+from autotune.api import _example
+from autotune.budget import Limits
+from autotune.comparing import memory
+from autotune.comparing.backends import resolve
+from autotune.comparing.measuring import measure
+from autotune.comparing.results import EAGER, Row, Standings
+from autotune.comparing.subject import Backend, Subject
+from autotune.config import ConfigStore
+from compiler.device import describe
+from compiler.errors import UsageError
+from compiler.runtime.checking import recover_memory
+
+
+def compare(
+    model: Any,
+    inputs: Any = None,
+    backends: Iterable[str | Callable[..., Any]] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    freeze: bool = False,
+    budget: float | str | None = None,
+) -> Standings:
+    """Time a model's inference on several backends, and check each one's answer. An interrupt keeps the rows so far.
+
+    Args:
+        model: A module or a function. It is left as it was.
+        inputs: A tensor, a tuple of arguments or a dict of keywords.
+        backends: Any of "inductor", "inductor:reduce-overhead", "inductor:max-autotune", "onnxruntime", "tensorrt"
+            and "nbtune" (all of these if left out), or any `backend` of `torch.compile`. Eager is always included.
+        kwargs: Keywords that go with the inputs.
+        config: The tuned-config file for nbtune's row.
+        freeze: Freeze the model in nbtune's row.
+        budget: Tune nbtune's row for this long, as `autotune` does. Left out, there is no search.
+    """
+    example = _example(inputs, kwargs)
+    if example is None:
+        raise UsageError("There are no inputs to time the model on. Pass them: nbtune.compare(model, x).")
+    chosen = resolve(backends, {"config": config, "freeze": freeze, "budget": budget})
+    # A typo must not wait for the rows before nbtune's.
+    if budget is not None:
+        Limits.of(budget, None)
+    if config is not None:
+        ConfigStore.open(config, must_exist=budget is None)
+    with progress.publishing() as publisher:
+        publisher.update(phase="eager")
+        subject = Subject(model, *example)
+        standings = Standings(subject.name, describe(subject.device).name, notes=_notes(subject))
+        try:
+            for name, backend in chosen.items():
+                title = f"Measuring {name} ({len(standings.rows) + 1} of {len(chosen)})"
+                row = _announced(title, publisher, name, backend, subject)
+                standings.rows.append(_with_speedup(row, standings[EAGER] if standings.rows else row))
+        except KeyboardInterrupt:
+            left = list(chosen)[len(standings.rows) :]
+            standings.rows += [Row(name, "interrupted", "The comparison was stopped first.") for name in left]
+    device = subject.device
+    del subject
+    recover_memory(device)
+    return standings
+
+
+def _announced(title: str, publisher: progress.Publisher, name: str, backend: Backend, subject: Subject) -> Row:
+    publisher.update(phase=title)
+    if publisher.listener is None:  # A log has no bar, and a backend may take minutes.
+        print(f"{title}...", file=sys.stderr, flush=True)
+    with progress.listening(lambda event: publisher.update(phase=f"{title}: {event.title.lower()}")):
+        return measure(name, backend, subject)
+
+
+def _with_speedup(row: Row, eager: Row) -> Row:
+    if row.status == "ok" and row.steady_ms and eager.steady_ms:
+        return replace(row, speedup=eager.steady_ms / row.steady_ms)
+    return row
+
+
+def _notes(subject: Subject) -> list[str]:
+    notes = [
+        "The model is in train mode, and only its forward pass was timed. For inference, call .eval()."
+        if subject.is_training
+        else None,
+        subject.caveat or "Error is relative to a run in higher precision.",
+        memory.GPU_METHOD if subject.device.type == "cuda" else memory.CPU_METHOD,
+    ]
+    return [note for note in notes if note]

@@ -1,0 +1,155 @@
+"""ONNX Runtime, by way of `torch.onnx.export`, reading and writing torch's tensors in place."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotune.comparing.subject import Entry, NoResultError, Subject
+from compiler.capture.quiet import quietly
+from compiler.capture.structure import builder, flatten, tensors_in
+from compiler.errors import summarize
+from compiler.module.reachable import Reachable
+from compiler.torch_private import fp32_precision
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_COPIES = ("MemcpyFromHost", "MemcpyToHost")
+
+
+@contextmanager
+def onnx_runtime(subject: Subject) -> Iterator[Entry]:
+    provider = provider_for(subject.device)
+    if absent := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
+        raise NoResultError("missing", f"The export to ONNX needs more packages. Run: pip install {' '.join(absent)}")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quietly():
+        path = Path(folder, "model.onnx")
+        structure, tensors = flatten((subject.args, subject.kwargs))
+        flat = _Flat(subject.model, structure)
+        with subject.protected():
+            outputs = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in flat(*tensors)]
+        with subject.protected():
+            exported = _export(flat, tensors, path)
+        session = open_session(path, provider, _provider_options(subject.device, exported.graph))
+        binding = session.io_binding()
+        inputs = [tensor.contiguous() for tensor in tensors]
+        _bind(binding.bind_input, exported.graph.inputs, inputs)
+        _bind(binding.bind_output, exported.graph.outputs, outputs)
+        del exported
+
+        def run(*args: Any, **kwargs: Any) -> list[Tensor]:
+            session.run_with_iobinding(binding)  # It waits for its own stream.
+            return outputs
+
+        if subject.device.type == "cuda":
+            torch.cuda.synchronize(subject.device)  # The inputs were written on torch's stream.
+        run()
+        notes = check_placement(session, provider)
+    yield Entry(run, notes, has_own_allocator=True)
+
+
+def provider_for(device: torch.device) -> str:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise NoResultError("missing", "ONNX Runtime is compared on CPUs and NVIDIA GPUs only.")
+    provider, package = (CUDA, "onnxruntime-gpu") if device.type == "cuda" else (CPU, "onnxruntime")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        cause = "is not installed" if error.name == "onnxruntime" else f"does not load ({summarize(error)})"
+        raise NoResultError("missing", f"ONNX Runtime and its {provider} {cause}. Run: pip install {package}") from None
+    if provider not in onnxruntime.get_available_providers():
+        raise NoResultError(
+            "missing",
+            f"The model is on a GPU, but this ONNX Runtime has no {provider}. "
+            f"Run: pip uninstall onnxruntime && pip install {package}",
+        )
+    return provider
+
+
+def open_session(path: Path, provider: str, provider_options: dict[str, Any]) -> Any:
+    """It profiles its runs until `check_placement`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Its errors are raised too.
+    options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
+    session = onnxruntime.InferenceSession(str(path), options, providers=[(provider, provider_options)])
+    session.disable_fallback()  # Or a run that fails would be repeated on the CPU.
+    if provider not in session.get_providers():
+        session.end_profiling()
+        raise NoResultError(
+            "fell_back",
+            f"{provider} did not start, and ONNX Runtime fell back to the CPU. "
+            "Install the onnxruntime-gpu that is built for this machine's CUDA and cuDNN.",
+        )
+    return session
+
+
+def check_placement(session: Any, provider: str) -> list[str]:
+    """A session that lists the provider still gives the CPU each op that the provider lacks."""
+    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
+    nodes = [event["args"] for event in events if "provider" in event.get("args", {})]
+    nodes = [node for node in nodes if node["op_name"] not in _COPIES]
+    strays = [node["op_name"] for node in nodes if node["provider"] != provider]
+    if not strays:
+        return []
+    names = ", ".join(sorted(set(strays))[:5])
+    text = f"{len(strays)} of its {len(nodes)} ops ran on the CPU and not on {provider} ({names})."
+    if 2 * len(strays) >= len(nodes):
+        raise NoResultError("fell_back", text)
+    return [text]
+
+
+class _Flat(nn.Module):
+    """Takes and returns tensors alone, whatever the model does."""
+
+    def __init__(self, model: Any, structure: Any) -> None:
+        super().__init__()
+        self.roots = nn.ModuleList(Reachable(model).roots)
+        self.training = False  # `eval()` would reach the user's modules.
+        build = builder(structure)
+
+        def call(tensors: Sequence[Tensor]) -> Any:
+            args, kwargs = build(tensors)
+            return model(*args, **kwargs)
+
+        self._call = call
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors_in(self._call(tensors)))
+
+
+def _export(flat: _Flat, tensors: Sequence[Tensor], path: Path) -> Any:
+    try:
+        program = torch.onnx.export(flat, tuple(tensors), dynamo=True, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        raise NoResultError("failed", f"The export to ONNX failed: {summarize(error.__cause__ or error)}") from error
+    assert program is not None
+    program.save(path)
+    return program.model
+
+
+def _provider_options(device: torch.device, graph: Any) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {}
+    # It has one switch for TF32 where torch has two.
+    op = "conv" if any(node.op_type.startswith("Conv") for node in graph) else "matmul"
+    return {"device_id": device.index, "use_tf32": int(fp32_precision("cuda", op) == "tf32")}
+
+
+def _bind(bind: Any, values: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+    if len(values) != len(tensors):
+        raise NoResultError("failed", "The exported model does not take and return the tensors that eager does.")
+    for value, tensor in zip(values, tensors, strict=True):
+        if value.dtype.itemsize != tensor.itemsize:  # The runtime would go by its own type, past the tensor's end.
+            raise NoResultError("failed", f"The exported model has {value.dtype} where eager has {tensor.dtype}.")
+        device = tensor.device
+        bind(value.name, device.type, device.index or 0, int(value.dtype), tuple(tensor.shape), tensor.data_ptr())

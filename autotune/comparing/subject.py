@@ -1,0 +1,88 @@
+"""The call that every backend makes, and what eager answers to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autotune.comparing.results import Status
+from autotune.timing import Call
+from compiler.accuracy import Verdict
+from compiler.errors import NbtuneError
+from compiler.module import compile_model, controller_of
+from compiler.module.check import Baseline
+from compiler.module.example import Example
+from compiler.module.reachable import Reachable
+from compiler.module.validation import check_ready, rejection
+from compiler.settings import Settings
+
+
+class Subject:
+    """Whatever runs within `protected()` leaves the model, the inputs and the random state as they were."""
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model = controller_of(compile_model(model, Settings())).model  # Checked, and rid of any compiler.
+        self.name: str = getattr(self.model, "__name__", type(self.model).__name__)
+        reachable = Reachable(self.model)
+        check_ready(reachable, (args, kwargs))
+        example = Example(args, kwargs, trains=False)
+        self.args, self.kwargs = example.args, example.kwargs
+        with uncompiled():
+            try:
+                self._baseline = Baseline(self.model, example)
+            except Exception as error:
+                raise rejection(error, reachable, (args, kwargs)) from error
+            self.is_random = self._baseline.rehearsal.torch_drew
+            self._baseline.compute_reference()
+        self.caveat = self._baseline.caveat
+        self.is_training = any(root.training for root in reachable.roots)
+        devices = (tensor.device for tensor in self._baseline.rehearsal.reachable.tensors if not tensor.is_cpu)
+        self.device = next(devices, torch.device("cpu"))
+
+    def protected(self) -> AbstractContextManager[None]:
+        return self._baseline.rehearsal.run(silent=False)
+
+    def repeatable(self, model: Callable[..., Any]) -> Call:
+        args, kwargs = self.args, self.kwargs
+        changes, journal = self._baseline.changes, self._baseline.rehearsal.journal
+
+        def call_and_rewind() -> None:  # Or a cache would grow, and a position run past its end.
+            model(*args, **kwargs)
+            changes.undo()
+            journal.undo(integers_only=True)
+
+        return call_and_rewind if changes or journal.wrote else lambda: model(*args, **kwargs)
+
+    def judge(self, model: Callable[..., Any]) -> Verdict:
+        """At once, since a CUDA graph's next call overwrites its outputs."""
+        return self._baseline.judge(self._baseline.run(lambda args, kwargs: model(*args, **kwargs)))
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Parts of the model may have been through `torch.compile`."""
+    return torch.compiler.set_stance("force_eager")
+
+
+@dataclass
+class Entry:
+    """The model on one backend, after its first call."""
+
+    model: Callable[..., Any]
+    notes: list[str] = field(default_factory=list)
+    has_own_allocator: bool = False
+
+
+Backend = Callable[[Subject], AbstractContextManager[Entry]]
+"""Compiles and makes the first call on entry, and lets go of all that it holds on exit."""
+
+
+class NoResultError(NbtuneError):
+    """A backend cannot be timed."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
