@@ -56,6 +56,9 @@ class Assembler:
         disabled = choices.disabled | settings.disable
         settings.on_phase("plan")
         plan = self.plan_for(disabled)
+        if choices.proven:
+            self._right_plans.add(id(plan))
+            self._proven.update((spec.signature, pick) for spec, _ in plan.tunable() if (pick := choices.pick(spec)))
         starts_early = (
             self.machine.device.capability >= 90 and device.type == "cuda" and "dependent_launch" not in disabled
         )
@@ -95,7 +98,7 @@ class Assembler:
             suspects = self._suspects(choices.disabled)
             for names in (*([name] for name in suspects), suspects):
                 with contextlib.suppress(Exception):
-                    executable = self.assemble(replace(choices, disabled=choices.disabled | set(names)))
+                    executable = self.assemble(Choices(choices.disabled | set(names), choices.pick))
                     reason = f"this fusion was turned off after a fault: {summarize(error)}"
                     executable.fallbacks.append(Fallback("failed", ", ".join(names), "", reason))
                     return executable

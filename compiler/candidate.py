@@ -43,6 +43,8 @@ class Choices:
 
     disabled: frozenset[str] = frozenset()
     pick: Callable[[KernelSpec], Candidate | None] = lambda spec: None
+    proven: bool = False
+    """Whether just these choices were right for this graph and these weights on this machine, and need no check."""
 
 
 class Chooser(Protocol):

@@ -59,6 +59,13 @@ def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     ).copy_(tensor)
 
 
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether the two spans of memory meet, even if only in their gaps."""
+    starts = one.data_ptr(), other.data_ptr()
+    ends = starts[0] + TensorType.of(one).nbytes, starts[1] + TensorType.of(other).nbytes
+    return one.device == other.device and max(starts) < min(ends)
+
+
 def _is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether no two elements share a place."""
     reach = 0

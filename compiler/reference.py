@@ -19,6 +19,7 @@ from compiler.torch_private import (
     is_higher_order,
     pytree,
     schema_of,
+    spare_dynamo_import,
     written_by,
 )
 
@@ -33,6 +34,7 @@ class Upcasting(TorchDispatchMode):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        spare_dynamo_import(self)
         self.dtype = dtype
         self._narrow = dtype
         """The dtype most lately widened: the best guess at the one that eager is computing in."""

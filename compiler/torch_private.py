@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,6 +41,12 @@ def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     with contextlib.suppress(RuntimeError):  # A release that tidies up by itself has nothing to end.
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
+
+
+def spare_dynamo_import(mode: TorchDispatchMode) -> None:
+    """A mode hides itself from Dynamo, and would take a second or two to import it for that alone."""
+    if "torch._dynamo" not in sys.modules:
+        vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:

@@ -14,7 +14,7 @@ from compiler.capture.fx_import import import_fx
 from compiler.capture.lowering import lower, lower_with_backward
 from compiler.capture.places import first_line
 from compiler.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
-from compiler.graph import TensorType
+from compiler.layout import overlap
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
 from compiler.torch_private import enables_gradients, final_grad_mode
@@ -154,10 +154,3 @@ def _writes_show_through(tensors: Sequence[Tensor], mutated: list[int], watched:
     if len({_address(tensors[index]) for index in watched}) == len(watched):
         return False
     return any(overlap(tensors[one], tensors[other]) for one in mutated for other in watched if one != other)
-
-
-def overlap(one: Tensor, other: Tensor) -> bool:
-    """Whether the two spans of memory meet, even if only in their gaps."""
-    starts = one.data_ptr(), other.data_ptr()
-    ends = starts[0] + TensorType.of(one).nbytes, starts[1] + TensorType.of(other).nbytes
-    return one.device == other.device and max(starts) < min(ends)

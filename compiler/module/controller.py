@@ -122,6 +122,13 @@ class Controller:
             return found.check(baseline)
 
     @contextlib.contextmanager
+    def on_example(self) -> Iterator[tuple[Example, Specialization, int]]:
+        """Under the example's modes: it, what it was compiled to, and how many other kinds of call were."""
+        example, found = self._prepared()
+        with self._lock, example.modes(), self._converted():
+            yield example, found, len(self._specializations) - 1
+
+    @contextlib.contextmanager
     def trial_calls(self) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
         """An eager and a compiled call on the example, as a user would make them, for timing.
 
