@@ -1,13 +1,12 @@
 """Where a compiled call's time goes, by torch's profiler."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
+from autotune.profiling.recording import Recorder
 from benchmarks.subject import Subject
 from compiler.candidate import ATEN
 from compiler.module import controller_of
@@ -20,7 +19,7 @@ _NAME_LENGTH = 100  # Library kernels' names run to kilobytes.
 def record_profile(subject: Subject, fast: Any) -> None:
     times, launches = _kernel_times(lambda: fast(*subject.inputs), subject.device)
     total = sum(times.values())
-    kernels = [{"name": name, "count": launches[name] / _CALLS, "us": us} for name, us in times.items()]
+    kernels = [{"name": name, "count": launches[name], "us": us} for name, us in times.items()]
     figures = {"total_us": total, "kernels": kernels, "unsupported_share": None}
     subject.turns.record(profile=figures)  # Now, since an op may reject the made-up operands of the next step.
     if total and (unsupported := _unsupported_us(fast, subject.device)) is not None:
@@ -28,24 +27,14 @@ def record_profile(subject: Subject, fast: Any) -> None:
 
 
 def _kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, float], Counter[str]]:
-    """Microseconds a call, the largest first, and launches in all. On a CPU, ATen's ops stand for kernels."""
-    on_gpu = device.type == "cuda"
+    """Microseconds in one call, the largest first, and launches. Overlaps count once. On a CPU, ops are kernels."""
     call()
-    if on_gpu:
-        torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
-        for _ in range(_CALLS):
-            call()
-        if on_gpu:
-            torch.cuda.synchronize()
-    times: dict[str, float] = {}
+    traced = Recorder(device if device.type == "cuda" else None).record(call, stepwise=False, calls=_CALLS).call
+    times: dict[str, float] = defaultdict(float)
     launches: Counter[str] = Counter()
-    for event in profiler.events() or ():
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
-            name = event.name[:_NAME_LENGTH]
-            us = event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total
-            times[name] = times.get(name, 0.0) + us / _CALLS
-            launches[name] += 1
+    for each in traced.kernels if device.type == "cuda" else filter(lambda op: op.name, traced.stretches):
+        times[each.name[:_NAME_LENGTH]] += each.us
+        launches[each.name[:_NAME_LENGTH]] += 1
     return dict(sorted(times.items(), key=lambda item: -item[1])), launches
 
 

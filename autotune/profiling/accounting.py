@@ -1,0 +1,102 @@
+"""Shares out the time of an undisturbed call among the stretches of a traced one, which the profiler slowed."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+
+from autotune.profiling.places import Place
+from autotune.profiling.trace import Kernel, Stretch, TracedCall
+from autotune.profiling.work import Work
+
+_EVENT_US = 5.0  # The most that recording one event is taken to cost. Any more of the difference is noise.
+_LEAST_KEPT = 0.2  # Of a stretch's time, after that cost is taken off.
+_VIEW_US = 50.0  # An op that moves nothing and ends this soon is a view, which launches nothing.
+_IN_GRAPH = "graph"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One launch of a kernel, or with no launch a stretch of Python. On a CPU, ops stand for kernels."""
+
+    place: Place
+    op: str = ""
+    kernel: str = ""
+    launches: int = 0
+    busy_us: float = 0.0
+    waiting_us: float = 0.0
+    """Time in which no kernel ran."""
+    allocated: int = 0
+    work: Work = field(default_factory=Work)
+
+    @property
+    def us(self) -> float:
+        return self.busy_us + self.waiting_us
+
+
+def parts_of(call: TracedCall, whole_us: float, stepwise: TracedCall | None = None) -> list[Part]:
+    """Their times sum to `whole_us`. `stepwise` is the same call made step by step, if it replays a CUDA graph."""
+    if not call.on_gpu:
+        return _on_cpu(call, whole_us)
+    kernels = call.kernels
+    busy = sum(kernel.us for kernel in kernels)
+    scale = min(1.0, whole_us / busy) if busy else 1.0
+    waits = _scaled(_idle_times(call.stretches, kernels), whole_us - scale * busy)
+    parts = [Part(each.place, waiting_us=us) for each, us in zip(call.stretches, waits, strict=True) if us]
+    for stretch in _by_step(call, stepwise) if stepwise else call.stretches:
+        if stretch.allocated and not stretch.kernels:
+            parts.append(Part(stretch.place, allocated=stretch.allocated))
+        longest = max(stretch.kernels, key=lambda kernel: kernel.us, default=None)
+        for kernel in stretch.kernels:
+            part = Part(stretch.place, stretch.name, kernel.name, 1, scale * kernel.us)
+            parts.append(replace(part, allocated=stretch.allocated, work=stretch.work) if kernel is longest else part)
+    return parts
+
+
+def _on_cpu(call: TracedCall, whole_us: float) -> list[Part]:
+    stretches = call.stretches
+    excess = sum(stretch.least_us for stretch in stretches) - whole_us
+    cost = min(max(excess, 0.0) / sum(stretch.events for stretch in stretches), _EVENT_US)
+    kept = [max(each.least_us - cost * each.events, _LEAST_KEPT * each.least_us) for each in stretches]
+    return [
+        Part(each.place, each.name, each.name, 1, busy_us=us, allocated=each.allocated, work=each.work)
+        if each.name and (each.is_step or any(each.work) or each.least_us > _VIEW_US)
+        else Part(each.place, waiting_us=us, allocated=each.allocated)
+        for each, us in zip(stretches, _scaled(kept, whole_us), strict=True)
+    ]
+
+
+def _scaled(weights: list[float], total: float) -> list[float]:
+    weight = sum(weights)
+    return [max(total, 0.0) * (each / weight if weight else 1 / len(weights)) for each in weights]
+
+
+def _idle_times(stretches: list[Stretch], kernels: list[Kernel]) -> list[float]:
+    """How long the GPU stood still during each, so that a line which only waits for it is not blamed."""
+    starts = [kernel.start for kernel in kernels]
+    totals = list(itertools.accumulate((kernel.us for kernel in kernels), initial=0.0))
+
+    def busy_until(time: float) -> float:
+        begun = bisect.bisect_right(starts, time)
+        return totals[begun - 1] + min(time - starts[begun - 1], kernels[begun - 1].us) if begun else 0.0
+
+    return [max(each.us - busy_until(each.end) + busy_until(each.start), 0.0) for each in stretches]
+
+
+def _by_step(call: TracedCall, stepwise: TracedCall) -> list[Stretch]:
+    """The real call's kernels. Each belongs where its namesake in the same turn did, when launched step by step."""
+    steps = [replace(stretch, kernels=[]) for stretch in stepwise.stretches]
+    homes: dict[tuple[str, str], deque[Stretch]] = defaultdict(deque)
+    for step, stretch in zip(steps, stepwise.stretches, strict=True):
+        for kernel in stretch.kernels:
+            homes[_IN_GRAPH if stretch.is_step else stretch.name, kernel.name].append(step)
+    for stretch in call.stretches:
+        strays: list[Kernel] = []
+        for kernel in stretch.kernels:
+            waiting = homes[_IN_GRAPH if kernel.in_graph else stretch.name, kernel.name]
+            (waiting.popleft().kernels if waiting else strays).append(kernel)
+        if strays:  # Such as the copies into and out of the graph.
+            steps.append(replace(stretch, kernels=strays, allocated=0))
+    return steps

@@ -1,0 +1,154 @@
+"""Times a call, traces it, and makes a profile of the two."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from autotune.api import _example
+from autotune.profiling.accounting import parts_of
+from autotune.profiling.peaks import peaks_of
+from autotune.profiling.places import Line, ModulePaths
+from autotune.profiling.recording import Recorder, Recording, check_not_profiling, has_profiled_gpu
+from autotune.profiling.result import Profile
+from autotune.profiling.subject import Subject
+from autotune.profiling.tables import by_kernel, by_line, by_module, by_size
+from autotune.profiling.tracer import MOST_MARKERS
+from autotune.profiling.verdict import Circumstances, judge
+from autotune.timing import time_calls
+from compiler.device import describe
+from compiler.errors import UsageError
+from compiler.serialization import dtype_name
+
+_TIMING_SECONDS = 2.0
+_TRACED_CALLS = 3  # The first pays for the profiler's own start.
+_SLOW_MS = 300  # Beside such a call, that is nothing.
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+_NOT_COMPILED = "The model is not compiled for these inputs yet, so this is its eager original."
+_ONE_RUN = (
+    "The code ran once, under the profiler, so the time includes the profiler's overhead and any first call's. "
+    "A model's call that is profiled alone is warmed up, and timed without it."
+)
+_IN_GRAPH = "A CUDA graph counts as the line that replays it. Profile the compiled model's call alone to see within."
+_CUT_SHORT = f"After {MOST_MARKERS:,} lines had run, the rest of the time went to the outermost line."
+_SLOWED = "An earlier profile has left this process's launches slower. Restart it for exact launch-bound times."
+_NO_KERNELS = "torch's profiler saw no kernel on the GPU, so these are the host's times. CUPTI may be unavailable."
+
+
+def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None) -> Profile:
+    """Find where a call's time and memory go: by source line, by module and by kernel. Compiles nothing.
+
+    The model is called several times, and then put back as it was. A compiled one is shown beside its original.
+
+    Args:
+        model: A module or a function, eager or compiled.
+        inputs: A tensor, a tuple of arguments or a dict of keywords.
+        kwargs: Keywords that go with the inputs.
+    """
+    if isinstance(model, type):
+        raise UsageError(f"The model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
+    if not callable(model):
+        raise UsageError(f"The model is of type {type(model).__name__}. Pass it uncalled: profile(model, inputs).")
+    return profile_call(model, *(_example(inputs, kwargs) or ((), {})))
+
+
+def profile_call(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    outer: tuple[Line, ...] = (),
+    variables: Mapping[str, object] | None = None,
+) -> Profile:
+    """`outer` is the line that makes the call, and `variables` give names to the modules that a function uses."""
+    check_not_profiling()
+    subject = Subject(model, args, kwargs)
+    would_compile = subject.would_compile
+    models = {"eager": subject.eager} | ({} if would_compile or subject.eager is model else {"compiled": model})
+    calls = {name: functools.partial(each, *args, **kwargs) for name, each in models.items()}
+    on_gpu = subject.device.type == "cuda"
+    paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
+    recorder = Recorder(subject.device if on_gpu else None, paths, outer)
+    profiles, was_slowed = {}, on_gpu and has_profiled_gpu()
+    with subject.rehearsing():
+        # All timing comes first, since on a GPU the profiler slows every later launch of its process.
+        rewound = {name: functools.partial(_then, call, subject.rewind) for name, call in calls.items()}
+        timings = time_calls(rewound, subject.device, rounds=5, round_seconds=0.02, limit=_TIMING_SECONDS)
+        for name, call in calls.items():
+            ms = timings[name].ms
+            count = 1 if ms > _SLOW_MS else _TRACED_CALLS
+            recording, stepwise = recorder.record(call, True, count, subject.rewind), None
+            if on_gpu and any(stretch.is_step for stretch in recording.call.stretches):
+                real = recorder.record(call, False, count, subject.rewind)
+                recording, stepwise = (real, recording) if _replays(real) else (recording, None)
+            circumstances = Circumstances(recording.call.on_gpu, name == "compiled", subject.with_gradients)
+            profiles[name] = _profile(subject.name, subject.device, ms, recording, stepwise, paths, circumstances)
+    result = profiles.get("compiled", profiles["eager"])
+    result.eager = profiles["eager"] if result.compiled else None
+    result.notes += [_NOT_COMPILED] * would_compile + [_NO_KERNELS] * (on_gpu and not recording.call.on_gpu)
+    result.notes += [_SLOWED] * (was_slowed and profiles["eager"].waiting_ms > profiles["eager"].ms / 4)
+    return result
+
+
+def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, object]) -> Profile:
+    """For code whose effects must happen exactly once."""
+    check_not_profiling()
+    gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+    paths = ModulePaths(None, (), variables)
+    recording = Recorder(gpu, paths).record(run, stepwise=gpu is None)
+    ms = sum(stretch.us for stretch in recording.call.stretches) / 1e3
+    device = gpu or torch.device("cpu")
+    result = _profile(name, device, ms, recording, None, paths, Circumstances(recording.call.on_gpu))
+    result.notes += [_ONE_RUN] + [_IN_GRAPH] * _replays(recording)
+    return result
+
+
+def _then(call: Callable[[], object], rewind: Callable[[], None]) -> None:
+    call()
+    rewind()
+
+
+def _replays(recording: Recording) -> bool:
+    return any(kernel.in_graph for kernel in recording.call.kernels)
+
+
+def _profile(
+    name: str,
+    device: torch.device,
+    ms: float,
+    recording: Recording,
+    stepwise: Recording | None,
+    paths: ModulePaths,
+    circumstances: Circumstances,
+) -> Profile:
+    call = recording.call
+    device = device if call.on_gpu else torch.device("cpu")
+    parts = parts_of(call, 1e3 * ms, stepwise.call if stepwise else None)
+    flops: Counter[str] = Counter()
+    for part in parts:
+        flops[part.work.dtype] += part.work.flops
+    dtype = next((each for each, _ in flops.most_common() if each in _FLOATS), dtype_name(torch.get_default_dtype()))
+    convolves = 2 * sum(part.work.flops for part in parts if "conv" in part.op) > flops.total()
+    peaks, lines = peaks_of(device, dtype, convolves), by_line(parts)
+    return Profile(
+        name=name,
+        device=describe(device).name,
+        compiled=circumstances.compiled,
+        ms=ms,
+        traced_ms=(call.end - call.start) / 1e3,
+        peak_bytes=(stepwise or recording).call.peak_bytes,
+        lines=lines,
+        modules=by_module(parts, paths.kinds),
+        kernels=by_kernel(parts, peaks),
+        roofline=by_size(parts),
+        peaks=peaks,
+        verdict=judge(parts, peaks, circumstances),
+        notes=[_CUT_SHORT] * recording.is_cut_short,
+        sources={row.file: linecache.getlines(row.file) for row in lines if row.file},
+        packed_trace=recording.packed_trace,
+    )

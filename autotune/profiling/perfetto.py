@@ -1,0 +1,45 @@
+"""One call's events as a trace for Perfetto, with tracks for its lines and modules in place of our markers."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import linecache
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+from autotune.profiling.places import Place, short_name
+from autotune.profiling.trace import MARKER, Event, Marker, TracedCall
+
+_PROCESS = 1 << 30  # Past any real process's or device's number.
+
+
+def packed_trace(events: Sequence[Event], markers: Sequence[Marker], call: TracedCall) -> bytes:
+    """Compressed, since a notebook keeps every result that it has shown."""
+    kept = [{"ph": "M", "name": "process_name", "pid": _PROCESS, "tid": 0, "args": {"name": "nbtune"}}]
+    for event in events:
+        if event["ph"] != "M" and not call.start <= event["ts"] <= call.end:
+            continue
+        if not event["name"].startswith(MARKER):
+            kept.append(event)
+        elif label := markers[int(event["name"].removeprefix(MARKER))].label:
+            kept.append(event | {"name": label})
+    kept += [*_track(1, "Lines", call, _line_names), *_track(2, "Modules", call, lambda place: place.module)]
+    return zlib.compress(json.dumps({"traceEvents": kept, "displayTimeUnit": "ms"}).encode(), level=1)
+
+
+def _line_names(place: Place) -> list[str]:
+    return [f"{short_name(line.file)}:{line.number} {linecache.getline(*line).strip()}" for line in place.lines]
+
+
+def _track(number: int, title: str, call: TracedCall, names: Callable[[Place], Sequence[str]]) -> Iterator[Event]:
+    track = {"pid": _PROCESS, "tid": number}
+    yield track | {"ph": "M", "name": "thread_name", "args": {"name": title}}
+    moves = [(next(group).start, names(place)) for place, group in itertools.groupby(call.stretches, lambda s: s.place)]
+    running: list[str] = []
+    for time, stack in [*moves, (call.end, ())]:
+        while running != list(stack[: len(running)]):
+            yield track | {"ph": "E", "name": running.pop(), "ts": time}
+        for name in stack[len(running) :]:
+            running.append(name)
+            yield track | {"ph": "B", "name": name, "ts": time}

@@ -1,0 +1,84 @@
+"""Where in the user's program something happened."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+_CELL = re.compile(r".*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+>")
+_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Place(NamedTuple):
+    lines: tuple[Line, ...] = ()
+    """The lines outside torch that were running, the innermost last."""
+    module: tuple[str, ...] = ()
+    """The path of the innermost module. The profiled model's own is empty."""
+
+
+def is_cell(file: str) -> bool:
+    return bool(_CELL.fullmatch(file))
+
+
+def is_installed(file: str) -> bool:
+    return bool(_PACKAGES.match(file))
+
+
+def short_name(file: str) -> str:
+    if is_cell(file):
+        return "cell"
+    return _PACKAGES.sub("", file) if is_installed(file) else os.path.basename(file)
+
+
+class ModulePaths:
+    """Names modules as `named_modules` does. One outside the model goes by its variable, or else by its class."""
+
+    def __init__(self, model: nn.Module | None, others: Iterable[nn.Module], variables: Mapping[str, object]) -> None:
+        self.kinds: dict[tuple[str, ...], str] = {}
+        """The class at each path."""
+        self._variables, self._roots = variables, [*([] if model is None else [model]), *others]
+        self._known: dict[int, tuple[nn.Module, tuple[str, ...]]] = {}
+        if model is not None:
+            self._adopt(model, ())
+
+    def path_of(self, running: Iterable[nn.Module], within: str = "") -> tuple[str, ...]:
+        """That of the innermost of the modules that are running, or of the one that a compiled step names."""
+        path: tuple[str, ...] = ()
+        innermost = []
+        for module in running:
+            path, innermost = self._path(module, path), [module]
+        for root in [*innermost, *self._roots] if within else ():
+            with contextlib.suppress(AttributeError):
+                module = root.get_submodule(within)
+                return self._path(module, self._path(root, path))
+        return (*path, *within.split(".")) if within else path
+
+    def _path(self, module: nn.Module, caller: tuple[str, ...]) -> tuple[str, ...]:
+        if _identity(module) not in self._known:
+            self._adopt(module, self._free_path(module, caller))
+        return self._known[_identity(module)][1]
+
+    def _free_path(self, module: nn.Module, caller: tuple[str, ...]) -> tuple[str, ...]:
+        names = (name for name, value in self._variables.items() if value is module and not name.startswith("_"))
+        return (*caller, next(names, type(module).__name__))
+
+    def _adopt(self, root: nn.Module, path: tuple[str, ...]) -> None:
+        for name, module in root.named_modules():
+            own = (*path, *name.split(".")) if name else path
+            self._known.setdefault(_identity(module), (module, own))
+            self.kinds.setdefault(own, type(module).__name__)
+
+
+def _identity(module: nn.Module) -> int:
+    """A compiled model shares its attributes with the original."""
+    return id(vars(module))

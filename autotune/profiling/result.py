@@ -1,0 +1,154 @@
+"""A profile, as data and as plain text."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.profiling.peaks import Peaks
+from autotune.profiling.places import short_name
+from autotune.profiling.tables import KernelRow, LineRow, ModuleRow, Row
+from autotune.profiling.verdict import Verdict
+from autotune.views import find_view
+from compiler.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas
+
+_ROWS = 8  # Of each table, in the text.
+
+
+@dataclass(repr=False)
+class Profile:
+    """Where one call's time and memory go. The `ms` of the rows in each table sum to the profile's."""
+
+    name: str
+    device: str
+    compiled: bool
+    ms: float
+    """The wall time of one warm call with no profiler on, or of the single run of code that cannot be repeated."""
+    traced_ms: float
+    """The same under the profiler."""
+    peak_bytes: int
+    """The most that the call held at once, beyond what was there before it."""
+    lines: list[LineRow]
+    modules: list[ModuleRow]
+    kernels: list[KernelRow]
+    roofline: list[KernelRow]
+    peaks: Peaks
+    verdict: Verdict
+    notes: list[str] = field(default_factory=list)
+    eager: Profile | None = None
+    """The original's profile, if this is a compiled model's."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """The text of each file in `lines`, as it was."""
+    packed_trace: bytes = b""
+
+    @property
+    def launches(self) -> int:
+        return sum(row.launches for row in self.kernels)
+
+    @property
+    def waiting_ms(self) -> float:
+        """The time in which no kernel ran."""
+        return sum(row.waiting_ms for row in self.kernels)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(row.allocated_bytes for row in self.kernels)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("name", "device", "compiled", "ms", "traced_ms", "waiting_ms", "launches")
+        return {
+            **{name: getattr(self, name) for name in (*names, "allocated_bytes", "peak_bytes")},
+            **{f"{by}s": self._records(by) for by in ("line", "module", "kernel")},
+            "verdict": {**asdict(self.verdict), "name": self.verdict.name},
+            "peaks": self.peaks._asdict(),
+            "notes": list(self.notes),
+            "eager": self.eager and self.eager.to_dict(),
+        }
+
+    def to_dataframe(self, by: str = "kernel") -> pandas.DataFrame:
+        """One row for each "line", "module" or "kernel"."""
+        import pandas
+
+        return pandas.DataFrame(self._records(by))
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the traced call as JSON, which ui.perfetto.dev and chrome://tracing open."""
+        _write(path, zlib.decompress(self.packed_trace))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page that needs nothing else."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise UsageError("A profile is saved as a page: end the name with .html. For a trace, use export_trace.")
+        if (view := find_view("profile")) is None:
+            raise UsageError("No view of profiles is loaded. Make the profile with nbtune.profile.")
+        _write(path, view(self, page=True).encode())
+
+    def _repr_html_(self) -> str | None:
+        view = find_view("profile")
+        return view(self) if view else None
+
+    def __repr__(self) -> str:
+        lines = [(row, f"{short_name(row.file)}:{row.line}  {row.code}" if row.file else "torch") for row in self.lines]
+        modules = [(row, f"{row.module} ({row.kind})") for row in self.modules if row.module and row.launches]
+        sections = {
+            "Eager": [self.eager._summary()] if self.eager else [],
+            "Verdict": [self.verdict.reason],
+            "Try": self.verdict.advice,
+            "Lines": self._slowest(lines),
+            "Modules": self._slowest(modules),
+            "Kernels": self._slowest(
+                [(row, f"{row.launches} x " * bool(row.launches) + row.kernel) for row in self.kernels]
+            ),
+            "Notes": self.notes,
+        }
+        text = [f"{self.name}{', compiled,' * self.compiled} on {self.device}: {self._summary()}"]
+        for heading, rows in sections.items():
+            text += [f"  {'' if index else heading:<9}{row}" for index, row in enumerate(rows)]
+        return "\n".join(text)
+
+    def _summary(self) -> str:
+        figures = f"{self.launches} launches, {memory(self.peak_bytes)} at the peak"
+        return f"{duration(self.ms)}, {self.verdict.name} ({figures})"
+
+    def _slowest(self, rows: Sequence[tuple[Row, str]]) -> list[str]:
+        ordered = sorted(rows, key=lambda pair: -pair[0].ms)
+        shown = [
+            f"{row.ms / self.ms:4.0%} {duration(row.ms):>9} {memory(row.allocated_bytes):>8}  {label[:80]}"
+            for row, label in ordered[:_ROWS]
+        ]
+        return shown + [f"and {len(rows) - _ROWS} more in to_dataframe()"] * (len(rows) > _ROWS)
+
+    def _records(self, by: str) -> list[dict[str, Any]]:
+        tables: dict[str, Sequence[Row]] = {"line": self.lines, "module": self.modules, "kernel": self.kernels}
+        if not isinstance(by, str) or by not in tables:
+            raise UsageError(f"by is {by!r}. Use 'line', 'module' or 'kernel'.")
+        # What a row is comes before its figures.
+        return [dict.fromkeys(row.__match_args__) | asdict(row) | {"share": row.ms / self.ms} for row in tables[by]]
+
+
+def duration(ms: float) -> str:
+    return _with_unit(1e3 * ms, 1000, ("µs", "ms", "s"))
+
+
+def memory(nbytes: float) -> str:
+    return _with_unit(nbytes, 1024, ("B", "KB", "MB", "GB"))
+
+
+def _with_unit(value: float, step: int, units: Sequence[str]) -> str:
+    if value >= 999.5 and len(units) > 1:
+        return _with_unit(value / step, step, units[1:])
+    return f"{value:.{0 if value >= 99.95 or units[0] == 'B' else 1 if value >= 9.995 else 2}f} {units[0]}"
+
+
+def _write(path: str | os.PathLike[str], data: bytes) -> None:
+    try:
+        Path(path).expanduser().write_bytes(data)
+    except OSError as error:
+        raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}. Choose another path.") from None

@@ -1,0 +1,146 @@
+"""Leaves a marker in torch's trace whenever the running line or module changes.
+
+It adds no hook and no dispatch mode, since either changes what runs: hooks switch off fused layers and fail a
+compiled model's guards, and under a mode it runs eagerly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autotune.profiling.places import Line, ModulePaths, Place, is_installed
+from autotune.profiling.torch_private import Span, hide_from_dynamo
+from autotune.profiling.trace import CALL, MARKER, Marker
+from autotune.profiling.work import work_of_spec
+from compiler.capture.origins import is_users
+from compiler.graph import Origin
+from compiler.ops.table import kind_of
+from compiler.plan import Step
+from compiler.torch_private import call_module
+
+MOST_MARKERS = 100_000
+
+_MODULE_CALL = call_module.__code__
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_OURS = tuple(os.path.join(_ROOT, package, "") for package in ("autotune", "notebook_ext"))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class _State(NamedTuple):
+    lines: tuple[Line, ...] = ()
+    modules: tuple[nn.Module, ...] = ()
+    step: Step | None = None
+
+
+class Tracer:
+    def __init__(self, outer: tuple[Line, ...] = ()) -> None:
+        """`outer` is the line that made the call, if that is not among the traced frames."""
+        self._outer = self._state = _State(outer)
+        self._states: list[_State] = []
+        self._callers: list[_State] = []
+        self._followed: dict[str, bool] = {}
+        self._unfollowed: FrameType | None = None
+        self._function = self._trace
+        self._first = 0
+        self.is_full = False
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        """Follows the functions that are called within it."""
+        debugger = sys.gettrace()
+        self._state, self._callers, self._unfollowed = self._outer, [], None
+        self._first = len(self._states)
+        with Span(CALL):
+            self._mark(self._outer)
+            sys.settrace(self._function)
+            try:
+                yield
+            finally:
+                sys.settrace(debugger)
+
+    def step(self, step: Step) -> contextlib.AbstractContextManager[object]:
+        """For `watching_steps`. The lines within a compiled call are those of Dynamo's stand-ins, and are left out."""
+        self._states.append(_State(self._state.lines[:1], self._state.modules, step))
+        return Span(f"{MARKER}{len(self._states) - 1}")
+
+    def markers(self, paths: ModulePaths) -> list[Marker]:
+        markers = []
+        for lines, modules, step in self._states:
+            origin = _main_origin(step) if step else Origin()
+            if origin.file and is_users(origin.file):
+                lines = (*lines, Line(origin.file, origin.line))
+            place = Place(lines, paths.path_of(modules, origin.module))
+            markers.append(Marker(place, step.spec.label, work_of_spec(step.spec)) if step else Marker(place))
+        return markers
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        state, code = self._state, frame.f_code
+        if event == "call":
+            if self._unfollowed:
+                return None
+            if code is _MODULE_CALL:
+                frame.f_trace_lines = False
+                self._mark(_State(state.lines, (*state.modules, frame.f_locals["self"])))
+            elif code.co_name == "_find_and_load":  # An import counts as the one line that asks for it.
+                frame.f_trace_lines, self._unfollowed = False, frame
+            elif not self._follows(frame):
+                return None
+            self._callers.append(state)
+        elif event == "line":
+            line = Line(code.co_filename, frame.f_lineno)
+            self._mark(_State((*self._callers[-1].lines, line), state.modules))
+        elif event == "return":
+            self._unfollowed = None
+            self._mark(self._callers.pop())
+        return self._function
+
+    def _mark(self, state: _State) -> None:
+        number = len(self._states)
+        if number - self._first > MOST_MARKERS:  # Only the outermost line from now on, and in the end not even that.
+            state, self.is_full = _State(state.lines[:1]), True
+            if number - self._first > 2 * MOST_MARKERS:
+                sys.settrace(None)
+            if state == self._state:
+                return
+        with Span(f"{MARKER}{number}"):
+            self._states.append(state)
+            self._state = state
+
+    def _follows(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        if file not in self._followed:
+            self._followed[file] = _is_model_code(file, frame.f_globals)
+        return self._followed[file]
+
+
+hide_from_dynamo(Tracer._trace.__code__)
+
+
+def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
+    """The user's code, and a library's that is written in torch. Time in any other counts as the line that calls it."""
+    if file.startswith("<"):
+        return scope.get("__name__") == "__main__" or file.startswith("<ipython")
+    if not is_users(file) or file.startswith(_OURS):
+        return False
+    if is_installed(file):
+        return any(value is torch or value is nn or value is torch.Tensor for value in list(scope.values()))
+    return not file.startswith(_STANDARD_LIBRARY)
+
+
+def _main_origin(step: Step) -> Origin:
+    """A fused kernel counts as the line of its anchor. Steps share specs, so the anchor is found by its position."""
+    spec = step.spec
+    nodes = [node for node in spec.graph.nodes if kind_of(node) != "view" or node in spec.anchors]
+    origins = list(dict.fromkeys(node.origin for node in nodes if str(node.origin)))
+    if len(origins) == len(step.origins) and spec.anchors and spec.anchors[0].origin in origins:
+        return step.origins[origins.index(spec.anchors[0].origin)]
+    return step.origins[0] if step.origins else Origin()

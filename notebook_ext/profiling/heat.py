@@ -1,0 +1,91 @@
+"""Chooses the source lines that a heat map shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from IPython.core.getipython import get_ipython
+from markupsafe import Markup
+
+from autotune.profiling import Profile
+from autotune.profiling.places import is_cell, short_name
+from autotune.profiling.tables import LineRow
+from notebook_ext.rendering import highlight
+
+_MOST_LINES = 40  # Of those with figures. `to_dataframe` has the rest.
+_WHOLE_CELL = 80  # A longer one is shown in part, as files are.
+_BRIDGED = 3  # A gap of so many lines takes no more room to show than to leave out.
+_WIDTH = 160
+
+
+class Shown(NamedTuple):
+    number: int
+    code: Markup
+    row: LineRow | None
+    eager: LineRow | None
+    after_gap: bool
+
+
+class Listing(NamedTuple):
+    title: str
+    lines: list[Shown]
+
+
+def listings(profile: Profile) -> list[Listing]:
+    """One for each file, the outermost first. A compiled model's lines are paired with its original's."""
+    before = profile.eager
+    rows = {(row.file, row.line): row for row in profile.lines if row.file}
+    eager = {(row.file, row.line): row for row in before.lines if row.file} if before else {}
+    shares = {key: row.total_ms / before.ms for key, row in eager.items()} if before else {}
+    shares |= {key: max(row.total_ms / profile.ms, shares.get(key, 0.0)) for key, row in rows.items()}
+    chosen: dict[str, list[int]] = {}
+    for file, number in sorted(shares, key=lambda key: -shares[key])[:_MOST_LINES]:
+        chosen.setdefault(file, []).append(number)
+    sources = profile.sources | (before.sources if before else {})
+    result: list[Listing] = []
+    for file, numbers in chosen.items():
+        text = sources[file]
+        if is_cell(file) and not result and len(text) <= _WHOLE_CELL:
+            numbers += [number for number, line in enumerate(text, 1) if line.strip()]
+        shown = sorted({*numbers, *(header for number in numbers for header in _headers(text, number))})
+        lines = [
+            Shown(number, _code(text, number), rows.get((file, number)), eager.get((file, number)), after_gap)
+            for number, after_gap in _bridged(shown)
+        ]
+        result.append(Listing(_title(file), lines))
+    return result
+
+
+def _headers(text: Sequence[str], number: int) -> Iterator[int]:
+    """The lines that open the function and the class around this one."""
+    if not 0 < number <= len(text):
+        return
+    depth = _indent(text[number - 1])
+    for earlier in range(number - 1, 0, -1):
+        line = text[earlier - 1]
+        if depth and line.lstrip().startswith(("def ", "class ")) and _indent(line) < depth:
+            depth = _indent(line)
+            yield earlier
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _bridged(numbers: list[int]) -> Iterator[tuple[int, bool]]:
+    for previous, number in zip([numbers[0], *numbers], numbers, strict=False):
+        is_near = number - previous <= _BRIDGED
+        yield from ((between, False) for between in range(previous + 1, number) if is_near)
+        yield number, not is_near
+
+
+def _code(text: Sequence[str], number: int) -> Markup:
+    line = text[number - 1].rstrip() if 0 < number <= len(text) else ""
+    return highlight(line if len(line) <= _WIDTH else f"{line[:_WIDTH]}…").rstrip("\n")
+
+
+def _title(file: str) -> str:
+    shell = get_ipython()
+    label = shell.compile.format_code_name(file) if shell and hasattr(shell.compile, "format_code_name") else None
+    return " ".join(label) if label else short_name(file)

@@ -1,0 +1,1 @@
+from tests.notebook.conftest import shell  # noqa: F401

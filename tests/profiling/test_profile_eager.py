@@ -1,0 +1,151 @@
+import copy
+import json
+import sys
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import nbtune
+from autotune.profiling import tracer
+from compiler.torch_private import has_global_hooks, has_hooks
+from tests.profiling.samples import Block, Net, assert_sums, line_of, row_of
+
+
+def test_time_memory_and_arithmetic_go_to_their_lines_and_modules(device):
+    profile = nbtune.profile(Net().eval().to(device), torch.randn(16, 32, device=device))
+    assert_sums(profile)
+    up, relu = row_of(profile, "self.up("), row_of(profile, "torch.relu")
+    assert (up.line, up.flops) == (line_of(Block, "self.up("), 2 * 2 * 16 * 32 * 128)
+    assert (relu.launches, relu.allocated_bytes, relu.moved_bytes) == (2, 2 * 16 * 128 * 4, 4 * 16 * 128 * 4)
+    caller = row_of(profile, "block(x)")
+    assert caller.launches == 0 and caller.total_allocated_bytes == profile.allocated_bytes
+    assert 2 * 16 * 128 * 4 <= profile.peak_bytes < profile.allocated_bytes
+    tree = [(row.module, row.kind) for row in profile.modules]
+    assert tree[:4] == [("", "Net"), ("blocks", "ModuleList"), ("blocks.0", "Block"), ("blocks.0.norm", "LayerNorm")]
+    assert len(tree) == 10 and profile.eager is None
+    assert profile.verdict.name == "launch-bound"
+
+
+def test_the_whole_is_the_calls_wall_time_and_python_counts():
+    def model(x):
+        time.sleep(0.04)
+        return x + 1
+
+    profile = nbtune.profile(model, torch.ones(4))
+    assert_sums(profile)
+    assert 40 <= profile.ms < 80
+    assert row_of(profile, "sleep").waiting_ms > 0.95 * profile.ms
+
+
+@pytest.mark.parametrize("bound", ["compute", "memory"])
+def test_the_verdict(device, bound):
+    side = {"compute": 512, "memory": 2048}[bound] * (4 if device == "cuda" else 1)
+    model = (lambda x: x @ x) if bound == "compute" else (lambda x: x + x)
+    profile = nbtune.profile(model, torch.randn(side, side, device=device))
+    assert profile.verdict.bound == bound and profile.verdict.advice
+
+
+def test_arithmetic_is_counted_as_torch_counts_it(device):
+    def model(image, filters, rows):
+        F.conv2d(image, filters, stride=2, padding=1, groups=2)
+        F.conv_transpose2d(image, filters, stride=2)
+        F.conv1d(image[:, :4, 0], filters[:, :, 0], padding="same", dilation=2)
+        return torch.einsum("bhik,bhjk->bhij", rows, rows), F.linear(rows, rows[0, 0])
+
+    inputs = tuple(torch.randn(shape, device=device) for shape in ((2, 8, 9, 9), (8, 4, 3, 3), (2, 3, 16, 8)))
+    with FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    assert sum(row.flops for row in nbtune.profile(model, inputs).kernels) == counter.get_total_flops()
+    attention = nbtune.profile(F.scaled_dot_product_attention, (inputs[2],) * 3)
+    assert sum(row.flops for row in attention.kernels) == 4 * 2 * 3 * 16 * 16 * 8
+    recurrent = nbtune.profile(nn.LSTM(8, 8).eval().to(device), inputs[2][0])
+    assert sum(row.flops for row in recurrent.kernels) == 2 * 3 * 16 * 2 * 4 * 8 * 8
+
+
+def test_a_library_model_points_at_its_own_lines():
+    resnet = pytest.importorskip("torchvision.models.resnet")
+    profile = nbtune.profile(resnet.BasicBlock(8, 8).eval(), {"x": torch.randn(1, 8, 8, 8)})
+    assert {row.file for row in profile.lines if row.launches} == {resnet.__file__}
+    assert row_of(profile, "self.conv2(").flops == 2 * 64 * 8 * 8 * 9
+
+
+def test_a_training_step_leaves_no_trace(capsys):
+    model, seen = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(x, scale):
+        print("step")
+        seen.append(x.mul_(scale))
+        model(x).sum().backward()
+        optimizer.step()
+
+    x, before = torch.ones(4, 8), copy.deepcopy(model.state_dict())
+    random, tracing = torch.get_rng_state(), sys.gettrace()
+    profile = nbtune.profile(step, x, kwargs={"scale": 1.001})
+    assert row_of(profile, "backward").flops == 2 * (2 * 4 * 8 * 8)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not seen and not optimizer.state and x.eq(1).all() and not capsys.readouterr().out
+    assert all(weight.grad is None for weight in model.parameters())
+    assert torch.equal(torch.get_rng_state(), random) and sys.gettrace() is tracing
+    assert not has_global_hooks() and not any(map(has_hooks, model.modules()))
+
+
+def test_a_cache_does_not_run_past_its_end():
+    cache, position = torch.zeros(2, 4), torch.zeros(1, dtype=torch.long)
+
+    def decode(x):
+        cache.index_copy_(0, position, x)
+        position.add_(1)
+
+    nbtune.profile(decode, torch.ones(1, 4))
+    assert position == 0 and not cache.any()
+
+
+def test_recorded_gradients_are_pointed_out():
+    model, x = nn.Linear(8, 8), torch.ones(8)
+    assert "no_grad" in nbtune.profile(model, x).verdict.advice[0]
+    assert "no_grad" not in nbtune.profile(model.eval(), x).verdict.advice[0]
+
+
+def test_a_long_python_loop_is_cut_short_and_says_so(monkeypatch):
+    def model(x):
+        for _ in range(500):
+            x = x.view(-1)
+        return x + 1
+
+    monkeypatch.setattr(tracer, "MOST_MARKERS", 50)
+    profile = nbtune.profile(model, torch.ones(4))
+    assert_sums(profile)
+    assert profile.launches == 1 and "outermost line" in profile.notes[0]
+
+
+def test_errors():
+    with pytest.raises(RuntimeError, match="normalized_shape") as caught:
+        nbtune.profile(Net(), torch.ones(2, 3))
+    assert any("self.norm(x)" in str(entry.statement) for entry in caught.traceback)
+    for model, words in ((Net, "an instance"), (torch.ones(2), "uncalled"), (nn.LazyLinear(2), "lazy layers")):
+        with pytest.raises(nbtune.NbtuneError, match=words):
+            nbtune.profile(model, torch.ones(2))
+    with torch.autograd.profiler.profile(), pytest.raises(nbtune.NbtuneError, match="Another profiler"):
+        nbtune.profile(torch.relu, torch.ones(2))
+
+
+def test_exports(tmp_path):
+    profile = nbtune.profile(Net().eval(), torch.randn(16, 32))
+    data = json.loads(json.dumps(profile.to_dict(), allow_nan=False))
+    assert data["ms"] == profile.ms and data["verdict"]["name"] == "launch-bound"
+    profile.export_trace(tmp_path / "trace.json")
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"aten::linear", "blocks", f"samples.py:{line_of(Block, 'relu')} hidden = torch.relu(hidden)"} <= names
+    with pytest.raises(nbtune.NbtuneError, match="Cannot write"):
+        profile.export_trace(tmp_path / "missing" / "trace.json")
+    pytest.importorskip("pandas")
+    for by, first in (("line", "file"), ("module", "module"), ("kernel", "kernel")):
+        frame = profile.to_dataframe(by)
+        assert frame.columns[0] == first and frame["share"].sum() == pytest.approx(1)
+    with pytest.raises(nbtune.NbtuneError, match="'line', 'module' or 'kernel'"):
+        profile.to_dataframe("op")

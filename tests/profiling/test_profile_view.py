@@ -1,0 +1,79 @@
+import dataclasses
+import re
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from torch import nn
+
+import nbtune
+from tests.profiling.samples import Net
+
+pytest.importorskip("IPython")
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(re.sub(r"<style>.*?</style>", "", html, flags=re.DOTALL))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def profile():
+    return nbtune.profile(Net().eval(), torch.randn(16, 32))
+
+
+def test_the_saved_page_needs_no_network_and_no_style_sheet(profile, tmp_path):
+    profile.save(tmp_path / "profile.html")
+    html = (tmp_path / "profile.html").read_text(encoding="utf-8")
+    page = Page(html)
+    assert html.startswith("<!DOCTYPE html>") and "http" not in html and "<script" not in html
+    for words in ("launch-bound", "samples.py", "        hidden = self.up(normed)", "LayerNorm", "aten::linear"):
+        assert words in page.text
+    assert [attrs["src"][:19] for _, attrs in page.tags if "src" in attrs] == ["data:image/svg+xml;"]
+    assert any("background-color:rgba(240" in attrs.get("style", "") for _, attrs in page.tags)
+    with pytest.raises(nbtune.NbtuneError, match="export_trace"):
+        profile.save(tmp_path / "profile.json")
+
+
+def test_names_and_source_stay_text():
+    layer = type(MARKUP, (nn.ReLU,), {})()
+    holder = nn.ModuleDict({MARKUP: layer})
+
+    def model(x):
+        return holder["<img src=x onerror=alert(1)>"](x)
+
+    model.__name__ = MARKUP
+    profile = nbtune.profile(model, torch.ones(4))
+    profile.kernels[0].kernel = profile.kernels[0].op = f'">{MARKUP}'
+    page = Page(profile._repr_html_())
+    assert page.text.count(MARKUP) >= 5
+    assert not any("onerror" in attrs for _, attrs in page.tags)
+
+
+def test_two_thousand_kernels_stay_under_a_megabyte(profile):
+    def many(row, **names):
+        return [dataclasses.replace(row, **{key: make(i) for key, make in names.items()}) for i in range(2000)]
+
+    kernels = many(profile.roofline[0], kernel=lambda i: f"kernel_{i}" * 200, bound=lambda i: "memory")
+    large = dataclasses.replace(
+        profile,
+        kernels=kernels,
+        roofline=kernels,
+        modules=[profile.modules[0], *many(profile.modules[1], module=lambda i: f"layer{i}")],
+        lines=many(profile.lines[0], file=lambda i: "net.py", line=lambda i: 3 * i + 1),
+        sources={"net.py": ["x = f(1, 'a') + " * 100] * 6000},
+    )
+    compiled = dataclasses.replace(large, compiled=True, eager=large)
+    html = compiled._repr_html_()
+    assert len(html.encode()) < 500_000 and len(repr(compiled)) < 5000
+    assert "and 1975 more" in html and "Eager" in html
