@@ -16,6 +16,7 @@ from compiler.fusion.planner import make_plan
 from compiler.graph import Graph
 from compiler.options import OPTIONS
 from compiler.plan import Plan
+from compiler.proofs import Proofs, is_proven, record_proof
 from compiler.runtime.arena import last_uses
 from compiler.runtime.checking import Expectation, recover_memory, same_draws
 from compiler.runtime.executable import Executable
@@ -40,6 +41,7 @@ class Assembler:
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device.type == "cuda")
         self._settle = Settler(self.machine)
+        self._proofs = Proofs(graph, example, self.machine)
         self._plans: dict[frozenset[str], Plan] = {}
         self._right_plans: set[int] = set()
         self._proven: set[tuple[str, Candidate]] = set()
@@ -56,9 +58,6 @@ class Assembler:
         disabled = choices.disabled | settings.disable
         settings.on_phase("plan")
         plan = self.plan_for(disabled)
-        if choices.proven:
-            self._right_plans.add(id(plan))
-            self._proven.update((spec.signature, pick) for spec, _ in plan.tunable() if (pick := choices.pick(spec)))
         starts_early = (
             self.machine.device.capability >= 90 and device.type == "cuda" and "dependent_launch" not in disabled
         )
@@ -66,7 +65,11 @@ class Assembler:
             plan, choices, replace(self.machine, starts_early=starts_early), settings.strict, self._proven
         )
         settings.on_phase("build")
-        selection.start()
+        picks = selection.start()
+        proof = None if choices.proven else self._proofs.key(plan, picks)
+        if choices.proven or is_proven(proof):
+            self._right_plans.add(id(plan))
+            self._proven.update((spec.signature, pick) for spec, pick in picks.items())
         settled = self._settle(plan, self._example)
         expectation = None if id(plan) in self._right_plans else self._expect(selection)
         if settings.target:
@@ -83,6 +86,9 @@ class Assembler:
             executable.notes.append(f"{rounding[0]} is off, since with it {near_miss}.")
             return executable
         self._right_plans.add(id(plan))
+        went_as_picked = all(selection.kernels[spec].candidate == pick for spec, pick in picks.items())
+        if went_as_picked and not (near_miss or selection.notes or selection.fallbacks):
+            record_proof(proof)
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
         return self._executable_type(selection, self._example, self._settle, disabled, shown_for)
 

@@ -14,6 +14,12 @@ def isolated_session(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def without_proofs(monkeypatch):
+    """Each test checks its kernels, whatever an earlier one left in the cache."""
+    monkeypatch.setattr("compiler.assembly.is_proven", lambda key: False)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """On the CPU, generated kernels run in the interpreter."""

@@ -1,6 +1,7 @@
 """Follows an anchor's position forward through the ops of its epilogue."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from compiler.codegen.index import ZERO, Position, along
 from compiler.codegen.value import Axis
@@ -13,7 +14,8 @@ def axes_of(shape: Iterable[int]) -> list[Axis]:
     return [Axis(f"d{dim}", size) for dim, size in enumerate(shape)]
 
 
-def anywhere(shape: Iterable[int]) -> Position:
+@lru_cache(maxsize=4096)
+def anywhere(shape: tuple[int, ...]) -> Position:
     """A position with a variable of its own for each dimension."""
     return tuple(map(along, axes_of(shape)))
 

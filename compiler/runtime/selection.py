@@ -66,10 +66,12 @@ class Selection:
     notes: list[str] = field(default_factory=list)
     _builds: dict[tuple[KernelSpec, Candidate], list[Future[Any]]] = field(default_factory=dict)
 
-    def start(self) -> None:
+    def start(self) -> dict[KernelSpec, Candidate]:
         """Build every first choice at once."""
-        for spec, _ in self.plan.tunable():
-            self._building(spec, next(self._contenders(spec)))
+        firsts = {spec: next(self._contenders(spec)) for spec, _ in self.plan.tunable()}
+        for spec, candidate in firsts.items():
+            self._building(spec, candidate)
+        return firsts
 
     def __call__(self, step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
         spec = step.spec

@@ -15,6 +15,8 @@ from compiler.build import pool
 from compiler.build.triton_private import unpacked
 from compiler.device import TARGETS
 from compiler.fusion.planner import make_plan
+from compiler.proofs import is_proven
+from compiler.runtime.checking import Expectation
 from tests.support import capture
 
 HOPPER = TARGETS["sm90"]
@@ -104,3 +106,23 @@ print(hits)
     command = [sys.executable, "-c", script]
     running = [subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) for _ in range(4)]
     assert all(0 < json.loads(process.communicate()[0]) < 400 for process in running)
+
+
+def test_kernels_are_checked_alone_until_they_were_right_with_these_weights(device, monkeypatch):
+    monkeypatch.setattr("compiler.assembly.is_proven", is_proven)
+    checks, check = [], Expectation.check
+    monkeypatch.setattr(Expectation, "check", lambda *args, **kwargs: checks.append(check(*args, **kwargs)))
+    model, x = torch.nn.LayerNorm(32).eval().to(device), torch.randn(8, 32, device=device)
+
+    def is_checked(**options):
+        checks.clear()
+        executor = "interpreter" if device == "cpu" else "auto"
+        report = nbtune.compile(model, x, strict=True, executor=executor, **options).report
+        assert report.triton_kernels and 0 < report.error < 1e-6
+        return bool(checks)
+
+    assert [is_checked(), is_checked()] == [True, False]
+    model.weight.data += 1
+    assert [is_checked(), is_checked()] == [True, False]
+    monkeypatch.setattr(kernels, "suggestions", lambda *args, ranked=kernels.suggestions: ranked(*args)[1:])
+    assert is_checked()
