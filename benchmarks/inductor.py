@@ -15,6 +15,8 @@ from compiler.tracing_private import on_compile_end
 def measure(job: Job, turns: Turns) -> None:
     assert job.inductor is not None
     subject = Subject(job.workload, job.device, turns)
+    if not job.freeze:  # SwinIR's first call stores a tensor, which a later replay of Inductor's would overwrite.
+        subject.model(*subject.inputs)
     torch.backends.cudnn.benchmark = True
     model = subject.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if job.startup or "autotune" in job.inductor:  # Those modes time kernels while they compile.
