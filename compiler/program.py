@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,11 +16,12 @@ from compiler.layout import allocate, conform
 from compiler.ops.aten import is_view
 from compiler.plan import Plan
 from compiler.runtime.checking import release_cached_memory
+from compiler.runtime.copying import copy_all
 from compiler.runtime.executable import Binding, Executable
 from compiler.runtime.watching import current_watcher
+from compiler.runtime.workspace import Workspace
 from compiler.serialization import digest, graph_to_json
 from compiler.settings import Settings
-from compiler.torch_private import current_stream_id
 
 
 class Program:
@@ -30,8 +30,9 @@ class Program:
     def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._captured, self._inputs = captured, captured.graph.inputs
         self._torch_device = _main_device(captured, tensors)
-        self._lock = threading.Lock()
-        self._stream: torch.cuda.Stream | None = None
+        self._workspace = settings.workspaces.setdefault(self._torch_device, Workspace())
+        self._lock = self._workspace.lock
+        self._returned = {each.source for each in captured.results if type(each) is Result and not each.of_input}
         self._addresses: list[int] = []
         self._weights = [place for place, node in enumerate(self._inputs) if node.args["role"] in ("weight", "state")]
         self._arguments = [place for place, node in enumerate(self._inputs) if node.args["role"] == "argument"]
@@ -65,13 +66,16 @@ class Program:
             executable.binding()
 
     def install(self, executable: Executable) -> None:
-        self.executable = executable
-        self._binding: Binding | None = None
+        with self._lock:
+            executable.move_into(self._workspace)
+            self.executable = executable
+            self._binding: Binding | None = None
 
     def refresh(self) -> None:
         """Prepare the weights again at the next call."""
-        self.executable.forget_weights()
-        self._binding, self._addresses = None, []
+        with self._lock:
+            self.executable.forget_weights()
+            self._binding, self._addresses = None, []
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         with self._lock:
@@ -113,17 +117,18 @@ class Program:
             with torch.cuda.device(self._torch_device):
                 return self._run(tensors)
         else:
-            self._follow_last_stream()
+            self._workspace.follow_last_stream(self._torch_device)
             recording = self._bound().recording
             if recording is None or current_watcher() or torch.cuda.is_current_stream_capturing():
                 outputs = self._run_directly(tensors)
             else:
-                for place in self._copied:
-                    self._example[place].copy_(tensors[place])
-                recording.replay()
-                outputs = [output.clone() for output in recording.outputs]
-        for place, output in self._captured.mutations:
-            tensors[place].copy_(outputs[output])
+                example, copied, returned = self._example, self._copied, self._returned
+                copy_all([example[place] for place in copied], [tensors[place] for place in copied])
+                outputs = [
+                    each.clone() if number in returned else each for number, each in enumerate(recording.replay())
+                ]
+        if mutations := self._captured.mutations:
+            copy_all([tensors[place] for place, _ in mutations], [outputs[number] for _, number in mutations])
         return [result_of(result, tensors, outputs) for result in self._captured.results]
 
     def _bound(self) -> Binding:
@@ -137,13 +142,6 @@ class Program:
         for place in self._copied:
             inputs[place] = conform(tensors[place].detach(), self._inputs[place].type.strides)
         return self._bound().run(inputs)
-
-    def _follow_last_stream(self) -> None:
-        """Calls share buffers, so one on another stream waits for the one before."""
-        if self._stream is None or self._stream.cuda_stream != current_stream_id(self._torch_device.index):
-            last, self._stream = self._stream, torch.cuda.current_stream(self._torch_device)
-            if last is not None and not torch.cuda.is_current_stream_capturing():
-                self._stream.wait_stream(last)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

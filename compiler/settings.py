@@ -1,14 +1,21 @@
 """What the user asked of one compilation, and what they are told about it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
 from compiler import cache
 from compiler.candidate import Chooser, choose_defaults
 from compiler.device import target_device
 from compiler.errors import UsageError
 from compiler.options import check_option_names
+
+if TYPE_CHECKING:
+    import torch
+
+    from compiler.runtime.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Settings:
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
     """Told `eager`, `capture`, `plan`, `build` or `check` as each begins."""
+    workspaces: dict[torch.device, Workspace] = field(default_factory=dict, compare=False, repr=False)
+    """What all programs of the model share."""
 
     def __post_init__(self) -> None:
         if self.executor not in ("auto", "interpreter"):

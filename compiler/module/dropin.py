@@ -105,7 +105,7 @@ class CompiledFunction:
 
 
 def _deep_copy(controller: Controller, memo: dict[int, Any]) -> Any:
-    settings = dataclasses.replace(controller.settings, on_phase=lambda phase: None)
+    settings = dataclasses.replace(controller.settings, on_phase=lambda phase: None, workspaces={})
     twin = Controller(copy.deepcopy(controller.model, memo), settings)
     fast = drop_in(twin)
     controller.on_copied(twin)

@@ -10,6 +10,10 @@ from compiler.plan import Step
 _GRAIN = 512  # Bytes, as torch's allocator aligns them.
 
 
+def padded_bytes(tensor: TensorType) -> int:
+    return -(-tensor.nbytes // _GRAIN) * _GRAIN
+
+
 def last_uses(steps: Sequence[Step], kept: Collection[int], ends: Sequence[int] | None = None) -> list[list[int]]:
     """For each step, the buffers that nothing needs after it. A step may still be running until its `ends`."""
     last: dict[int, int] = {}
@@ -31,7 +35,7 @@ def plan_arena(
     deaths = {buffer: number for number, group in enumerate(dying) for buffer in group}
     order = sorted(births, key=lambda buffer: -buffers[buffer].nbytes)  # The largest first leaves the fewest gaps.
     born, dead = (np.array([when[buffer] for buffer in order], np.int64) for when in (births, deaths))
-    sizes = np.array([-(-buffers[buffer].nbytes // _GRAIN) * _GRAIN for buffer in order], np.int64)
+    sizes = np.array([padded_bytes(buffers[buffer]) for buffer in order], np.int64)
     offsets = np.zeros_like(sizes)
     for new, size in enumerate(sizes):
         others = np.flatnonzero((born[:new] <= dead[new]) & (dead[:new] >= born[new]))

@@ -16,10 +16,11 @@ from compiler.graph import Origin
 from compiler.listing import listing
 from compiler.plan import Plan, Step
 from compiler.runtime.launch import Machine
-from compiler.runtime.recording import Recording, rehearse, side_stream
+from compiler.runtime.recording import rehearse, side_stream
 from compiler.runtime.runner import Runner
 from compiler.runtime.selection import Selection, defaults
 from compiler.runtime.settling import Settler
+from compiler.runtime.workspace import Tenant, Workspace
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
 
@@ -55,6 +56,8 @@ class Executable:
             for buffer in step.outputs
         )
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
+        self._workspace = Workspace()
+        """Its own until it is put to use, so that a plan which is only tried leaves nothing behind."""
         self._settle = settle
         self._last_settled = settle(self.plan, example)  # Held, so that the first binding finds it.
 
@@ -110,6 +113,11 @@ class Executable:
         self._bindings.move_to_end(key)
         return self._bindings[key]
 
+    def move_into(self, workspace: Workspace) -> None:
+        if workspace is not self._workspace:
+            self._workspace = workspace
+            self.release()
+
     def release(self) -> None:
         """Free its CUDA graphs. The next use records one again."""
         self._bindings.clear()
@@ -123,27 +131,28 @@ class Executable:
     def _bind(self) -> Binding:
         settled = self._last_settled = self._settle(self.plan, self._example)
         # `run` must not refer to self: a cycle would hold the graph's memory until the next collection.
-        device, runner = self._machine.torch_device, self._runner
+        device, runner, example = self._machine.torch_device, self._runner, self._example
 
-        def run(inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:
+        def run(
+            inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None, block: Tensor | None = None
+        ) -> list[Tensor]:
             with torch.autocast(device.type, enabled=False):
-                return runner(dict(enumerate(inputs)) | settled, side)
+                return runner(dict(enumerate(inputs)) | settled, side, block)
 
-        recording = self._record(lambda: run(self._example, side_stream(device))) if self.uses_graph else None
+        recording = self._record(lambda block: run(example, side_stream(device), block)) if self.uses_graph else None
         return Binding(run, recording)
 
-    def _record(self, run: Callable[[], list[Tensor]]) -> Recording | None:
+    def _record(self, run: Callable[[Tensor | None], list[Tensor]]) -> Tenant | None:
         device = self._machine.torch_device
-        earlier = next((binding.recording for binding in self._bindings.values() if binding.recording), None)
         operands = (self.plan.buffers[slot.buffer] for step in self.plan.call_steps for slot in step.inputs)
         results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
         if any(tensor.device != device.type for tensor in (*operands, *results)):
             reason = "part of the work is on the CPU"
         else:
             try:
-                if self.library_calls and not earlier:
-                    rehearse(run, device)
-                return Recording(run, device, earlier)
+                if self.library_calls and not self._bindings:
+                    rehearse(lambda: run(None), device)
+                return Tenant(run, self._runner.block_bytes, device, self._workspace)
             except torch.OutOfMemoryError:
                 reason = "memory is short"
             except RuntimeError as error:
@@ -158,7 +167,7 @@ class Binding:
     """An executable tied to one set of weights."""
 
     run: Callable[[Sequence[Tensor]], list[Tensor]]
-    recording: Recording | None
+    recording: Tenant | None
 
 
 def _unsupported(plan: Plan) -> list[Fallback]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from compiler.graph import TensorType
 from compiler.layout import allocate
 from compiler.plan import Plan, Step
+from compiler.runtime.arena import padded_bytes
 from compiler.runtime.launch import Kernel
 from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.runtime.watching import current_watcher
@@ -43,24 +44,35 @@ class Runner:
     def __init__(self, plan: Plan, kernels: Mapping[KernelSpec, Kernel], device: torch.device, parallel: bool) -> None:
         self._plan, self._device = plan, device
         placed = {buffer for step in plan.call_steps if not kernels[step.spec].allocates for buffer in step.outputs}
-        self.schedule = schedule = make_schedule(plan, placed - {buffer for buffer, _ in plan.outputs}, parallel)
+        results = {buffer for buffer, _ in plan.outputs}
+        self.schedule = schedule = make_schedule(plan, placed - results, parallel)
+        self._offsets_with_results, self.block_bytes = dict(schedule.offsets), schedule.arena_bytes
+        for buffer in sorted(placed & results):
+            self._offsets_with_results[buffer] = self.block_bytes
+            self.block_bytes += padded_bytes(plan.buffers[buffer])
         twins = {spec: kernels[spec].twin() for spec in {schedule.steps[place].spec for place in schedule.aside}}
         self._kernels = [
             (twins if place in schedule.aside else kernels)[step.spec] for place, step in enumerate(schedule.steps)
         ]
 
-    def __call__(self, given: Buffers, side: torch.cuda.Stream | None = None) -> list[Tensor]:
-        """`given` holds the graph's inputs and the results of the steps that run once."""
+    def __call__(
+        self, given: Buffers, side: torch.cuda.Stream | None = None, block: Tensor | None = None
+    ) -> list[Tensor]:
+        """`given` holds the graph's inputs and the results of the steps that run once.
+
+        With a `block` of `block_bytes`, the planned buffers lie in that, and the results too.
+        """
         schedule, places = self.schedule, iter(range(len(self._kernels)))
-        arena = torch.empty(schedule.arena_bytes, dtype=torch.uint8, device=self._device)
+        arena = torch.empty(schedule.arena_bytes, dtype=torch.uint8, device=self._device) if block is None else block
+        offsets = schedule.offsets if block is None else self._offsets_with_results
         streams = _Streams(schedule, side) if side and schedule.aside else None
         watcher = current_watcher()
 
         def storage(buffer: int) -> Tensor:
             tensor = self._plan.buffers[buffer]
-            if buffer not in schedule.offsets:
+            if buffer not in offsets:
                 return allocate(tensor, self._device)
-            start = schedule.offsets[buffer]
+            start = offsets[buffer]
             return view_of(arena[start : start + tensor.nbytes].view(tensor.dtype), tensor)
 
         def launch(step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from compiler.layout import allocate
 from compiler.program import Program
+from compiler.runtime.copying import clone_all, copy_all
 from compiler.runtime.executable import Executable
 from compiler.settings import Settings
-from compiler.training.copying import clone_all, copy_all
 from compiler.training.executable import Passes, TrainingAssembler, TrainingExecutable
 from compiler.training.joint import TrainingGraph
 
@@ -91,7 +91,7 @@ class TrainingProgram(Program):
     def _running(self) -> Iterator[None]:
         with self._lock, torch.cuda.device(self._torch_device.index if self._torch_device.type == "cuda" else -1):
             if self._torch_device.type == "cuda":
-                self._follow_last_stream()
+                self._workspace.follow_last_stream(self._torch_device)
             yield
 
     def _passes_of(self, executable: Executable) -> Passes:

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import nbtune
-from compiler.runtime.recording import Recording
+from compiler.runtime.workspace import Tenant
 
 GIB = 1 << 30
 
@@ -27,7 +27,7 @@ def outcome():
     return {"notes": fast.report.notes, "kernels": fast.report.triton_kernels, "fallbacks": len(fast.report.fallbacks)}
 
 
-def record_with_no_memory(*arguments, record=Recording.__init__):
+def record_with_no_memory(*arguments, record=Tenant.__init__):
     allow(1)
     try:
         record(*arguments)
@@ -39,6 +39,6 @@ if __name__ == "__main__":
     allow(1.5 * GIB)
     checking = outcome()
     allow(4 * GIB)
-    with mock.patch.object(Recording, "__init__", record_with_no_memory):
+    with mock.patch.object(Tenant, "__init__", record_with_no_memory):
         recording = outcome()
     print(json.dumps({"checking": checking, "recording": recording, "afterwards": outcome()}))

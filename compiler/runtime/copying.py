@@ -19,6 +19,9 @@ def _batches(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if len(targets) == 1:  # Most calls, for which a microsecond counts.
+        targets[0].copy_(sources[0])
+        return
     for dtype, places in _batches(targets).items():
         if len(places) > 1 and (dtype in _FLOATS or dtype == torch.int64):
             copy_each([targets[place] for place in places], [sources[place] for place in places])
