@@ -11,7 +11,7 @@ from autotune.profiling.places import Place
 from autotune.profiling.trace import Kernel, Stretch, TracedCall
 from autotune.profiling.work import Work
 
-_EVENT_US = 5.0  # The most that recording one event is taken to cost. Any more of the difference is noise.
+_EVENT_US = 3.0  # The most that recording one event is taken to cost. Any more of the difference is noise.
 _LEAST_KEPT = 0.2  # Of a stretch's time, after that cost is taken off.
 _VIEW_US = 50.0  # An op that moves nothing and ends this soon is a view, which launches nothing.
 _IN_GRAPH = "graph"

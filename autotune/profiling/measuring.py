@@ -86,7 +86,9 @@ def profile_call(
             if on_gpu and any(stretch.is_step for stretch in recording.call.stretches):
                 real = recorder.record(call, False, count, subject.rewind)
                 recording, stepwise = (real, recording) if _replays(real) else (recording, None)
-            circumstances = Circumstances(recording.call.on_gpu, name == "compiled", subject.with_gradients)
+            circumstances = Circumstances(
+                recording.call.on_gpu, name == "compiled", subject.with_gradients, subject.frozen
+            )
             profiles[name] = _profile(subject.name, subject.device, ms, recording, stepwise, paths, circumstances)
     result = profiles.get("compiled", profiles["eager"])
     result.eager = profiles["eager"] if result.compiled else None

@@ -76,9 +76,11 @@ def _profiling(on_gpu: bool) -> Iterator[list[Event]]:
     events: list[Event] = []
     if on_gpu:
         _gpu_profiled.set()
+    earlier = [torch.empty(1, device="cpu")]
     with _quietly():
         profiler.start()
     try:
+        _use_up_warning(earlier)
         yield events
     finally:
         with _quietly():
@@ -87,6 +89,16 @@ def _profiling(on_gpu: bool) -> Iterator[list[Event]]:
         path = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))
         events += json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
+
+
+def _use_up_warning(earlier: list[torch.Tensor]) -> None:
+    """The CPU's allocator warns, from C++, at the first in a thousand frees of tensors older than the trace."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            earlier.clear()
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 @contextlib.contextmanager

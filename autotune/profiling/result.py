@@ -95,7 +95,10 @@ class Profile:
         return view(self) if view else None
 
     def __repr__(self) -> str:
-        lines = [(row, f"{short_name(row.file)}:{row.line}  {row.code}" if row.file else "torch") for row in self.lines]
+        lines = [
+            (row, f"{short_name(row.file)}:{row.line}  {row.code}" if row.file else "(within torch and nbtune)")
+            for row in self.lines
+        ]
         modules = [(row, f"{row.module} ({row.kind})") for row in self.modules if row.module and row.launches]
         sections = {
             "Eager": [self.eager._summary()] if self.eager else [],

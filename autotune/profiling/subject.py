@@ -27,6 +27,7 @@ class Subject:
         self.model, self.args, self.kwargs = model, args, kwargs
         holder: Any = model.__self__ if inspect.ismethod(model) else model
         self._controller = controller = _controller(holder)
+        self.frozen = controller is not None and controller.settings.freeze
         original = controller.model if controller else holder
         self.eager: Callable[..., Any] = original
         """The model as it was before compiling."""

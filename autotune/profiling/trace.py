@@ -19,6 +19,7 @@ Event = dict[str, Any]
 _OP = re.compile(r"\w+::\w+")  # Dynamo and autograd also leave spans, around many ops.
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")  # Not `gpu_user_annotation`, which spans kernels.
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
+_EVENTS_A_FUNCTION = 0.5
 
 
 class Marker(NamedTuple):
@@ -27,6 +28,8 @@ class Marker(NamedTuple):
     place: Place
     label: str = ""
     work: Work = Work()
+    functions: int = 0
+    """How many Python functions were called since the marker before."""
 
 
 class Kernel(NamedTuple):
@@ -46,8 +49,8 @@ class Stretch:
     start: float
     end: float
     work: Work = field(default_factory=Work)
-    events: int = 1
-    """How many the profiler recorded in it, each at some cost."""
+    events: float = 1
+    """How many the profiler recorded in it, each at some cost. Tracing a Python call counts as a part of one."""
     is_step: bool = False
     least_us: float = 0.0
     """Among the calls that took the same course, since any one of them may have lost its core for a while."""
@@ -126,7 +129,7 @@ def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> 
     """Also the event behind each op of torch's. Ops within an op, or beside it on another thread, are part of it."""
     stretches: list[Stretch] = []
     ops: dict[int, Event] = {}
-    place, now, counted_until = Place(), window["ts"], window["ts"]
+    place, now, counted_until, charged = Place(), window["ts"], window["ts"], 0
     for event in spans:
         name = event["name"]
         marker = markers[int(name.removeprefix(MARKER))] if name.startswith(MARKER) else None
@@ -134,6 +137,9 @@ def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> 
             continue
         if event["ts"] >= now:
             stretches.append(Stretch("", place, now, event["ts"]))
+            if marker is not None:
+                _charge(stretches[charged:], marker.functions)
+                charged = len(stretches)
             now = min(end_of(event), end_of(window))
             if marker is None:
                 stretches.append(Stretch(name, place, event["ts"], now, events=0))
@@ -150,6 +156,13 @@ def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> 
             counted_until = end_of(event)  # Attention may be made of products, which are then counted already.
     stretches.append(Stretch("", place, now, end_of(window)))
     return stretches, ops
+
+
+def _charge(stretches: list[Stretch], functions: int) -> None:
+    python = [stretch for stretch in stretches if stretch.is_step or not stretch.name]
+    total = sum(stretch.us for stretch in python) or 1.0
+    for stretch in python:
+        stretch.events += _EVENTS_A_FUNCTION * functions * stretch.us / total
 
 
 def _kernels(events: list[Event], window: Event) -> list[tuple[float, Kernel]]:

@@ -7,6 +7,7 @@ compiled model's guards, and under a mode it runs eagerly.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import sysconfig
@@ -20,7 +21,7 @@ from torch import nn
 from autotune.profiling.places import Line, ModulePaths, Place, is_installed
 from autotune.profiling.torch_private import Span, hide_from_dynamo
 from autotune.profiling.trace import CALL, MARKER, Marker
-from autotune.profiling.work import work_of_spec
+from autotune.profiling.work import Work, work_of_spec
 from compiler.capture.origins import is_users
 from compiler.graph import Origin
 from compiler.ops.table import kind_of
@@ -50,7 +51,8 @@ class Tracer:
         self._followed: dict[str, bool] = {}
         self._unfollowed: FrameType | None = None
         self._function = self._trace
-        self._first = 0
+        self._first = self._functions = 0
+        self._functions_before: list[int] = []
         self.is_full = False
 
     @contextlib.contextmanager
@@ -66,25 +68,30 @@ class Tracer:
                 yield
             finally:
                 sys.settrace(debugger)
+                self._mark(self._outer)
 
     def step(self, step: Step) -> contextlib.AbstractContextManager[object]:
         """For `watching_steps`. The lines within a compiled call are those of Dynamo's stand-ins, and are left out."""
         self._states.append(_State(self._state.lines[:1], self._state.modules, step))
+        self._functions_before.append(self._functions)
         return Span(f"{MARKER}{len(self._states) - 1}")
 
     def markers(self, paths: ModulePaths) -> list[Marker]:
         markers = []
-        for lines, modules, step in self._states:
+        counts = (later - earlier for earlier, later in itertools.pairwise([0, *self._functions_before]))
+        for (lines, modules, step), functions in zip(self._states, counts, strict=True):
             origin = _main_origin(step) if step else Origin()
             if origin.file and is_users(origin.file):
                 lines = (*lines, Line(origin.file, origin.line))
             place = Place(lines, paths.path_of(modules, origin.module))
-            markers.append(Marker(place, step.spec.label, work_of_spec(step.spec)) if step else Marker(place))
+            label, work = (step.spec.label, work_of_spec(step.spec)) if step else ("", Work())
+            markers.append(Marker(place, label, work, functions))
         return markers
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         state, code = self._state, frame.f_code
         if event == "call":
+            self._functions += 1
             if self._unfollowed:
                 return None
             if code is _MODULE_CALL:
@@ -96,7 +103,7 @@ class Tracer:
                 return None
             self._callers.append(state)
         elif event == "line":
-            line = Line(code.co_filename, frame.f_lineno)
+            line = Line(code.co_filename, frame.f_lineno or 0)
             self._mark(_State((*self._callers[-1].lines, line), state.modules))
         elif event == "return":
             self._unfollowed = None
@@ -113,6 +120,7 @@ class Tracer:
                 return
         with Span(f"{MARKER}{number}"):
             self._states.append(state)
+            self._functions_before.append(self._functions)
             self._state = state
 
     def _follows(self, frame: FrameType) -> bool:

@@ -21,6 +21,7 @@ class Circumstances:
     on_gpu: bool
     compiled: bool = False
     with_gradients: bool = False
+    frozen: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,11 @@ def judge(parts: Sequence[Part], peaks: Peaks, circumstances: Circumstances) -> 
 
 def _advice(bound: Bound, peaks: Peaks, circumstances: Circumstances) -> list[str]:
     on_gpu, eager, wide = circumstances.on_gpu, not circumstances.compiled, peaks.dtype in ("float32", "float64")
+    could_freeze = circumstances.compiled and not (circumstances.frozen or circumstances.with_gradients)
     choices: dict[Bound, dict[str, bool]] = {
         "launch": {
             "Compile it with `nbtune.compile`, which replays the whole call as one CUDA graph.": eager and on_gpu,
-            "Compile with `freeze=True` if the weights no longer change, which skips most checks.": not eager,
+            "Compile with `freeze=True` if the weights no longer change, which skips most checks.": could_freeze,
             "Use a larger batch, so that each launch has more to do.": True,
             "Replace Python loops over tensors with one batched op.": eager,
         },

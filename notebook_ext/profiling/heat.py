@@ -9,11 +9,12 @@ from IPython.core.getipython import get_ipython
 from markupsafe import Markup
 
 from autotune.profiling import Profile
-from autotune.profiling.places import is_cell, short_name
+from autotune.profiling.places import is_cell, is_installed, short_name
 from autotune.profiling.tables import LineRow
 from notebook_ext.rendering import highlight
 
-_MOST_LINES = 40  # Of those with figures. `to_dataframe` has the rest.
+_MOST_LINES = 20  # Of the slowest, and of their callers. `to_dataframe` has the rest.
+_LEAST_SHARE = 0.005
 _WHOLE_CELL = 80  # A longer one is shown in part, as files are.
 _BRIDGED = 3  # A gap of so many lines takes no more room to show than to leave out.
 _WIDTH = 160
@@ -33,15 +34,13 @@ class Listing(NamedTuple):
 
 
 def listings(profile: Profile) -> list[Listing]:
-    """One for each file, the outermost first. A compiled model's lines are paired with its original's."""
+    """One for each file, the user's first. A compiled model's lines are paired with its original's."""
     before = profile.eager
     rows = {(row.file, row.line): row for row in profile.lines if row.file}
     eager = {(row.file, row.line): row for row in before.lines if row.file} if before else {}
-    shares = {key: row.total_ms / before.ms for key, row in eager.items()} if before else {}
-    shares |= {key: max(row.total_ms / profile.ms, shares.get(key, 0.0)) for key, row in rows.items()}
     chosen: dict[str, list[int]] = {}
-    for file, number in sorted(shares, key=lambda key: -shares[key])[:_MOST_LINES]:
-        chosen.setdefault(file, []).append(number)
+    for row in _slowest(profile) + (_slowest(before) if before else []):
+        chosen.setdefault(row.file, []).append(row.line)
     sources = profile.sources | (before.sources if before else {})
     result: list[Listing] = []
     for file, numbers in chosen.items():
@@ -55,6 +54,13 @@ def listings(profile: Profile) -> list[Listing]:
         ]
         result.append(Listing(_title(file), lines))
     return result
+
+
+def _slowest(profile: Profile) -> list[LineRow]:
+    """The user's lines also by what they call. Most of a library's callers are wrappers, which say nothing."""
+    rows = [row for row in profile.lines if row.file]
+    callers = sorted((row for row in rows if not is_installed(row.file)), key=lambda row: -row.total_ms)
+    return callers[:_MOST_LINES] + [row for row in rows[:_MOST_LINES] if row.ms >= _LEAST_SHARE * profile.ms]
 
 
 def _headers(text: Sequence[str], number: int) -> Iterator[int]:

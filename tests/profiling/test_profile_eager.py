@@ -1,5 +1,6 @@
 import copy
 import json
+import subprocess
 import sys
 import time
 
@@ -149,3 +150,10 @@ def test_exports(tmp_path):
         assert frame.columns[0] == first and frame["share"].sum() == pytest.approx(1)
     with pytest.raises(nbtune.NbtuneError, match="'line', 'module' or 'kernel'"):
         profile.to_dataframe("op")
+
+
+def test_a_script_gets_text_and_no_noise_from_the_profiler():
+    script = "import nbtune, torch; print(nbtune.profile(lambda x: x.set_(x + 1), torch.ones(4)))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "launch-bound" in done.stdout and "1 x aten::add" in done.stdout
+    assert not done.stderr
