@@ -23,10 +23,10 @@ def type_to_json(tensor: TensorType, with_device: bool = True) -> list[Any]:
 
 def type_from_json(data: list[Any]) -> TensorType:
     shape, strides, dtype, device = data
-    return TensorType(tuple(shape), tuple(strides), _named(dtype), device)
+    return TensorType(tuple(shape), tuple(strides), named_constant(dtype), device)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | torch.layout | torch.memory_format) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -70,7 +70,7 @@ def graph_from_json(data: dict[str, Any]) -> Graph:
     readers: dict[str, Any] = {
         "node": nodes.__getitem__,
         "tensor": type_from_json,
-        "torch": _named,
+        "torch": named_constant,
         "device": torch.device,
         "float": float,
         "complex": complex,
@@ -89,7 +89,7 @@ def graph_from_json(data: dict[str, Any]) -> Graph:
     return Graph(nodes[:count], nodes[count:], [nodes[number] for number in data["outputs"]])
 
 
-def _named(name: str) -> Any:
+def named_constant(name: str) -> Any:
     value = vars(torch).get(name)
     if not isinstance(value, _NAMED):
         raise ValueError(f"torch has no dtype, layout or memory format called {name!r}")

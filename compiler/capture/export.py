@@ -48,15 +48,7 @@ class ExportCapture:
     ) -> None:
         structure, tensors = flatten(example)
         self._held, self._known = held, list(held())
-        try:
-            graph, self._weights, result = _export(forward, roots, structure, tensors)
-            self.build_result = builder(result)
-        except NotExportableError:
-            raise
-        except NotRebuildableError as error:
-            raise NotExportableError(f"it takes or returns {error}") from error
-        except Exception as error:
-            raise NotExportableError(f"torch.export refused it ({summarize(error, 100)})") from error
+        graph, self._weights, self.build_result = export(forward, roots, structure, tensors)
         self._types = [TensorType.of(weight) for weight in self._weights]
         self._runner = GraphRunner(graph, range(len(self._weights)), record)
         self._example = tensors
@@ -82,6 +74,21 @@ class ExportCapture:
         self._runner.refresh()
         self.bind()
         return True
+
+
+def export(
+    forward: Callable[..., Any], roots: Sequence[nn.Module], structure: Structure, tensors: list[Tensor]
+) -> tuple[fx.GraphModule, list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The graph, the weights that it takes before `tensors`, and what makes the model's result of its outputs."""
+    try:
+        graph, weights, result = _export(forward, roots, structure, tensors)
+        return graph, weights, builder(result)
+    except NotExportableError:
+        raise
+    except NotRebuildableError as error:
+        raise NotExportableError(f"it takes or returns {error}") from error
+    except Exception as error:
+        raise NotExportableError(f"torch.export refused it ({summarize(error, 100)})") from error
 
 
 def _export(

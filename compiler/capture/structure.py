@@ -42,7 +42,7 @@ def tensors_in(value: Any, within: tuple[int, ...] = ()) -> list[Tensor]:
         parts = list(value)
     else:
         parts = list(value.values()) if isinstance(value, dict) else []
-        parts += [part for name, part in (_attributes(value) or {}).items() if not (parts and name in value)]
+        parts += [part for name, part in (attributes_of(value) or {}).items() if not (parts and name in value)]
     return [tensor for part in parts for tensor in tensors_in(part, (*within, id(value)))]
 
 
@@ -86,7 +86,7 @@ class _Splitter:
         if depth < _MAX_DEPTH:
             if isinstance(value, tuple):
                 return ("tuple", kind, tuple([self.visit(item, depth + 1) for item in value]))
-            attributes = None if kind is dict or kind is list else _attributes(value)
+            attributes = None if kind is dict or kind is list else attributes_of(value)
             if isinstance(value, dict | list) or attributes is not None:
                 self.containers[id(value)] = (len(self.containers), value)
                 items = value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {}
@@ -110,7 +110,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
+def attributes_of(value: Any) -> dict[str, Any] | None:
     if is_record(value):
         return vars(value)
     if dataclasses.is_dataclass(value):

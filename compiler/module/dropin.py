@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import operator
+import os
 from collections.abc import Callable
 from types import FunctionType, MethodType, new_class
 from typing import Any
@@ -54,11 +55,36 @@ def _module(controller: Controller) -> nn.Module:
         "report": property(lambda self: controller.report),
         "refresh": lambda self: controller.refresh(),
     }
+    if not hasattr(model, "save"):
+        members["save"] = _save
+    elif isinstance(getattr(cls, "save", None), FunctionType | MethodType):
+        members["save"] = _beside_own_save(cls)
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
     fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
     object.__setattr__(fast, "__dict__", vars(model))
     return fast
+
+
+def _save(self: Any, path: str | os.PathLike[str]) -> None:
+    """Write the model, as compiled for its example, to a file that `nbtune.load` runs without its source."""
+    from compiler.saved.saving import save
+
+    save(getattr(self, CONTROLLER), path)
+
+
+def _beside_own_save(cls: Any) -> Callable[..., Any]:
+    """A class's own `save` keeps every call but one with a lone path to an .nbt file."""
+
+    @functools.wraps(cls.save)
+    def save(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        match [*args, *kwargs.values()]:
+            case [str() | os.PathLike() as path] if os.fsdecode(path).endswith(".nbt"):
+                return _save(self, path)
+        plain: Any = super(type(self), self)
+        return plain.save(*args, **kwargs)
+
+    return save
 
 
 def _past_instance_attribute(forward: Callable[..., Any], controller: Controller) -> property:
@@ -93,6 +119,8 @@ class CompiledFunction:
     def refresh(self) -> None:
         """Take in the new weights of a frozen model."""
         self._nbtune_controller.refresh()
+
+    save = _save
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _deep_copy(self._nbtune_controller, memo)

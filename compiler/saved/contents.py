@@ -1,0 +1,185 @@
+"""What a file says about its model, to and from JSON. Nothing that comes in is taken on trust."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.candidate import Candidate, Choices
+from compiler.capture.fx_import import Result
+from compiler.device import Device
+from compiler.errors import summarize
+from compiler.graph import Graph
+from compiler.layout import allocate
+from compiler.options import OPTIONS
+from compiler.runtime.executable import Executable
+from compiler.saved import graphs, values
+from compiler.saved.errors import InvalidError, quoted, require
+from compiler.serialization import graph_from_json, graph_to_json
+from compiler.spec import TEMPLATE_VERSION
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Only advice: whatever a later release or another device cannot use is left out, and the answer is the same."""
+
+    arch: str = "cpu"
+    device: str = ""
+    disabled: frozenset[str] = frozenset()
+    picks: Mapping[str, Candidate] = field(default_factory=dict)
+
+    @staticmethod
+    def of(executable: Executable, device: Device) -> Tuning:
+        return Tuning(device.arch, device.name, executable.disabled, executable.picks)
+
+    def choices(self, device: Device) -> Choices:
+        if device.is_gpu != (self.arch != "cpu"):
+            return Choices()
+        return Choices(self.disabled, lambda spec: self.picks.get(spec.signature))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "arch": self.arch,
+            "device": self.device,
+            "disabled": sorted(self.disabled),
+            "version": TEMPLATE_VERSION,
+            "picks": {signature: [pick.variant, pick.knobs] for signature, pick in self.picks.items()},
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Tuning:
+        """The knobs' values are checked against each kernel's own ranges when it is built."""
+        picks = {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in data["picks"].items()}
+        _texts([data["arch"], data["device"], *(pick.variant for pick in picks.values())])
+        picks = picks if data["version"] == TEMPLATE_VERSION else {}
+        return Tuning(data["arch"], data["device"], _options(data["disabled"]), picks)
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    graph: Graph
+    """Its inputs are the weights and state, then the arguments, then the constants."""
+    inputs: list[str]
+    """The name of the stored tensor for each input. For an argument it is the example."""
+    results: tuple[Result, ...]
+    mutations: tuple[tuple[int, int], ...]
+    positional: list[str]
+    arguments: dict[str, values.Description]
+    result: values.Description
+    disable: frozenset[str]
+    """What the user turned off. Unlike the tuning, it holds on every device."""
+    tuning: Tuning
+
+    @property
+    def device_type(self) -> str:
+        nodes = (*self.graph.inputs, *self.graph.nodes)
+        return "cuda" if any(node.is_tensor and node.type.device == "cuda" for node in nodes) else "cpu"
+
+    def places(self, *roles: str) -> list[int]:
+        return [place for place, node in enumerate(self.graph.inputs) if node.args["role"] in roles]
+
+    def moved(self, device: str) -> Contents:
+        """The graph changes in place."""
+        graphs.move(self.graph, device)
+        arguments = {name: values.moved(each, device) for name, each in self.arguments.items()}
+        return replace(self, arguments=arguments, result=values.moved(self.result, device))
+
+    def tensors(self, stored: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
+        """A new tensor for each input, laid out as the graph reads it."""
+        found = []
+        for name, node in zip(self.inputs, self.graph.inputs, strict=True):
+            tensor = stored.get(name)
+            wanted = ((*node.shape, 2), node.dtype.to_real()) if node.dtype.is_complex else (node.shape, node.dtype)
+            if tensor is None or (tensor.shape, tensor.dtype) != wanted:
+                raise InvalidError(f"the tensor {quoted(name)} is not the one that its graph reads")
+            tensor = torch.view_as_complex(tensor) if node.dtype.is_complex else tensor
+            found.append(allocate(node.type, device).copy_(tensor))
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "graph": graph_to_json(self.graph),
+            "inputs": self.inputs,
+            "results": [["input" if each.of_input else "output", each.source, each.view] for each in self.results],
+            "mutations": self.mutations,
+            "positional": self.positional,
+            "arguments": list(self.arguments.items()),
+            "result": self.result,
+            "disable": sorted(self.disable),
+            "tuning": self.tuning.to_json(),
+            "saved_with": f"torch {torch.__version__}",
+        }
+
+    @staticmethod
+    def from_json(data: Any) -> Contents:
+        try:
+            graph = graph_from_json(data["graph"])
+            graphs.check_graph(graph)
+            contents = Contents(
+                _texts([data["name"]])[0],
+                graph,
+                _texts(data["inputs"]),
+                tuple(_result(graph, *each) for each in data["results"]),
+                tuple(_mutation(graph, *each) for each in data["mutations"]),
+                _texts(data["positional"]),
+                dict(data["arguments"]),
+                data["result"],
+                _options(data["disable"]),
+                Tuning.from_json(data["tuning"]),
+            )
+            contents._check()
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
+            raise InvalidError(f"its description is malformed ({quoted(summarize(error))})") from error
+        return contents
+
+    def _check(self) -> None:
+        order = [*self.places("weight", "state"), *self.places("argument"), *self.places("constant")]
+        require(order == list(range(len(self.inputs))), "its inputs are not those of its graph")
+        values.builder(self.result, len(self.results))
+        count, taken = len(self.places("argument")), _Taken()
+        for name in _texts(list(self.arguments)):
+            values.builder(self.arguments[name], count)(taken)
+        require(len(taken.positions) == count, "its graph reads a tensor that no argument gives")
+
+
+class _Taken(list[Any]):
+    """Notes which tensors a builder asks for."""
+
+    def __init__(self) -> None:
+        self.positions: set[int] = set()
+
+    def __getitem__(self, position: Any) -> Any:
+        self.positions.add(position)
+
+
+def _texts(data: Any) -> list[str]:
+    require(type(data) is list and all(type(each) is str and each.isprintable() for each in data), "a name is not text")
+    return data
+
+
+def _options(data: Any) -> frozenset[str]:
+    return frozenset(_texts(data)).intersection(OPTIONS)
+
+
+def _result(graph: Graph, side: str, source: int, view: Any) -> Result:
+    require(graphs.is_count(source), "a result has no source")
+    node = {"input": graph.inputs, "output": graph.outputs}[side][source]
+    require(side == "output" or node.args["role"] != "constant", "a result has no source")
+    if view is None:
+        return Result(source, side == "input", None)
+    shape, strides, offset = view
+    graphs.check_view(node.type, shape, strides, offset)
+    return Result(source, side == "input", (tuple(shape), tuple(strides), offset))
+
+
+def _mutation(graph: Graph, place: int, output: int) -> tuple[int, int]:
+    require(graphs.is_count(place) and graphs.is_count(output), "a write has no source or target")
+    require(graph.inputs[place].args["role"] in ("state", "argument"), "it writes to what cannot change")
+    require(graph.inputs[place].shape == graph.outputs[output].shape, "a write does not fit its target")
+    return place, output
