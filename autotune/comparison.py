@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from autotune import timing
+from autotune import memory, timing
 
 if TYPE_CHECKING:
     from compiler.module import Controller
@@ -20,6 +20,7 @@ _LIKELY_GAIN = 1.05
 class Comparison:
     eager: timing.Timing
     compiled: timing.Timing
+    eager_bytes: int | None
 
     @property
     def speedup(self) -> float | None:
@@ -31,9 +32,12 @@ class Comparison:
         return self.speedup is None and self.eager.ms < _LIKELY_GAIN * self.compiled.ms
 
 
-def compare_with_eager(controller: Controller, seconds: float, grace: float) -> Comparison:
+def compare_with_eager(
+    controller: Controller, seconds: float, grace: float, earlier: Comparison | None = None
+) -> Comparison:
     with controller.trial_calls() as (eager, compiled):
         timings = timing.time_calls(
             {"eager": eager, "compiled": compiled}, controller.torch_device, limit=seconds, grace=grace
         )
-    return Comparison(**timings)
+        eager_bytes = earlier.eager_bytes if earlier else memory.eager_bytes(eager, controller.torch_device)
+    return Comparison(timings["eager"], timings["compiled"], eager_bytes)

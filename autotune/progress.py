@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.views import find_view
+
 PHASES = {
+    "cell": "Running the cell",
     "eager": "Running the model eagerly",
     "capture": "Capturing the model",
     "plan": "Planning kernels",
@@ -33,24 +36,23 @@ class Progress:
     fraction: float | None = None
     """The share of the search that is done. None outside the search."""
     remaining: float | None = None
-    """Seconds of the budget that are left."""
+    """Seconds that the search has left."""
     trials: int = 0
     baseline_ms: float | None = None
     """The model's time before the search."""
     best_ms: float | None = None
     """The best so far. While kernels are tuned, it is estimated from their gains."""
+    stopping: bool = False
+    """The search was interrupted, and its best plan is being checked."""
 
     @property
     def title(self) -> str:
-        return PHASES.get(self.phase, self.phase)
+        return "Stopping, with the best so far" if self.stopping else PHASES.get(self.phase, self.phase)
 
 
 Listener = Callable[[Progress], None]
-View = Callable[[], AbstractContextManager[Listener] | None]
-"""Opens a display for one call and closes it on exit, or answers None where it cannot show."""
 
 _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
-_views: list[View] = []
 
 
 @contextmanager
@@ -63,12 +65,6 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def offer_view(view: View) -> None:
-    """Try `view` for calls that nobody listens to, before the terminal's bar."""
-    if view not in _views:
-        _views.insert(0, view)
-
-
 class Publisher:
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
@@ -79,7 +75,7 @@ class Publisher:
     def update(self, **changes: Any) -> None:
         previous, elapsed = self._state, time.monotonic() - self._began
         self._state = replace(previous, elapsed=elapsed, **changes)
-        if self.listener and (self._state.phase != previous.phase or elapsed - self._sent >= _INTERVAL):
+        if self.listener and (self._state.title != previous.title or elapsed - self._sent >= _INTERVAL):
             self._sent = elapsed
             self.listener(self._state)
 
@@ -92,7 +88,6 @@ def publishing() -> Iterator[Publisher]:
     with ExitStack() as stack:
         listener = _listener.get()
         if listener is None:
-            displays = (view() for view in (*_views, terminal_view))
-            display = next((display for display in displays if display is not None), None)
+            display = find_view("progress")() or terminal_view()
             listener = None if display is None else stack.enter_context(display)
         yield Publisher(listener)

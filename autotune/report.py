@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import os
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
+from autotune.config.files import replace_atomically
+from autotune.views import find_view
+from compiler.errors import UsageError
 from compiler.graph import Origin
 from compiler.settings import Fallback
 
@@ -18,6 +22,8 @@ Mode = Literal["gpu", "cpu", "interpreter", "eager", "pending"]
 """What a call runs: generated kernels, the plan on ATen, the interpreter, the original model, or nothing yet."""
 
 _ROWS = 10  # The most kernels or fallbacks that the text lists.
+_WIDTH = 600
+_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,14 @@ class Report:
     triton_kernels: int = 0
     library_calls: int = 0
     prepared_bytes: int = 0
+    eager_bytes: int | None = None
+    """The most that one call's tensors take at once, beside the weights and the inputs."""
+    compiled_bytes: int | None = None
+    """The same, with what a CUDA graph keeps between calls. None in training, or if a part runs eagerly."""
     kernels: list[KernelReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    fusions: list[str] = field(default_factory=list)
+    """The options that made a difference to the plan."""
     disabled: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     kernel_trials: int = 0
@@ -84,9 +96,6 @@ class Report:
     search_seconds: float = 0.0
     studies: dict[str, Study] = field(default_factory=dict)
     """Optuna's studies, by kernel signature and by `model-<graph key>`."""
-
-    html_view: ClassVar[Callable[[Report], str] | None] = None
-    """Set from above, since this package knows nothing of notebooks."""
 
     @property
     def trials(self) -> int:
@@ -109,6 +118,15 @@ class Report:
         times = f"{_ms(self.eager_ms)} eager, {_ms(self.compiled_ms)} compiled"
         return f"{self.speedup:.2f}x faster than eager ({times})" if self.speedup else f"no measurable gain ({times})"
 
+    @property
+    def memory(self) -> str:
+        sides = {"eager": self.eager_bytes, "compiled": self.compiled_bytes}
+        peaks = ", ".join(f"{_size(nbytes)} {side}" for side, nbytes in sides.items() if nbytes is not None)
+        parts = [f"{peaks} at a call's peak"] if peaks else []
+        if self.frozen and self.prepared_bytes and self.mode != "eager":  # Otherwise they are made within each call.
+            parts.append(f"{_size(self.prepared_bytes)} of repacked weights")
+        return "; ".join(parts)
+
     def __repr__(self) -> str:
         title = f"{self.model} on {self.device}" if self.device else self.model
         lines = [f"{title}: {self.headline}"]
@@ -116,9 +134,24 @@ class Report:
             lines += [f"  {'' if index else heading:<10}{row}" for index, row in enumerate(rows)]
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str | None:
-        view = Report.html_view
-        return view(self) if view else None
+    def _repr_html_(self) -> str:
+        return str(find_view("card")(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one HTML page that needs no other file."""
+        if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"A report is saved as a page. Give a path such as 'report.html', not {path!r}.")
+        page = find_view("page")(self).encode(errors="replace")
+        try:
+            replace_atomically(Path(os.path.realpath(Path(path).expanduser())), page)
+        except OSError as error:
+            raise UsageError(f"Could not save {path}: {error.strerror or error}. Give another path.") from None
+
+    def explore(self) -> Any:
+        """Widgets to see each kernel's trials, time another knob or fusion, and keep it in the config."""
+        raise UsageError(
+            "This report has no compiled model behind it. Keep the model in a variable, and use its report."
+        )
 
     def _sections(self) -> dict[str, list[str]]:
         if self.mode == "pending":
@@ -128,12 +161,13 @@ class Report:
         return {
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
             "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
+            "Memory": [self.memory] if self.memory else [],
             "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]),
             "Fallbacks": _first(fallbacks) or ["none"],
             "Disabled": [", ".join(self.disabled)] if self.disabled else [],
             "Search": [self._search_row()] if self.trials else [],
             "Config": [f"{self.config} (match: {self.config_match})"] if self.config else [],
-            "Notes": self.notes,
+            "Notes": _first(self.notes),
         }
 
     def _search_row(self) -> str:
@@ -149,11 +183,17 @@ def _kernel_row(kernel: KernelReport) -> str:
 
 
 def _first(rows: list[str]) -> list[str]:
-    return rows if len(rows) <= _ROWS else [*rows[:_ROWS], f"and {len(rows) - _ROWS} more in report.to_dict()"]
+    shown = [row if len(row) <= _WIDTH else f"{row[:_WIDTH]}..." for row in rows[:_ROWS]]
+    return shown if len(rows) <= _ROWS else [*shown, f"and {len(rows) - _ROWS} more in report.to_dict()"]
 
 
 def _ms(value: float) -> str:
     return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
+
+
+def _size(nbytes: int) -> str:
+    unit, scale = next(((unit, scale) for unit, scale in _UNITS if nbytes >= 0.9995 * scale), ("B", 1))
+    return f"{nbytes / scale:.3g} {unit}"
 
 
 def _plain(value: Any) -> Any:

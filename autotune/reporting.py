@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from autotune import timing
+from autotune import memory, timing
 from autotune.comparison import Comparison
 from autotune.config import StoredChooser
 from autotune.report import KernelReport, Mode, Report
+from autotune.views import find_view
 from compiler.device import describe
 
 if TYPE_CHECKING:
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     from compiler.program import Program
     from compiler.runtime.executable import KernelUse
 
+_NO_GAIN = "No plan was measurably faster than eager"
+
 
 class LiveReport(Report):
     """Also tells what later calls meet: other shapes, their fallbacks, a change to train mode."""
 
-    def __init__(self, controller: Controller) -> None:
-        self._controller = weakref.ref(controller)
+    def __init__(self, controller: Controller, chooser: StoredChooser) -> None:
+        self._controller, self._chooser = weakref.ref(controller), chooser
         model = controller.model
         super().__init__(getattr(model, "__name__", type(model).__name__), frozen=controller.settings.freeze)
 
@@ -33,6 +36,13 @@ class LiveReport(Report):
         if name in ("notes", "fallbacks") and (controller := self._controller()):
             value += [item for item in getattr(controller, name) if item not in value]
         return value
+
+    def explore(self) -> Any:
+        from autotune.exploring.explorer import Explorer  # Optuna takes most of a second to import.
+
+        if (controller := self._controller()) is None:
+            return super().explore()
+        return find_view("explorer")(Explorer(controller, self._chooser, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a plain report."""
@@ -54,7 +64,9 @@ def add_plan(report: Report, controller: Controller, chooser: StoredChooser, def
     report.triton_kernels = sum(count * program.executable.triton_kernels for program, count in runs.items())
     report.library_calls = sum(count * program.executable.library_calls for program, count in runs.items())
     report.prepared_bytes = sum(executable.prepared_bytes for executable in executables)
-    report.fallbacks += [item for each in executables for item in each.fallbacks]
+    report.compiled_bytes = None if controller.fallbacks else memory.compiled_bytes(runs)
+    report.fallbacks = [*controller.fallbacks, *(item for each in executables for item in each.fallbacks)]
+    report.fusions = sorted({name for each in executables for name in each.options})
     report.disabled = sorted(controller.settings.disable.union(*(each.disabled for each in executables)))
     notes = [*(note for each in executables for note in each.notes), *chooser.store.warnings]
     report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]
@@ -72,8 +84,23 @@ def add_plan(report: Report, controller: Controller, chooser: StoredChooser, def
 
 def add_times(report: Report, comparison: Comparison) -> None:
     report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
-    report.speedup = comparison.speedup
+    report.speedup, report.eager_bytes = comparison.speedup, comparison.eager_bytes
     report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
+
+
+def prefer_eager(report: Report, controller: Controller, comparison: Comparison) -> None:
+    times = f"{comparison.compiled.ms:.3g} ms against {comparison.eager.ms:.3g} ms"
+    controller.prefer_eager(f"{_NO_GAIN} ({times}), so the model runs eagerly.")
+    report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
+    report.compiled_ms = report.compiled_bytes = report.tuning_gain = None
+
+
+def forget_eager(report: Report, controller: Controller) -> str | None:
+    """Undoes `prefer_eager`, if that was called, and gives its note. The controller's next check compiles again."""
+    if note := next((note for note in controller.notes if note.startswith(_NO_GAIN)), None):
+        report.notes = [other for other in report.notes if other != note]
+        del controller._notes[note], controller._specializations[controller._example_key]
+    return note
 
 
 def _kernel(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from autotune.budget import Budget, Limits
 from autotune.comparison import FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
 from autotune.costs import PhaseClock, refined
+from autotune.interrupts import interruptible
 from autotune.progress import Publisher, publishing
 from autotune.report import Report
 from autotune.stored import graph_in_use, settles
@@ -52,16 +53,16 @@ class Session:
 
     def run(self, model: Any, settings: Settings, example: Example | None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
-        if example is not None:
-            self._clock.begin("capture")
-        from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
+        with self._running() if example is not None else nullcontext():
+            if example is not None:
+                self._clock.begin("capture")
+            from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
 
-        fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
-        controller = controller_of(fast)
-        self._attach(controller)
-        if example is not None:
-            self._inputs = _describe(example)
-            with self._running():
+            fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
+            controller = controller_of(fast)
+            self._attach(controller)
+            if example is not None:
+                self._inputs = _describe(example)
                 if self._limits and settings.executor == "auto" and torch.cuda.is_initialized():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
                 controller.prepare(*example)
@@ -69,7 +70,7 @@ class Session:
 
     def _attach(self, controller: Controller) -> None:
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
-        self._report = controller.report = reporting.LiveReport(controller)
+        self._report = controller.report = reporting.LiveReport(controller, self._chooser)
         controller.on_prepared = self._on_prepared
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy)
 
@@ -79,6 +80,7 @@ class Session:
             yield self._progress
             return
         with ExitStack() as stack:
+            stack.enter_context(interruptible())
             stack.callback(self._stop)
             self._progress = stack.enter_context(publishing())
             yield self._progress
@@ -121,7 +123,7 @@ class Session:
         if (comparison := self._comparison) and controller.programs:
             reporting.add_times(report, comparison)
             if comparison.favours_eager and (self._limits or all(entry and entry.eager_faster for entry in stored)):
-                self._prefer_eager(comparison)
+                reporting.prefer_eager(report, controller, comparison)
 
     def _measure_and_tune(self, stored: list[GraphEntry | None], progress: Publisher) -> None:
         limits, report = self._limits, self._report
@@ -146,7 +148,7 @@ class Session:
     def _compare(self, progress: Publisher, seconds: float, grace: float = 0.0) -> None:
         progress.update(phase="measure")
         try:
-            self._comparison = compare_with_eager(self._controller, seconds, grace)
+            self._comparison = compare_with_eager(self._controller, seconds, grace, self._comparison)
         except Exception as error:
             is_short = isinstance(error, torch.OutOfMemoryError)
             if self._controller.settings.strict and not is_short:
@@ -188,13 +190,6 @@ class Session:
             self._report.save_error = str(error)
             self._report.notes.append(str(error))
             warnings.warn(str(error), ConfigWarning, stacklevel=2)
-
-    def _prefer_eager(self, comparison: Comparison) -> None:
-        times = f"{comparison.compiled.ms:.3g} ms against {comparison.eager.ms:.3g} ms"
-        self._controller.prefer_eager(f"No plan was measurably faster than eager ({times}), so the model runs eagerly.")
-        report = self._report
-        report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
-        report.compiled_ms = report.tuning_gain = None
 
 
 def _describe(example: Example) -> str:

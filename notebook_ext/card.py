@@ -1,28 +1,46 @@
 """The report as static HTML that needs no kernel, script or network."""
 
+import json
+from collections.abc import Sequence
+
 from markupsafe import Markup
 
 from autotune.report import KernelReport, Report
+from compiler.options import OPTIONS
 from notebook_ext.rendering import highlight, render
 
 # A large model's card stays small enough to save and share. `report.to_dict()` has the rest.
+_MOST_BYTES = 900_000
 _MOST_ROWS = 100
-_MOST_SOURCE = 300_000
+_SOURCE_A_ROW = 3_000
 
 
-def card_bundle(report: Report, name: str) -> dict[str, str]:
-    """The card and its plain-text twin, saying which variable holds the compiled model."""
-    return {"text/html": render_card(report, name), "text/plain": f"{report!r}\nThe compiled model is {name}."}
+def card_bundle(report: Report) -> dict[str, str]:
+    return {"text/html": render_card(report), "text/plain": repr(report)}
 
 
-def render_card(report: Report, name: str = "") -> str:
-    kernels = sorted(report.kernels, key=lambda kernel: -kernel.count * (kernel.time_us or 0))[:_MOST_ROWS]
-    rows = list(zip(kernels, _sources(kernels), strict=True))
-    return render("card", report=report, kernels=rows, most_rows=_MOST_ROWS, name=name)
+def name_bundle(name: str) -> dict[str, str]:
+    return {"text/html": render("name", name=name), "text/plain": f"The compiled model is {name}."}
 
 
-def _sources(kernels: list[KernelReport]) -> list[Markup | None]:
-    room = _MOST_SOURCE
+def render_card(report: Report) -> str:
+    rows = _MOST_ROWS
+    while len(json.dumps(html := _render(report, rows))) > _MOST_BYTES and rows > 1:  # As a notebook stores it.
+        rows //= 2
+    return html
+
+
+def render_page(report: Report) -> str:
+    return render("page", title=f"{report.model}: nbtune report", body=Markup(render_card(report)))
+
+
+def _render(report: Report, most_rows: int) -> str:
+    kernels = sorted(report.kernels, key=lambda kernel: -kernel.count * (kernel.time_us or 0))[:most_rows]
+    rows = list(zip(kernels, _sources(kernels, most_rows * _SOURCE_A_ROW), strict=True))
+    return render("card", report=report, kernels=rows, most_rows=most_rows, options=OPTIONS)
+
+
+def _sources(kernels: Sequence[KernelReport], room: int) -> list[Markup | None]:
     sources: list[Markup | None] = []
     for kernel in kernels:
         source = highlight(kernel.source) if 0 < len(kernel.source) <= room else None

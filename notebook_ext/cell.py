@@ -6,6 +6,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from autotune.interrupts import shorten
 from compiler.errors import UsageError
 from notebook_ext.model_call import RECORDER, ModelCall, Recorder
 
@@ -57,6 +58,8 @@ def _hide_our_frames(shell: InteractiveShell, error: BaseException, filename: st
     first: TracebackType | None = error.__traceback__
     while first is not None and first.tb_frame.f_code.co_filename != filename:
         first = first.tb_next
-    if first is not None and not hasattr(error, "_render_traceback_"):
+    if first is not None and isinstance(error, KeyboardInterrupt):
+        shorten(error, f"Stopped in line {first.tb_lineno} of the cell.")
+    elif first is not None and not hasattr(error, "_render_traceback_"):
         lines = shell.InteractiveTB.structured_traceback(type(error), error, first, tb_offset=0)
         vars(error)["_render_traceback_"] = lines.copy

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from autotune.budget import Limits
 from compiler.errors import UsageError
 from compiler.options import OPTIONS
-from compiler.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ def _parser() -> _Parser:
     add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm100, gfx942)")
     add("--disable", nargs="+", action="extend", metavar="FUSION", help=f"leave off any of: {', '.join(OPTIONS)}")
     add("--compile-after", type=int, metavar="N", help="eager calls of a new shape before it is compiled (2)")
+    add("--max-plans", type=int, metavar="N", help="input shapes to compile; further ones run eagerly (16)")
     add("--model", metavar="EXPRESSION", help="compile the last call of this, such as pipe.unet")
     add("--name", metavar="VARIABLE", help="where to put the result (MODEL_compiled)")
     return parser
@@ -68,6 +68,8 @@ def parse_options(line: str) -> MagicOptions:
         Limits.of(search.get("budget"), search.get("trials"))
     if "disable" in given:
         given["disable"] = frozenset(part for word in given["disable"] for part in word.split(",") if part)
+    from compiler.settings import Settings  # It imports torch, which `%load_ext` does not wait for.
+
     Settings(**given)
     return MagicOptions(model, name, search, given | {"config": config})
 

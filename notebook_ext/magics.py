@@ -1,17 +1,21 @@
 """The `%%compile` magic."""
 
+import gc
 import inspect
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
-from autotune import api, progress
-from notebook_ext.card import card_bundle
-from notebook_ext.cell import run_and_find_call
+from autotune import progress
+from autotune.interrupts import interruptible
+from compiler.errors import NbtuneError, summarize
 from notebook_ext.live import LiveDisplay, in_notebook
-from notebook_ext.magic_options import options_help, parse_options
+from notebook_ext.magic_options import MagicOptions, options_help, parse_options
+
+if TYPE_CHECKING:
+    from notebook_ext.model_call import ModelCall
 
 
 @magics_class
@@ -30,22 +34,44 @@ class NbtuneMagics(Magics):
         and `model` stays as it was. Without --tune or --trials there is no search.
         """
         assert self.shell is not None
-        options = parse_options(line)
-        call, value = run_and_find_call(self.shell, cell, options.model)
-        name = options.name or call.variable(self.shell.user_ns)
-        function = api.autotune if options.search else api.compile
         with ExitStack() as stack:
-            live = stack.enter_context(LiveDisplay()) if in_notebook() else None
+            stack.enter_context(interruptible())
+            live = stack.enter_context(LiveDisplay("cell")) if in_notebook() else None
+            # These import torch, which takes seconds: progress shows first.
+            from notebook_ext.card import card_bundle, name_bundle
+            from notebook_ext.cell import run_and_find_call
+
+            options = parse_options(line)
+            call, value = run_and_find_call(self.shell, cell, options.model)
+            name = options.name or call.variable(self.shell.user_ns)
             if live:
+                live(progress.Progress())
                 stack.enter_context(progress.listening(live))
-            with call.surroundings():
-                fast = function(call.model, call.args, kwargs=call.kwargs, **options.search, **options.shared)
-            self.shell.user_ns[name] = fast
-            card = card_bundle(fast.report, name)
+            is_rerun = name in self.shell.user_ns
+            fast = self.shell.user_ns[name] = _compile(call, options)
+            outputs = card_bundle(fast.report), name_bundle(name)
             if live:
-                live.finish(card)
+                live.finish(*outputs)
             else:
-                display(card, raw=True)
+                display(*outputs, raw=True)
+        if is_rerun:
+            gc.collect()  # The last compiled model is part of a cycle, and may hold much of the GPU's memory.
         return value
 
     compile.__doc__ = f"{inspect.cleandoc(compile.__doc__ or '')}\n\n{options_help()}"
+
+
+def _compile(call: "ModelCall", options: MagicOptions) -> Any:
+    from autotune import api
+
+    function = api.autotune if options.search else api.compile
+    try:
+        with call.surroundings():
+            return function(call.model, call.args, kwargs=call.kwargs, **options.search, **options.shared)
+    except NbtuneError:
+        raise
+    except Exception as error:
+        raise NbtuneError(
+            f"nbtune failed unexpectedly: {summarize(error)}\n"
+            f"Your own model is unchanged. For a traceback to report, call nbtune.{function.__name__} on it."
+        ) from error

@@ -1,13 +1,19 @@
 """Fills the HTML templates. Every value is escaped unless it is marked as markup."""
 
+import contextlib
 import re
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from markupsafe import Markup, escape
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
+
+if TYPE_CHECKING:
+    from compiler.graph import Origin
 
 _TOKEN_CLASSES: dict[Any, str] = {
     Token.Keyword: "k",
@@ -18,11 +24,16 @@ _TOKEN_CLASSES: dict[Any, str] = {
     Token.Name.Function: "f",
     Token.Name.Decorator: "f",
 }
-_CELL_FILE = re.compile(r"(?:\S*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+>):(\d+)")
+_CELL_FILE = re.compile(r"(?:(?<!\S)\S*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+>):(\d+)")
+_INSTALLED = re.compile(r"(?<!\S)\S*[/\\](?:site|dist)-packages[/\\]")
 
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(f"{template}.html.jinja").render(values)
+
+
+def render_part(template: str, macro: str, *values: Any) -> str:
+    return str(getattr(_environment().get_template(f"{template}.html.jinja").module, macro)(*values)).strip()
 
 
 def highlight(source: str) -> Markup:
@@ -35,8 +46,36 @@ def highlight(source: str) -> Markup:
 
 
 def _place(where: object) -> str:
-    """A cell's temporary file name means nothing to its author."""
-    return _CELL_FILE.sub(r"cell line \1", str(where))
+    """A cell's temporary file name means nothing to its author, and where a package is installed little more."""
+    return _INSTALLED.sub("", _CELL_FILE.sub(r"cell line \1", str(where)))
+
+
+def _covered(origins: Iterable["Origin"]) -> str:
+    """Each file's lines in ranges, such as `cell lines 4-6, 9`, or else the modules, for torch's own layers."""
+    lines: dict[str, set[int]] = {}
+    modules: dict[str, None] = {}
+    for origin in origins:
+        if origin.file:
+            lines.setdefault(origin.file, set()).add(origin.line)
+        elif origin.module:
+            modules[origin.module] = None
+    parts = []
+    for file, numbers in lines.items():
+        starts = sorted(number for number in numbers if number - 1 not in numbers)
+        ends = sorted(number for number in numbers if number + 1 not in numbers)
+        ranges = ", ".join(f"{a}\N{EN DASH}{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+        name = "cell" if _CELL_FILE.search(f"{file}:1") else Path(file).name
+        parts.append(f"{name} {'lines' if len(numbers) > 1 else 'line'} {ranges}")
+    if modules and not parts:
+        parts.append(f"{'modules' if len(modules) > 1 else 'module'} {', '.join(modules)}")
+    return "; ".join(parts)
+
+
+def _nearby(path: str) -> str:
+    """A file in the notebook's folder, as its author would write it."""
+    with contextlib.suppress(OSError, ValueError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path
 
 
 def _figure(value: float) -> str:
@@ -56,5 +95,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(place=_place, figure=_figure, counted=_counted)
+    environment.filters.update(place=_place, figure=_figure, counted=_counted, covered=_covered, nearby=_nearby)
     return environment

@@ -12,14 +12,13 @@ from autotune import timing
 from autotune.budget import Budget
 from autotune.config import StoredChooser
 from autotune.search.model_study import ModelStudy, Point
+from autotune.search.plans import Plans
 from autotune.stored import tunable
 from compiler import kernels
-from compiler.candidate import Candidate, Choices
-from compiler.errors import KernelError, summarize
+from compiler.errors import summarize
 from compiler.program import Program
 from compiler.runtime.executable import Executable
 from compiler.runtime.selection import start_builds
-from compiler.spec import KernelSpec
 
 TRIAL_ROUNDS = 5
 TRIAL_SECONDS = 0.12
@@ -27,7 +26,6 @@ _LEAST_STEP = 1.002  # One kernel's share of a gain is small, and the sum is jud
 _WORTH_RETIMING = 1.03  # Two hiccups can hide such a gain in one timing.
 _SHORTLIST = 3
 _CLOSE = 1.3  # A candidate this many times slower alone does not win in place.
-_NEVER_OFF = frozenset({"cuda_graph"})
 _FIRST = "dependent_launch"  # It keeps the plan, and swings the time either way.
 
 
@@ -43,6 +41,7 @@ class ModelSearch:
         self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str], device: torch.device
     ) -> None:
         self.program = program
+        self.plans = Plans(program, chooser, user_disabled)
         self.baseline = self.best = program.executable
         self.trials = self.failures = 0
         self.notes: list[str] = []
@@ -107,7 +106,7 @@ class ModelSearch:
                     self.study.withdraw_pending("there was no time to build it")
                     return None
                 began = budget.elapsed
-            challenger = self._assemble(point)
+            challenger = self.plans.assemble(point)
             best, challenge = self._race(self.best, challenger, TRIAL_ROUNDS, TRIAL_SECONDS)
         except torch.OutOfMemoryError:
             raise
@@ -132,28 +131,13 @@ class ModelSearch:
         calls = {"first": first.replay, "second": second.replay}
         return list(timing.time_calls(calls, self._device, rounds, seconds / (2 * (rounds + 2))).values())
 
-    def _assemble(self, point: Point) -> Executable:
-        choices = Choices(point.disabled | self._user_disabled, lambda spec: self._pick(point, spec))
-        executable = self.program.assemble(choices)
-        failed = [item for item in executable.fallbacks if item.kind == "failed"]
-        if new := [item for item in failed if item not in self.baseline.fallbacks]:
-            raise KernelError(f"{new[0].op}: {new[0].reason}")
-        return executable
-
-    def _pick(self, point: Point, spec: KernelSpec) -> Candidate | None:
-        """Never a near shape's winner: only what a worker has proved, or the default, runs in this process."""
-        if candidate := point.picks.get(spec.signature):
-            return candidate
-        stored = self._chooser.kernel(spec, self.program.device)
-        return stored.best[0].candidate if stored and stored.best else None
-
     def _build(self, point: Point, budget: Budget) -> bool:
         """Build another plan's kernels ahead, since that can be given up and `assemble` cannot."""
-        device = self.program.device
+        device, pick = self.program.device, self.plans.pick
         builds = [
             build
             for spec, _ in tunable(self.program.plan_for(point.disabled | self._user_disabled), device)
-            for build in start_builds(spec, self._pick(point, spec) or kernels.suggestions(spec, device)[0], device)
+            for build in start_builds(spec, pick(point, spec) or kernels.suggestions(spec, device)[0], device)
         ]
         try:
             return not concurrent.futures.wait(builds, timeout=min(budget.seconds_left / 3, 600)).not_done
@@ -163,20 +147,16 @@ class ModelSearch:
 
     def _new_study(self) -> ModelStudy:
         program, device = self.program, self.program.device
-        uses = tunable(self.baseline.plan, device)
-        picks = {spec.signature: self.baseline.picks[spec.signature] for spec, _ in uses}
         shortlists = []
-        for spec, count in uses:
+        for spec, count in tunable(self.baseline.plan, device):
             if (stored := self._chooser.kernel(spec, device)) and stored.best:
                 few = [item.candidate for item in stored.best[:_SHORTLIST] if item.time_us < _CLOSE * stored.time_us]
                 shortlists.append((-count * stored.time_us, spec.signature, few))
-        disabled = self.baseline.disabled - self._user_disabled - _NEVER_OFF
-        options = (self.baseline.options | disabled) - self._user_disabled - _NEVER_OFF
         graph = self._chooser.graph(program.key, device)
         return ModelStudy(
             f"model-{program.key}",
-            Point(disabled, picks),
-            sorted(options, key=lambda name: (name != _FIRST, name)),
+            self.plans.point_of(self.baseline),
+            sorted(self.plans.options, key=lambda name: (name != _FIRST, name)),
             {signature: few for _, signature, few in sorted(shortlists)},
             self._chooser.option_seeds(program.key, device),
             graph.tried if graph else (),

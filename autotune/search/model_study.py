@@ -140,3 +140,13 @@ class ModelStudy:
         disabled = frozenset(name for name in self._options if not trial.suggest_categorical(name, [True, False]))
         picks = {name: few[trial.suggest_categorical(name, list(few))] for name, few in self._choices.items()}
         return Point(disabled, {**self.best.picks, **picks})
+
+
+def timed_options(name: str, study: optuna.Study) -> list[tuple[dict[str, bool], float]]:
+    """Of a graph's study, whether each option was on in each trial, and its milliseconds. Of a kernel's, nothing."""
+    trials = study.get_trials(deepcopy=False) if name.startswith("model-") else []
+    return [
+        ({option: is_on for option, is_on in trial.params.items() if isinstance(is_on, bool)}, trial.value)
+        for trial in trials
+        if trial.value is not None
+    ]

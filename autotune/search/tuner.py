@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from autotune import timing
 from autotune.budget import Budget
-from autotune.config import ConfigSaveError, GraphEntry, Pick, StoredChooser
+from autotune.config import ConfigSaveError, GraphEntry, StoredChooser
 from autotune.costs import Costs
 from autotune.progress import Publisher
 from autotune.report import Report
@@ -19,7 +19,7 @@ from autotune.search import studies
 from autotune.search.kernel_level import KernelLevel, default_us
 from autotune.search.kernel_search import KernelSearch
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
-from autotune.stored import tunable, unsettled_kernels
+from autotune.stored import unsettled_kernels
 from autotune.workers import Worker
 from compiler.build import pool
 from compiler.device import describe
@@ -187,11 +187,8 @@ class Tuner:
         return GraphEntry(
             key=program.key,
             time_us=1e3 * search.baseline_ms / gain if search.baseline_ms else 1e6 * self._costs.call,
-            disabled=executable.disabled - self._controller.settings.disable - {"cuda_graph"},
-            picks={
-                spec.signature: Pick(executable.picks[spec.signature], spec.version)
-                for spec, _ in tunable(executable.plan, program.device)
-            },
+            disabled=search.plans.point_of(executable).disabled,
+            picks=search.plans.stored_picks(executable),
             finished=finished,
             budget_s=max(self._budget.limits.effort if finished else 0.0, stored.budget_s if stored else 0.0),
             # A finalist that an interrupt kept from its last timing deserves another trial.
@@ -212,8 +209,16 @@ class Tuner:
         self._progress.update(
             phase=phase,
             fraction=budget.fraction,
-            remaining=budget.seconds_left if budget.seconds_left < math.inf else None,
+            remaining=_seconds_left(budget),
+            stopping=self._report.interrupted,
             trials=budget.trials,
             baseline_ms=self._costs.call * 1e3,
             **({} if best_ms is None else {"best_ms": best_ms}),
         )
+
+
+def _seconds_left(budget: Budget) -> float | None:
+    """Trials may run out before the time does."""
+    at_this_pace = budget.elapsed / budget.trials * max(budget.trials_left, 0) if budget.trials else math.inf
+    seconds = min(budget.seconds_left, at_this_pace)
+    return seconds if seconds < math.inf else None

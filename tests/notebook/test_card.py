@@ -1,3 +1,5 @@
+import json
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -5,9 +7,10 @@ import pytest
 
 from autotune.progress import Progress
 from autotune.report import KernelReport, Report
+from compiler.errors import UsageError
 from compiler.graph import Origin
 from compiler.settings import Fallback
-from notebook_ext.card import render_card
+from notebook_ext.card import card_bundle, render_card
 from notebook_ext.live import LiveDisplay
 
 SOURCE = "@triton.jit\ndef kernel(x, y):\n    # relu\n    index = tl.arange(0, 128)\n    mask = index < 100\n"
@@ -65,17 +68,52 @@ def test_users_text_stays_text():
     report = Report(
         text, text, "gpu", kernels=[kernel], fallbacks=fallbacks, notes=[text], disabled=[text], config=text
     )
-    page = Page(render_card(report, text))
+    page = Page(render_card(replace(report, fusions=[text])))
     assert not page.tags & {"img", "onerror", "src", "script"}
     assert text in page.text
 
 
-def test_a_huge_models_card_stays_under_a_megabyte():
-    kernels = [replace(KERNEL, source=SOURCE * 60, origins=[ORIGIN] * 50)] * 2000
-    fallbacks = [Fallback("unsupported", "op", "here", "why " * 1000)] * 2000
-    html = render_card(replace(REPORT, kernels=kernels, fallbacks=fallbacks))
-    assert len(html.encode()) < 1_000_000
-    assert "and 1900 more" in html
+@pytest.mark.parametrize("word", ["why ", '"<\N{CJK UNIFIED IDEOGRAPH-4E2D}'])
+def test_a_huge_models_output_stays_under_a_megabyte(word):
+    text = word * 1000
+    origins = [Origin(f"{text}{line}", line, f"{line}{text}", text) for line in range(20)]
+    kernels = [replace(KERNEL, label=text, source=SOURCE * 60, origins=origins)] * 2000
+    fallbacks = [Fallback("unsupported", text, text, text)] * 2000
+    bundle = card_bundle(replace(REPORT, kernels=kernels, fallbacks=fallbacks, notes=[text[:600]] * 2000))
+    assert len(json.dumps(bundle)) < 1_000_000
+    assert "more in <code>report.to_dict()" in bundle["text/html"]
+
+
+def test_each_kernel_names_the_lines_or_modules_that_it_fuses():
+    cell = [replace(ORIGIN, line=line, code=f"step({line})") for line in (9, 4, 5, 6)]
+    library = [Origin("/env/site-packages/vision/resnet.py", 93, "out = self.bn(out)", "layer1.0")]
+    kernels = [replace(KERNEL, origins=each) for each in (cell, library, [Origin(module="0"), Origin(module="1")])]
+    text = Page(render_card(replace(REPORT, kernels=kernels, fusions=["epilogue"]))).text
+    for words in ("cell lines 4\N{EN DASH}6, 9", "step(9)", "resnet.py line 93", "modules 0, 1", "epilogue"):
+        assert words in text
+    assert "vision/resnet.py:93 in layer1.0" in text and "site-packages" not in text
+
+
+def test_memory_is_eagers_beside_ours():
+    report = replace(REPORT, eager_bytes=3_200_000, compiled_bytes=999_900, prepared_bytes=22_000, frozen=True)
+    for text in (Page(render_card(report)).text, repr(report)):
+        assert "3.2 MB eager, 1 MB compiled at a call's peak; 22 kB of repacked weights" in text
+
+
+def test_a_saved_report_is_one_page_that_loads_nothing(tmp_path):
+    replace(REPORT, model="</title>Net").save(tmp_path / "report.html")
+    html = (tmp_path / "report.html").read_text()
+    assert html.startswith("<!DOCTYPE html>") and html.count("</title>") == 1 and SOURCE in Page(html).text
+    assert not re.search(r"src=|href=|url\(|@import|<script", html)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("model.py", "such as 'report.html'"), ("no/folder.html", "Could not save")]
+)
+def test_a_report_is_not_saved_over_another_kind_of_file_or_nowhere(tmp_path, name, words):
+    with pytest.raises(UsageError, match=words):
+        REPORT.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
 
 
 def test_progress_is_redrawn_in_place_and_cleared_after_an_error(shell, monkeypatch):
@@ -85,8 +123,8 @@ def test_progress_is_redrawn_in_place_and_cleared_after_an_error(shell, monkeypa
         for elapsed, best in ((1.0, 2.0), (1.01, 1.8), (2.0, 1.5)):
             live(Progress("kernels", elapsed, 0.5, 30.0, 12, 2.0, best))
         raise KeyboardInterrupt
-    first, _, last, cleared = (html for html, _ in published)
-    assert "Running the model eagerly" in first and cleared == ""
+    first, button, _, last, cleared, no_button = (html for html, _ in published)
+    assert "Running the model eagerly" in first and cleared == no_button == "" and "interrupt-kernel" in button
     assert all(text in Page(last).text for text in ("Tuning kernels", "30 s left", "12 trials", "best 1.5 ms"))
-    assert 'd="M0 2H0V2H2V12H160V26H160"' in last
-    assert len({how["transient"]["display_id"] for _, how in published}) == 1
+    assert 'd="M0 0H0V0H1V36.6H100V100H100"' in last
+    assert len({how["transient"]["display_id"] for _, how in published}) == 2

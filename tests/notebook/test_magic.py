@@ -1,12 +1,15 @@
 import gc
 import inspect
+import re
+import signal
 import weakref
 
 import pytest
 import torch
 
 import nbtune
-from notebook_ext.magic_options import parse_options
+from autotune import progress
+from notebook_ext.magic_options import options_help, parse_options
 
 
 @pytest.fixture
@@ -47,14 +50,66 @@ class Net(nn.Module):
 model = Net().eval()
 model(x)
 """
-    models = []
-    for step in range(10):  # Dynamo gives up on a function after eight versions.
+    models, tensors = [], []
+    for step in range(20):  # Dynamo gives up on a function after eight versions.
         assert run(cell.format(step))[0]
-        models.append(weakref.ref(shell.user_ns["model"]))
+        models += [weakref.ref(shell.user_ns[name]) for name in ("model", "model_compiled")]
         assert shell.user_ns["model_compiled"].report.triton_kernels == 1
-    assert shell.user_ns["model_compiled"](shell.user_ns["x"]).min() == 9
-    gc.collect()
-    assert [model() for model in models[:-1]] == [None] * 9
+        assert [model() for model in models[:-2]] == [None] * 2 * step
+        if step in (3, 19):
+            tensors.append(sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects()))
+    assert shell.user_ns["model_compiled"](shell.user_ns["x"]).min() == 19
+    assert tensors[1] <= tensors[0]
+
+
+@pytest.mark.gpu
+def test_a_cell_on_the_gpu_keeps_no_memory_when_run_again(shell, run):
+    cell = """%%compile --strict --freeze
+model = nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)).eval().cuda().half()
+model(torch.ones(256, 512, device="cuda", dtype=torch.half));
+"""
+    allocated = []
+    for _ in range(4):
+        succeeded, shown = run(cell)
+        assert succeeded, shown
+        allocated.append(torch.cuda.memory_allocated())
+    report = shell.user_ns["model_compiled"].report
+    assert report.mode == "gpu" and 0 < report.compiled_bytes < 2 * report.eager_bytes
+    assert allocated[3] <= allocated[1]
+
+
+@pytest.mark.parametrize("phase", ["eager", "capture", "plan", "build", "check", "measure"])
+@pytest.mark.parametrize("cell", ["%%compile\nnet(x)", "net_compiled = nbtune.compile(net, x)"])
+def test_an_interrupt_in_any_phase_is_one_line(shell, run, cell, phase):
+    shell.user_ns["nbtune"] = nbtune
+    with progress.listening(lambda event: event.phase == phase and signal.raise_signal(signal.SIGINT)):
+        succeeded, shown = run(cell)
+    assert not succeeded and "net_compiled" not in shell.user_ns
+    assert shown == "KeyboardInterrupt: Stopped before there was a compiled model. Your own is unchanged.\n"
+    assert torch.is_grad_enabled() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_interrupt_of_the_cells_own_code_names_its_line(run):
+    shown = run("%%compile\nimport signal\nsignal.raise_signal(signal.SIGINT)\nnet(x)")
+    assert shown == (False, "KeyboardInterrupt: Stopped in line 3 of the cell.\n")
+
+
+def test_an_interrupted_search_still_binds_a_model_even_after_a_double_click(shell, run):
+    def double_click(event):
+        if event.phase == "model" or event.stopping:
+            signal.raise_signal(signal.SIGINT)
+
+    with progress.listening(double_click):
+        assert run("%%compile --tune 100s --config net.json\ny = net(x)")[0]
+    assert shell.user_ns["net_compiled"].report.interrupted
+    torch.testing.assert_close(shell.user_ns["net_compiled"](shell.user_ns["x"]), shell.user_ns["y"])
+
+
+def test_a_fault_of_ours_is_two_lines(run, monkeypatch):
+    monkeypatch.setattr("autotune.reporting.add_plan", lambda *_: 1 / 0)
+    succeeded, shown = run("%%compile\nnet(x)")
+    cause, cure = shown.splitlines()
+    assert not succeeded and "ZeroDivisionError" in cause and "nbtune.compile" in cure
 
 
 def test_an_error_in_the_users_code_shows_their_own_traceback(shell, run):
@@ -104,3 +159,11 @@ def test_the_help_explains_every_option_of_autotune(run):
     assert "usage: %%compile [options]" in shown
     for name in set(inspect.signature(nbtune.autotune).parameters) - {"inputs", "kwargs"}:
         assert f"--{name.replace('_', '-')}" in shown
+
+
+def test_the_stated_defaults_are_autotunes():
+    help_text = " ".join(options_help().split())
+    for name, parameter in inspect.signature(nbtune.autotune).parameters.items():
+        if type(parameter.default) is int:
+            stated = re.search(rf"--{name.replace('_', '-')} [^(]*\((\d+)s?\)", help_text.partition("options:")[2])
+            assert int(stated[1]) == parameter.default

@@ -19,10 +19,10 @@ def test_the_quickstart_runs_and_saves_its_cards(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob("*.json")] == ["quickstart.tuned.json"]
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     (magic,) = (cell for cell in cells if cell.source.startswith("%%compile"))
-    (card,) = magic.outputs
+    card, name = magic.outputs
     assert "@triton" in card.data["text/html"] and "<progress" not in card.data["text/html"]
-    assert card.data["text/plain"].endswith("The compiled model is model_compiled.")
+    assert name.data["text/plain"] == "The compiled model is model_compiled."
     (reloaded,) = (cell for cell in cells if "nbtune.compile(" in cell.source)
-    progress, card = reloaded.outputs
+    progress, _, card = reloaded.outputs
     assert progress.data["text/html"] == ""
     assert "match: exact" in card.data["text/html"]

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import torch
 
-from autotune import budget, costs, session, timing
+from autotune import budget, costs, memory, session, timing
+from autotune.exploring import bench, kernel
 from autotune.search import tuner
 from autotune.workers import Outcome
 from compiler import kernels
@@ -98,8 +99,11 @@ class World:
         monkeypatch.setattr(kernels, "sources", lambda spec, candidate, device: [(spec, candidate)])
         monkeypatch.setattr(selection, "build", lambda source, device: self.built.append(source) or done())
         monkeypatch.setattr(tuner, "describe", lambda device: GPU)
+        monkeypatch.setattr(memory, "compiled_bytes", lambda programs: 0)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
-        monkeypatch.setattr(session, "LocalWorker", lambda: _Worker(self))
+        for module in (session, bench):
+            monkeypatch.setattr(module, "LocalWorker", lambda: _Worker(self))
+        monkeypatch.setattr(kernel, "listing", lambda spec, candidate, *_: f"# {candidate}")
         monkeypatch.setattr(
             compiled_module, "compile_model", lambda model, settings: _Controller(self, model, settings)
         )

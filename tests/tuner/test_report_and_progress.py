@@ -39,7 +39,6 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_nothing(monkeypatch):
 
 
 def test_an_offered_view_is_opened_and_closed_unless_someone_listens(monkeypatch):
-    monkeypatch.setattr(progress, "_views", [])
     seen, heard = [], []
 
     @contextlib.contextmanager
@@ -47,8 +46,7 @@ def test_an_offered_view_is_opened_and_closed_unless_someone_listens(monkeypatch
         yield lambda event: seen.append(event.phase)
         seen.append("closed")
 
-    progress.offer_view(view)
-    progress.offer_view(lambda: None)
+    monkeypatch.setattr(progress, "find_view", lambda name: view)
     with progress.publishing() as publisher:
         publisher.update(phase="plan")
     with progress.listening(heard.append), progress.publishing() as publisher:

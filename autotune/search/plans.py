@@ -1,0 +1,54 @@
+"""Other ways to run one graph: which there are, and how to assemble them."""
+
+from __future__ import annotations
+
+from autotune.config import Pick, StoredChooser
+from autotune.search.model_study import Point
+from autotune.stored import tunable
+from compiler.candidate import Candidate, Choices
+from compiler.errors import KernelError
+from compiler.program import Program
+from compiler.runtime.executable import Executable
+from compiler.spec import KernelSpec
+
+_NEVER_OFF = frozenset({"cuda_graph"})
+
+
+class Plans:
+    """Around the plan that the program runs now, its baseline."""
+
+    def __init__(self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str]) -> None:
+        self.program, self.baseline = program, program.executable
+        self._chooser = chooser
+        self._user_disabled = user_disabled
+
+    @property
+    def options(self) -> frozenset[str]:
+        """Those that are worth turning on or off, and that a config may hold."""
+        return (self.baseline.options | self.baseline.disabled) - self._user_disabled - _NEVER_OFF
+
+    def point_of(self, executable: Executable) -> Point:
+        picks = executable.picks
+        return Point(
+            executable.disabled - self._user_disabled - _NEVER_OFF,
+            {spec.signature: picks[spec.signature] for spec, _ in tunable(executable.plan, self.program.device)},
+        )
+
+    def stored_picks(self, executable: Executable) -> dict[str, Pick]:
+        picks, uses = executable.picks, tunable(executable.plan, self.program.device)
+        return {spec.signature: Pick(picks[spec.signature], spec.version) for spec, _ in uses}
+
+    def assemble(self, point: Point) -> Executable:
+        choices = Choices(point.disabled | self._user_disabled, lambda spec: self.pick(point, spec))
+        executable = self.program.assemble(choices)
+        failed = [item for item in executable.fallbacks if item.kind == "failed"]
+        if new := [item for item in failed if item not in self.baseline.fallbacks]:
+            raise KernelError(f"{new[0].op}: {new[0].reason}")
+        return executable
+
+    def pick(self, point: Point, spec: KernelSpec) -> Candidate | None:
+        """Never a near shape's winner: only what a worker has proved, or the default, runs in this process."""
+        if candidate := point.picks.get(spec.signature):
+            return candidate
+        stored = self._chooser.kernel(spec, self.program.device)
+        return stored.best[0].candidate if stored and stored.best else None
