@@ -116,7 +116,7 @@ class Grouping:
         if kind_of(node) == "pointwise":
             aligned = all(broadcast(home, operand.shape) == group.homes[operand] for operand in inside)
             # A gradient that forks goes on to reductions, which would each need their branch stored.
-            forks = group.phase == BACKWARD and group.kind == "matmul" and any(len(self.users[op]) > 1 for op in inside)
+            forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
             if not aligned or forks or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
                 return False
         self._join(group, node, home)
