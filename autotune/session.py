@@ -24,6 +24,7 @@ from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.build.pool import builds_so_far
 from compiler.errors import summarize
+from compiler.runtime.checking import same_draws
 from compiler.serialization import dtype_name
 from compiler.settings import Settings
 
@@ -112,7 +113,7 @@ class Session:
         if self._limits or report.config_match != "none":
             report.config = str(self._chooser.store.path)
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
-        with self._running() as progress, torch.no_grad():
+        with self._running() as progress, torch.no_grad(), same_draws(controller.torch_device):
             if report.mode in ("gpu", "cpu"):
                 self._measure_and_tune(stored, progress)
             elif self._limits and report.mode == "interpreter":
