@@ -17,7 +17,7 @@ _NAME_LENGTH = 100  # Library kernels' names run to kilobytes.
 
 
 def record_profile(subject: Subject, fast: Any) -> None:
-    times, launches = _kernel_times(lambda: fast(*subject.inputs), subject.device)
+    times, launches = kernel_times(lambda: fast(*subject.inputs), subject.device)
     total = sum(times.values())
     kernels = [{"name": name, "count": launches[name], "us": us} for name, us in times.items()]
     figures = {"total_us": total, "kernels": kernels, "unsupported_share": None}
@@ -26,7 +26,7 @@ def record_profile(subject: Subject, fast: Any) -> None:
         subject.turns.record(profile=figures | {"unsupported_share": unsupported / total})
 
 
-def _kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, float], Counter[str]]:
+def kernel_times(call: Callable[[], Any], device: torch.device) -> tuple[dict[str, float], Counter[str]]:
     """Microseconds in one call, the largest first, and launches. Overlaps count once. On a CPU, ops are kernels."""
     call()
     traced = Recorder(device if device.type == "cuda" else None).record(call, stepwise=False, calls=_CALLS).call
@@ -46,6 +46,6 @@ def _unsupported_us(fast: Any, device: torch.device) -> float | None:
     steps = [step for program in controller.programs for step in program.executable.plan.call_steps]
     total = 0.0
     for spec, count in Counter(step.spec for step in steps if step.unsupported).items():
-        times, _ = _kernel_times(Bench(spec, device).load(ATEN), device)
+        times, _ = kernel_times(Bench(spec, device).load(ATEN), device)
         total += count * sum(times.values())
     return total
