@@ -15,10 +15,11 @@ import torch
 
 from compiler.reference import Upcasting
 
-__all__ = ["Upcasting", "Verdict", "judge", "judge_gradients", "reference_dtype"]
+__all__ = ["FEW_VALUES", "Upcasting", "Verdict", "judge", "judge_gradients", "reference_dtype"]
 
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
 _FLOAT64_ERROR = 16 * torch.finfo(torch.float64).eps
+FEW_VALUES = 32
 _KINK, _NOISE = 2**-6, 1e-4
 _NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
 
@@ -52,23 +53,22 @@ def judge(ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference
 def judge_gradients(
     ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]
 ) -> Verdict:
-    """The errors are those of all the gradients as one vector, and each must be right on its own.
+    """Each must be right on its own. The errors are those of all the gradients as one vector.
 
-    Two things that rounding does to gradients need more room than an output gets. One activation that falls on the
-    other side of a ReLU's kink changes them by a step, and some, such as a bias's before a norm, are only noise.
+    They need more room than an output. One activation that rounding tips over a ReLU's kink changes them by a step,
+    some are only noise, as a bias's before a norm, and eager's error in a few numbers may be small by luck.
     """
     verdicts = [_judge_output(*tensors) for tensors in zip(ours, eager, reference, strict=True)]
     norms = [float(torch.linalg.vector_norm(exact.nan_to_num(0, 0, 0))) for exact in reference]
     total = math.hypot(*norms) or 1.0
-    for verdict, norm in zip(verdicts, norms, strict=True):
-        distance, eager_distance = (error * (norm or 1.0) for error in (verdict.error, verdict.eager_error))
-        if not verdict.right and distance > 4 * eager_distance + _KINK * max(norm, _NOISE * total):
-            return Verdict(verdict.error, verdict.eager_error, f"in a gradient, {verdict.problem}")
-    shares = [(verdict, (norm or 1.0) / total) for verdict, norm in zip(verdicts, norms, strict=True)]
-    return Verdict(
-        math.hypot(*(verdict.error * share for verdict, share in shares)),
-        math.hypot(*(verdict.eager_error * share for verdict, share in shares)),
-    )
+    distances = [verdict.error * (norm or 1.0) for verdict, norm in zip(verdicts, norms, strict=True)]
+    theirs = [verdict.eager_error * (norm or 1.0) for verdict, norm in zip(verdicts, norms, strict=True)]
+    eager_error = math.hypot(*theirs) / total
+    for got, verdict, norm, distance, eager_distance in zip(ours, verdicts, norms, distances, theirs, strict=True):
+        usual = max(eager_distance, eager_error * norm) if got.numel() < FEW_VALUES else eager_distance
+        if not verdict.right and distance > 4 * usual + _KINK * max(norm, _NOISE * total):
+            return verdict
+    return Verdict(math.hypot(*distances) / total, eager_error)
 
 
 def _judge_output(ours: torch.Tensor, eager: torch.Tensor, reference: torch.Tensor) -> Verdict:

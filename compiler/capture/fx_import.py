@@ -14,7 +14,7 @@ from compiler.capture.origins import origin_of
 from compiler.errors import UnsupportedGraphError
 from compiler.graph import Graph, Node, TensorType, input_node
 from compiler.layout import densified, is_dense
-from compiler.ops.aten import parameters
+from compiler.ops.aten import OWN_OPS, parameters
 from compiler.torch_private import is_plain_tensor, schema_of
 
 _DROPPED = ("aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default")
@@ -46,6 +46,11 @@ class Captured:
 def import_fx(module: fx.GraphModule, weights: Collection[int]) -> Captured:
     """`weights` are the positions of the placeholders that the model holds."""
     return _Importer(module, weights).run()
+
+
+def recall(tensor: torch.Tensor) -> torch.Tensor:
+    """In a graph, this marks where a backward pass starts to compute again what its forward pass did."""
+    return tensor
 
 
 class _Importer:
@@ -101,7 +106,9 @@ class _Importer:
         if op == "getitem" and type(number := traced.all_input_nodes[0].meta["val"][traced.args[1]]) is int:
             self.nodes[traced] = number
             return
-        if op == "getitem":
+        if traced.target is recall:
+            op, args = "nbtune.recall", {"source": self.argument(traced.args[0])}
+        elif op == "getitem":
             args = {"source": self.argument(traced.args[0]), "index": traced.args[1]}
         elif hasattr(traced.target, "overloadpacket"):
             args = self.named_arguments(op, traced)
@@ -111,7 +118,7 @@ class _Importer:
             self.add_mutation(args["self"], args["src"])
             self.nodes[traced] = args["self"]
             return
-        if op != "getitem" and schema_of(traced.target).is_mutable:
+        if op not in OWN_OPS and schema_of(traced.target).is_mutable:
             raise UnsupportedGraphError(f"{op} works in place")
         if op in _BY_STRIDES or op == "aten.as_strided_scatter.default":
             op, args = self.by_strides(op, args, traced)

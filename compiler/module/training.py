@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compiler.accuracy import Upcasting, Verdict, judge, judge_gradients
+from compiler.accuracy import FEW_VALUES, Upcasting, Verdict, judge, judge_gradients
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.capture.structure import tensors_in
 from compiler.errors import summarize
@@ -77,11 +78,11 @@ class Step:
 class _TrainingBaseline(Baseline):
     """The answers end with a gradient for each tensor that has one in eager."""
 
+    _reached: list[bool] | None = None
+
     @functools.cached_property
     def _step(self) -> Step:
         return Step(self.rehearsal.reachable.tensors)
-
-    _reached: list[bool] | None = None
 
     def _call(self, function: Call) -> Any:
         leaves = [tensor for tensor in self.rehearsal.reachable.tensors if tensor.requires_grad and tensor.is_leaf]
@@ -114,11 +115,16 @@ class _TrainingBaseline(Baseline):
         return answers + [gradient.detach().to_dense() for gradient in gradients if gradient is not None]
 
     def _judge(self, ours: list[Tensor], reference: list[Tensor]) -> Verdict:
-        count = len(self._eager) - sum(self._reached or ())
         if len(ours) != len(self._eager):
             return super()._judge(ours, reference)
+        count, rows = len(ours) - sum(self._reached or ()), list(zip(ours, self._eager, reference, strict=True))
+        # A loss is one number, so it gets the room that a small gradient does.
         verdicts = [
-            judge(ours[:count], self._eager[:count], reference[:count]),
-            judge_gradients(ours[count:], self._eager[count:], reference[count:]),
+            (judge_gradients if got.is_floating_point() and got.numel() < FEW_VALUES else judge)(
+                [got], [eager], [exact]
+            )
+            for got, eager, exact in rows[:count]
         ]
+        gradients = judge_gradients(ours[count:], self._eager[count:], reference[count:])
+        verdicts.append(replace(gradients, problem=gradients.problem and f"in a gradient, {gradients.problem}"))
         return max(verdicts, key=lambda verdict: (not verdict.right, verdict.error))

@@ -43,6 +43,7 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
     "nbtune.cast": lambda source, dtype: source.to(dtype),
     "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
+    "nbtune.recall": lambda source: source,
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,
     "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,

@@ -141,6 +141,7 @@ MAPS: dict[str, Lowering] = {
     "aten.slice.Tensor": view(_slice),
     "aten.repeat.default": view(_repeat),
     "nbtune.restride": view(lambda node, position: position, lambda node, position: position),
+    "nbtune.recall": view(lambda node, position: position),
     "nbtune.strided": view(_strided),
     "aten.cat.default": Lowering(
         "map", _cat, lambda node: f"it joins over {_MOST_PIECES} tensors" if len(node.operands) > _MOST_PIECES else None

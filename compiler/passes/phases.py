@@ -15,7 +15,8 @@ def has_effect(node: Node) -> bool:
 def phases_of(graph: Graph) -> dict[Node, int]:
     phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
     for node in graph.nodes:
-        phase[node] = max([RUN if has_effect(node) else CONSTANT, *(phase[operand] for operand in node.operands)])
+        earliest = BACKWARD if node.op == "nbtune.recall" else RUN if has_effect(node) else CONSTANT
+        phase[node] = max([earliest, *(phase[operand] for operand in node.operands)])
     if graph.has_backward:
         _postpone(graph, phase)
     return phase

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from compiler.graph import Graph, Node
 from compiler.layout import densified
 from compiler.ops.aten import is_random
@@ -47,6 +49,8 @@ def _pin_layouts(graph: Graph, device: str) -> Graph:
     copies = {node: node for node in graph.inputs}
 
     def pinned(node: Node, strides: tuple[int, ...]) -> Node:
+        if node.dtype == torch.uint64 and node.type.numel <= 2:  # A random seed, for which no kernel could be made.
+            return copies[node]
         args = {"source": copies[node], "strides": list(strides)}
         nodes.append(Node("nbtune.restride", args, replace(node.type, strides=strides), node.origin))
         return nodes[-1]

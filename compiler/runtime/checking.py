@@ -15,6 +15,7 @@ from compiler.errors import KernelError, UnsuitableError
 from compiler.graph import Graph
 from compiler.layout import allocate
 from compiler.ops.aten import is_view, run_graph
+from compiler.ops.table import kind_of
 from compiler.reference import Upcasting
 from compiler.runtime.launch import Kernel
 
@@ -35,7 +36,11 @@ class Expectation:
         dtypes = [node.dtype for node in (*graph.inputs, *graph.nodes) if node.is_tensor]
         # What only reads 16-bit floats, and computes in float32, would otherwise be its own reference.
         computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]
-        precision = reference_dtype(computed or dtypes)
+        # So would a norm's float32 statistics beside its 16-bit result.
+        kinds = {kind_of(node) for node in graph.nodes}
+        reduces = kinds - {"view", "map", "pointwise"} == {"reduction"}
+        has_wide_sums = reduces and any(output.dtype == torch.float32 for output in graph.outputs)
+        precision = torch.float64 if has_wide_sums else reference_dtype(computed or dtypes)
         is_large = any(node.type.numel >= _LARGE_TENSOR for node in graph.nodes if node.is_tensor)
         with _on_fresh_memory(device, is_large), same_draws(device), Upcasting(precision):
             self._reference = run_graph(graph, inputs)

@@ -19,7 +19,7 @@ from compiler.runtime.recording import Recording, rehearse, side_stream
 from compiler.runtime.runner import Buffers, Runner
 from compiler.runtime.selection import Selection
 
-_LIBRARY_WORK = ("attention", "convolution_backward", "embedding_dense_backward", "pool2d_backward", "max_pool2d_with")
+_LIBRARY_WORK = ("attention", "convolution_backward", "embedding_dense_backward", "pool2d_backward", "with_indices")
 
 
 class Halves:
@@ -90,8 +90,8 @@ class TrainingExecutable(Executable):
         make = functools.partial(Runner, kernels=self._kernels, device=self._machine.torch_device, parallel=parallel)
         self._runners = [make(halves.forward), make(halves.backward)]
         self._passes: Passes | None = None
-        anchors = [step.spec.anchors[0] for step in self.plan.call_steps if step.unsupported]
-        meant = {node.op for node in anchors if is_random(node) or any(name in node.op for name in _LIBRARY_WORK)}
+        nodes = [node for step in self.plan.call_steps if step.unsupported for node in step.spec.graph.nodes]
+        meant = {node.op for node in nodes if is_random(node) or any(name in node.op for name in _LIBRARY_WORK)}
         self.fallbacks = [each for each in self.fallbacks if each.kind != "unsupported" or each.op not in meant]
 
     def passes(self) -> Passes:

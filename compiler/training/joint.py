@@ -15,6 +15,7 @@ from compiler.errors import UnsupportedGraphError
 from compiler.graph import Graph, Node, TensorType, input_node
 from compiler.layout import densified, is_dense
 from compiler.tracing_private import Joint
+from compiler.training.checkpoints import recompute_checkpointed
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class TrainingGraph:
 
 def import_joint(joint: Joint, weights: Collection[int], tensors: Sequence[Tensor]) -> TrainingGraph:
     traced = joint.graph.graph
+    recompute_checkpointed(traced)
     values = list(traced.output_node().args[0])
     count = len(values) - len(tensors)
     made = [place for place in range(count) if isinstance(values[place], fx.Node) and place not in joint.views]

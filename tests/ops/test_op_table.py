@@ -61,4 +61,4 @@ def test_every_row_has_a_case():
         used |= {node.op for step in plan.steps if step.spec.kind != "aten" for node in step.spec.graph.nodes}
         remaining = [case for case in remaining if case not in cases]
     assert remaining == []
-    assert set(LOWERINGS) - used == {"nbtune.restride"}  # It chooses a layout, and leaves nothing in a kernel.
+    assert set(LOWERINGS) - used == {"nbtune.restride", "nbtune.recall"}  # They compute nothing.

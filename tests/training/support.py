@@ -2,6 +2,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from compiler.module import controller_of
+
 
 class Formula(nn.Module):
     """`formula(self, *inputs)` over the given layers and parameters."""
@@ -19,6 +21,11 @@ class Formula(nn.Module):
 def network(device="cpu"):
     layers = nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.25), nn.Linear(8, 3)
     return nn.Sequential(*layers).to(device)
+
+
+def executable_of(fast):
+    [program] = controller_of(fast).programs
+    return program.executable
 
 
 def gradients(model):

@@ -1,0 +1,89 @@
+"""Attention with gradients is the library's. On a GPU its ops also return seeds, numbers and None."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from compiler.module import controller_of
+from tests.training.support import Formula, assert_same, backward_of, executable_of
+
+aten = torch.ops.aten
+
+
+def attending(attend):
+    def layer(self, x):
+        query, key, value = self.project(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return self.out(attend(query, key, value).transpose(1, 2).flatten(2))
+
+    return Formula(layer, project=nn.Linear(32, 96), out=nn.Linear(32, 32))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_attention_with_a_learned_bias(pair, passes, device, dropout):
+    bias = nn.Parameter(torch.randn(2, 9, 9, device=device))
+    x = torch.randn(2, 9, 32, device=device)
+    fast, twin = pair(attending(lambda *qkv: F.scaled_dot_product_attention(*qkv, bias, dropout)).to(device), x)
+    assert_same(lambda model: torch.autograd.grad(model(x).square().sum(), [bias, model.project.weight]), fast, twin)
+    assert passes == ["forward", "backward"] and controller_of(fast).verdict.eager_error < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["CUDNN", "FLASH", "EFFICIENT"])
+def test_each_backend_draws_eagers_masks_in_a_cuda_graph(pair, name):
+    x = torch.randn(2, 64, 32, device="cuda")
+    model = attending(lambda *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.25)).cuda()
+    with sdpa_kernel(getattr(SDPBackend, f"{name}_ATTENTION")), torch.autocast("cuda", torch.bfloat16):
+        fast, twin = pair(model, x)
+        assert executable_of(fast).uses_graph and not executable_of(fast).fallbacks
+        assert controller_of(fast).verdict.eager_error < 0.02
+        found = []
+        for run in (fast, twin):
+            torch.manual_seed(1)
+            found += torch.autograd.grad((run(x) * run(x)).sum(), run.project.weight)
+    assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()
+
+
+def _attend(query, key, value, seed):
+    weights = (query @ key.mT).softmax(-1)
+    kept = torch.rand(weights.shape, generator=torch.Generator().manual_seed(int(seed.flatten()[0]))) > 0.25
+    return weights, kept, (weights * kept) @ value
+
+
+def _forward(op):
+    def forward(query, key, value, *args, **kwargs):
+        shapes = op(*[each.to("meta") for each in (query, key, value)], *args, **kwargs)
+        results = [torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in shapes]
+        seed = results[2 if len(results) == 4 else 6].copy_(torch.randint(1000, ()))
+        results[0].copy_(_attend(query, key, value, seed)[2])
+        return tuple(results)
+
+    return forward
+
+
+def _backward(op):
+    def backward(gradient, query, key, value, *args, **kwargs):
+        names = [argument.name for argument in op._schema.arguments]
+        weights, kept, _ = _attend(query, key, value, args[names.index("philox_seed") - 4])
+        scaled = gradient @ value.mT * kept * weights
+        scores = scaled - weights * scaled.sum(-1, keepdim=True)
+        return (scores @ key, scores.mT @ query, (weights * kept).mT @ gradient, None)[: len(op._schema.returns)]
+
+    return backward
+
+
+@pytest.mark.parametrize(("name", "args"), [("cudnn", (None, True)), ("flash", ()), ("efficient", (None, True))])
+def test_the_ops_of_a_gpu_are_planned_and_pass_their_seeds_on(pair, passes, name, args):
+    """The CPU is given stand-ins for them."""
+    op, reverse = (getattr(aten, f"_scaled_dot_product_{name}_attention{end}").default for end in ("", "_backward"))
+    library, x = torch.library.Library("aten", "IMPL"), torch.randn(2, 9, 32)
+    with contextlib.ExitStack() as stack:
+        stack.callback(library._destroy)
+        library.impl(op, _forward(op), "CPU")
+        library.impl(reverse, _backward(reverse), "CPU")
+        fast, twin = pair(attending(lambda *qkv: op(*qkv, *args, 0.25)[0]), x)
+        assert_same(lambda model: backward_of(model(x))(model), fast, twin)
+    assert passes.count("backward") == 2 and not executable_of(fast).fallbacks and executable_of(fast).kernels()
