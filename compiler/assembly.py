@@ -32,7 +32,7 @@ _ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does n
 
 
 class Assembler:
-    _executable_type = Executable
+    _executable_type: type[Executable] = Executable
 
     def __init__(self, graph: Graph, example: list[Tensor], device: torch.device, settings: Settings) -> None:
         self._graph, self._example, self._settings = graph, example, settings

@@ -144,7 +144,8 @@ class _WideningComposites(TorchFunctionMode):
 
 def _follows_forward(op: Any) -> bool:
     """Whether an op of a backward pass must keep the dtypes that the forward pass used."""
-    return op is torch.ops.aten._to_copy.default or "attention" in op.__name__
+    is_recomputing = torch.is_grad_enabled()  # As a checkpoint does.
+    return not is_recomputing and (op is torch.ops.aten._to_copy.default or "attention" in op.__name__)
 
 
 def _unused_bytes(device: torch.device) -> int:

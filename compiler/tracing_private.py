@@ -183,7 +183,8 @@ def trace_joint(
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(fakes), decompositions=decompositions, keep_inference_input_mutations=True
         )
-    graph, facts = traced.graph_module, traced._aot_state.fw_metadata
+    graph = traced.graph_module
+    facts: Any = traced._aot_state.fw_metadata
     updated = list(facts.mutated_inp_runtime_indices)
     tangents = [node.meta["desc"].output for node in graph.graph.find_nodes(op="placeholder")[len(tensors) :]]
     if not tangents and not any(info.requires_grad for info in facts.output_info):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from compiler.accuracy import FEW_VALUES, Upcasting, Verdict, judge, judge_gradients
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
@@ -48,6 +49,8 @@ class Step:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._sources = [tensor for tensor in tensors if tensor.requires_grad]
+        with torch.enable_grad():  # Given tensors, `autograd.grad` would leave the reference's function mode.
+            self._edges = [get_gradient_edge(source) for source in self._sources]
         self._seeds: dict[tuple[int, torch.Size], Tensor] = {}
 
     def gradients(self, result: Any, retain_graph: bool) -> Sequence[Tensor | None]:
@@ -58,8 +61,9 @@ class Step:
             if (place, end.shape) not in self._seeds:
                 self._seeds[place, end.shape] = fill_with_noise(torch.empty_like(end), place)
         seeds = [self._seeds[place, end.shape] for place, end in enumerate(ends)]
+        edges = [get_gradient_edge(end) for end in ends]
         with autocasting(NO_AUTOCAST), without_gradient_hooks(self._sources):
-            return torch.autograd.grad(ends, self._sources, seeds, retain_graph=retain_graph, allow_unused=True)
+            return torch.autograd.grad(edges, self._edges, seeds, retain_graph=retain_graph, allow_unused=True)
 
     def of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # The history of a tensor that the user computed is theirs to free.

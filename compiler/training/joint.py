@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -41,7 +41,7 @@ class TrainingGraph:
 def import_joint(joint: Joint, weights: Collection[int], tensors: Sequence[Tensor]) -> TrainingGraph:
     traced = joint.graph.graph
     recompute_checkpointed(traced)
-    values = list(traced.output_node().args[0])
+    values = list(cast(Sequence[Any], traced.output_node().args[0]))
     count = len(values) - len(tensors)
     made = [place for place in range(count) if isinstance(values[place], fx.Node) and place not in joint.views]
     wanted = [place for place in range(len(tensors)) if values[count + place] is not None]

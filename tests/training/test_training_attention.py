@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from compiler.module import controller_of
 from tests.training.support import Formula, assert_same, backward_of, executable_of
@@ -29,6 +30,15 @@ def test_attention_with_a_learned_bias(pair, passes, device, dropout):
     fast, twin = pair(attending(lambda *qkv: F.scaled_dot_product_attention(*qkv, bias, dropout)).to(device), x)
     assert_same(lambda model: torch.autograd.grad(model(x).square().sum(), [bias, model.project.weight]), fast, twin)
     assert passes == ["forward", "backward"] and controller_of(fast).verdict.eager_error < 1e-5
+
+
+def test_checkpointed_attention_has_a_reference(pair, device):
+    def attend(*qkv):
+        return checkpoint(lambda *qkv: F.scaled_dot_product_attention(*qkv).sin(), *qkv, use_reentrant=False)
+
+    with torch.autocast(device, torch.bfloat16):
+        fast, _ = pair(attending(attend).to(device), torch.randn(2, 9, 32, device=device))
+    assert 0 < controller_of(fast).verdict.eager_error < 0.05 and len(controller_of(fast).notes) == 1
 
 
 @pytest.mark.gpu

@@ -105,6 +105,16 @@ def test_a_gradient_has_its_parameters_layout(pair, device):
     assert [gradient.stride() for gradient in found] == [parameter.stride() for parameter in model.parameters()]
 
 
+def test_autograd_keeps_the_gradients_that_it_is_handed(pair):
+    """A copy of each would cost as many launches as the CUDA graph saves."""
+    fast, _ = pair(network(), x := torch.randn(5, 6))
+    handed = {}
+    for name, parameter in fast.named_parameters():
+        parameter.register_hook(lambda gradient, name=name: handed.update({name: gradient.data_ptr()}))
+    fast(x).sum().backward()
+    assert handed == {name: parameter.grad.data_ptr() for name, parameter in fast.named_parameters()}
+
+
 def test_a_function_that_calls_a_model_in_train_mode(pair, passes):
     model, x = network(), torch.randn(5, 6)
     fast, _ = pair(lambda x: model(x).square().sum(), x)
