@@ -27,6 +27,9 @@ call_module = nn.Module._call_impl
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
+CHANGING_WEIGHTS = ("load_state_dict", "_apply")
+"""The methods of a module behind which its weights change. `to()`, `half()` and their kin all call the second."""
+
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
 
 backward_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph

@@ -14,12 +14,9 @@ from compiler.capture.structure import tensors_in
 from compiler.errors import UsageError
 from compiler.module import Controller, controller_of
 from compiler.module.example import as_forward_sees
-from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
 from compiler.module.training import is_trained
 from compiler.module.validation import is_uninitialized
-
-_TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class Subject:
@@ -35,10 +32,7 @@ class Subject:
             self.eager = getattr(original, model.__name__) if controller else model
         owner = getattr(original, "__self__", original)
         self.owner = owner if isinstance(owner, nn.Module) else None
-        # A rehearsal does not look within torch's own objects, but a training step changes these.
-        met = Reachable(self.eager, args, kwargs)._seen.values()
-        trainers = [vars(value) for value in met if issubclass(type(value), _TRAINERS)]
-        self._rehearsal = Rehearsal(self.eager, args, kwargs, *trainers)
+        self._rehearsal = Rehearsal(self.eager, args, kwargs)
         self.reachable = self._rehearsal.reachable
         if is_uninitialized(self.reachable):
             raise UsageError("The model has lazy layers with no weights yet. Call it once, then profile it.")
@@ -65,7 +59,7 @@ class Subject:
         if controller is None or self.model is not controller.compiled:
             return controller is not None and not controller.prepared
         args, kwargs = as_forward_sees(controller.model, self.args, self.kwargs)
-        return controller._key(args, kwargs, self._gradients)[0] not in controller._specializations
+        return not controller.is_compiled_for(args, kwargs, self._gradients)
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
-from compiler.capture.structure import tensors_in
+from compiler.capture.structure import flatten, tensors_in
 from compiler.errors import UsageError
 from compiler.module.check import Baseline
 from compiler.module.conversions import Conversions, settled_baseline
+from compiler.module.eager_calls import EagerCalls
 from compiler.module.example import Example, as_forward_sees
 from compiler.module.key import call_key
 from compiler.module.reachable import Reachable
@@ -27,6 +28,10 @@ from compiler.settings import Fallback, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
+_GROWING = (
+    "Calls that enlarge one of their arguments, such as a cache of keys and values, run eagerly: each has new shapes. "
+    'Give the cache a fixed size, as generate(cache_implementation="static") does.'
+)
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
@@ -39,6 +44,8 @@ class Controller:
         """What the user calls. `compile_model` sets it."""
         self.torch_device = torch.device("cpu")
         self.prepared = False
+        self.needs_refresh = False
+        """Set when the weights are changed through the compiled model itself."""
         self.report: Any = None
         self.on_prepared: Callable[[], None] = lambda: None
         self.on_copied: Callable[[Controller], None] = lambda copy: None
@@ -49,6 +56,7 @@ class Controller:
         self._calls: dict[Hashable, int] = {}
         self._notes: dict[str, None] = {}
         self._lock = threading.RLock()
+        self._eager_calls = EagerCalls()
         self._example: Example | None = None
         self._given: Example | None = None
         """The example as the user passed it, before the model's own pre-hooks."""
@@ -59,6 +67,8 @@ class Controller:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_compiling() or is_observed():
             return self.forward(*args, **kwargs)
+        if self.needs_refresh:
+            self.refresh()
         trains = _is_grad_enabled() and is_trained(self._owner, self.forward)
         if trains and has_saved_tensor_hooks():
             self._notes[CHECKPOINTED] = None
@@ -67,9 +77,14 @@ class Controller:
         if (conversions := self._conversions) and key == self._example_key:
             conversions.make()
             self._conversions = None
-        found = self._specializations.get(key) or self._meet(key, args, kwargs, trains)
-        if found is None:
-            return self.forward(*args, **kwargs)
+        if (found := self._specializations.get(key)) is None:
+            if self._eager_calls.includes_this_thread:
+                return self.forward(*args, **kwargs)
+            with self._lock:
+                if (found := self._meet(key, args, kwargs, trains)) is None:
+                    self._eager_calls.begin()
+            if found is None:
+                return self._call_eagerly(key, args, kwargs, tensors)
         if _is_grad_enabled():
             return found.call_with_gradients(args, kwargs, tensors)
         return found.call(args, kwargs, tensors)
@@ -112,6 +127,9 @@ class Controller:
     def notes(self) -> list[str]:
         records = [found.record for found in list(self._specializations.values())]
         return list(dict.fromkeys([*self._notes, *(note for record in records for note in record.notes)]))
+
+    def is_compiled_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> bool:
+        return self._key(args, kwargs, trains)[0] in self._specializations
 
     def check(self) -> Verdict:
         """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
@@ -164,12 +182,13 @@ class Controller:
         self._notes[reason] = None
 
     def refresh(self) -> None:
-        """Take in a frozen model's new weights. If their shapes or types changed, the next call compiles."""
+        """Take in a frozen model's new weights. If more than their values changed, the next call compiles."""
         with self._lock, torch.inference_mode(False), torch.no_grad(), self._converted():
             for key, found in list(self._specializations.items()):
                 if not found.refresh():
                     del self._specializations[key]
                     self._calls[key] = self.settings.compile_after
+            self.needs_refresh = False
 
     @contextlib.contextmanager
     def _converted(self) -> Iterator[None]:
@@ -202,23 +221,39 @@ class Controller:
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
     ) -> Specialization | None:
         """A kind of call that has not been compiled. None means that it runs eagerly this time."""
-        with self._lock:
-            if key in self._specializations or (self.prepared and not self._is_due(key)):
-                return self._specializations.get(key)
-            if is_uninitialized(Reachable(self.forward)):
-                return None
-            self.settings.on_phase("eager")
-            example = Example(args, kwargs, trains)
-            try:
-                baseline, _ = settled_baseline(self.forward, example)
-            except Exception:  # The eager call raises it again, as the user knows it.
-                return None
-            if self.prepared:
-                return self._compile(key, example, baseline)
-            self._adopt(example, baseline, given=None)
+        if key in self._specializations or (self.prepared and not self._is_due(key)):
+            return self._specializations.get(key)
+        if is_uninitialized(Reachable(self.forward)):
+            return None
+        self._eager_calls.wait()
+        self.settings.on_phase("eager")
+        example = Example(args, kwargs, trains)
+        try:
+            baseline, _ = settled_baseline(self.forward, example)
+        except Exception:  # The eager call raises it again, as the user knows it.
+            return None
+        if self.prepared:
+            return self._compile(key, example, baseline)
+        self._adopt(example, baseline, given=None)
         del baseline
         self.on_prepared()
         return self._specializations.get(key)
+
+    def _call_eagerly(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]
+    ) -> Any:
+        try:
+            result = self.forward(*args, **kwargs)
+        finally:
+            self._eager_calls.end()
+        afterwards = flatten((args, kwargs))[1]
+        if len(afterwards) == len(tensors) and any(
+            new is not old and new.numel() > old.numel() > 0 for old, new in zip(tensors, afterwards, strict=True)
+        ):
+            with self._lock:  # Or the third text that is generated would wait for a plan for each of its tokens.
+                self._calls.pop(key, None)
+                self._notes[_GROWING] = None
+        return result
 
     def _is_due(self, key: Hashable) -> bool:
         if self._owner is not None and self._owner.training and not (self._example and self._example.trains):

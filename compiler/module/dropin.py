@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from compiler.module.controller import Controller
-from compiler.torch_private import call_module
+from compiler.torch_private import CHANGING_WEIGHTS, call_module
 
 CONTROLLER = "_nbtune_controller"
 
@@ -59,11 +59,26 @@ def _module(controller: Controller) -> nn.Module:
         members["save"] = _save
     elif isinstance(getattr(cls, "save", None), FunctionType | MethodType):
         members["save"] = _beside_own_save(cls)
+    if hasattr(cls, "get_compiled_call"):  # On a GPU, `generate()` would hand its decoding steps to torch.compile.
+        members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
+    if controller.settings.freeze:
+        members |= {name: _then_refreshing(getattr(cls, name)) for name in CHANGING_WEIGHTS}
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
     fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
     object.__setattr__(fast, "__dict__", vars(model))
     return fast
+
+
+def _then_refreshing(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Not at once: a model that is moved off the GPU between uses would be compiled again each time."""
+
+    @functools.wraps(method)
+    def change(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        getattr(self, CONTROLLER).needs_refresh = True
+        return method(self, *args, **kwargs)
+
+    return change
 
 
 def _save(self: Any, path: str | os.PathLike[str]) -> None:

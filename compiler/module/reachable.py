@@ -13,13 +13,15 @@ from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, amp, nn, optim
 
 from compiler.capture.structure import is_record
 
 _MAX_ITEMS = 10_000  # A longer container is a data set or a vocabulary: only its own length is watched.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MISSING = object()
+_CONTAINERS = (dict, list, set, deque, CellType)
+_TRAINERS = (optim.Optimizer, optim.lr_scheduler.LRScheduler, amp.GradScaler)  # Torch's own, yet a step changes them.
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
@@ -51,6 +53,24 @@ class Reachable:
         children = {id(child) for module in self.modules for child in module.children()}
         return [module for module in self.modules if id(module) not in children]
 
+    def outline(self) -> list[Any]:
+        """Equal for two walks that differ only in which tensors they found, and in those tensors' values."""
+        places = {identity: place for place, identity in enumerate(self._seen)}
+
+        def named(parts: Iterable[Any]) -> list[Any]:
+            return [repr(part) if type(part) in _ATOMS else places.get(id(part)) for part in parts]
+
+        def described(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return type(value), named(value[:_MAX_ITEMS])
+            is_entered = (
+                isinstance(value, (Tensor, nn.Module, *_CONTAINERS)) or id(getattr(value, "__dict__", 0)) in places
+            )
+            return type(value) if is_entered else (id(value), value)
+
+        contents = [named(parts[:_MAX_ITEMS]) for _, parts in self._contents]
+        return [*map(described, self._seen.values()), *contents, named(value for _, _, value in self._globals)]
+
     def changes(self) -> Changes:
         return Changes(
             [(container, before) for container, before in self._contents if _differs(_contents_of(container), before)],
@@ -62,7 +82,7 @@ class Reachable:
             self.tensors.append(value)
         elif isinstance(value, Generator):
             self.generators.append(value)
-        elif isinstance(value, dict | list | set | deque | CellType):
+        elif isinstance(value, _CONTAINERS):
             contents = _contents_of(value)
             self._contents.append((value, contents))
             if len(contents) <= _MAX_ITEMS:
@@ -78,6 +98,8 @@ class Reachable:
         elif isinstance(value, nn.Module):
             self.modules.append(value)
             return (vars(value), *self._methods(type(value))) if self._enter_modules else ()
+        elif isinstance(value, _TRAINERS):
+            return (vars(value),)
         elif not isinstance(value, type) and is_record(value) and not _is_shared_by_threads(value):
             return vars(value), *self._methods(type(value))
         return ()

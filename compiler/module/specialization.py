@@ -40,6 +40,8 @@ class Specialization:
         self.verdict: Verdict | None = None
         self.capture: DynamoCapture | ExportCapture | None = None
         self._forward = forward
+        self._outline: list[Any] = []
+        """The model as it was exported. Its flags and adapters are part of the graph."""
         self.use_eager()
 
     def use_eager(self) -> None:
@@ -103,6 +105,8 @@ class Specialization:
         """False if the model has changed too much, and must be compiled again."""
         if isinstance(self.call_with_gradients, WithGradients):
             self.call_with_gradients = WithGradients(self._forward, self.call, self.record)
+        if isinstance(self.capture, ExportCapture) and Reachable(self._forward).outline() != self._outline:
+            return False
         return self.capture is None or self.capture.refresh()
 
     def _fail(self, reason: str, cause: Exception | None = None) -> None:
@@ -126,7 +130,7 @@ class Specialization:
         elif baseline.returns_old_objects:
             obstacle = "it returns an object that outlives the call"
         else:
-            arguments = (example.args, example.kwargs)
+            arguments, self._outline = (example.args, example.kwargs), reachable.outline()
             try:
                 builder(baseline.result_structure)  # Cheaper than finding out by exporting.
                 with baseline.rehearsal.run():

@@ -1,5 +1,7 @@
 """Calls share buffers and a CUDA graph, yet each gets its own answer."""
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 import nbtune
+from compiler.module import controller_of
 from tests.models.support import assert_right
 
 pytestmark = pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
@@ -41,3 +44,25 @@ def test_calls_from_other_streams(freeze):
             results.append(fast(x.clone()))
     torch.cuda.synchronize()
     assert torch.equal(torch.stack(results), answers)
+
+
+def test_a_shape_is_compiled_only_when_no_other_thread_is_in_the_model(freeze):
+    inside, seen = threading.Event(), []
+
+    class Slow(nn.Linear):
+        def forward(self, x):
+            if len(x) == 3 and not torch.compiler.is_compiling():
+                inside.set()
+                for _ in range(100):
+                    seen.append((type(self.weight), len(controller_of(fast)._specializations)))
+                    time.sleep(0.02)
+            return super().forward(x)
+
+    model, x = Slow(4, 4).eval(), torch.randn(3, 4)
+    fast = nbtune.compile(model, x[:1], strict=True, freeze=freeze, compile_after=1)
+    with ThreadPoolExecutor(1) as pool, torch.no_grad():
+        slow = pool.submit(torch.no_grad()(fast.forward), x)
+        inside.wait()
+        quick = [fast(x[:2]) for _ in range(2)]
+        torch.testing.assert_close([slow.result()[:2], *quick], [model(x[:2])] * 3)
+    assert set(seen) == {(nn.Parameter, 1)} and len(controller_of(fast)._specializations) == 2

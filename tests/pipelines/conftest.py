@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from compiler.program import Program
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """For each run of a program, how many generated kernels it launched."""
+    counts, run = [], Program._run
+
+    def counting(program, tensors):
+        counts.append(program.executable.triton_kernels)
+        return run(program, tensors)
+
+    monkeypatch.setattr(Program, "_run", counting)
+    return counts
