@@ -32,8 +32,9 @@ def test_each_backend_gets_its_figures(net, x):
         assert 0 < row.error < 1e-6
     assert result["eager"].peak_bytes == 2 * 16 * 64 * 4  # The first layer's result, and the ReLU's.
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == result.to_dict()
-    assert result.to_dataframe().loc["nbtune", "steady_ms"] == result["nbtune"].steady_ms
     assert "Peak memory" in repr(result).splitlines()[1]
+    pytest.importorskip("pandas")
+    assert result.to_dataframe().loc["nbtune", "steady_ms"] == result["nbtune"].steady_ms
 
 
 def test_inductor_runs_in_the_mode_that_is_named(x):
@@ -171,7 +172,7 @@ def test_bad_arguments_get_a_short_error(arguments, words, net, x):
 
 @pytest.mark.gpu
 def test_peak_memory_counts_a_cuda_graphs_pool():
-    x, weight = torch.randn(4096, 64, device="cuda"), torch.randn(64, 4096, device="cuda")
+    x, weight = torch.randn(8192, 64, device="cuda"), torch.randn(64, 8192, device="cuda")
     result = nbtune.compare(lambda x: (x @ weight) @ weight.T, x, backends=["reduce-overhead", "nbtune"])
     for row in result:
-        assert row.status == "ok" and 64 << 20 <= row.peak_bytes < 256 << 20, result
+        assert row.steady_ms and 128 << 20 < row.peak_bytes < 512 << 20, result  # The first product is 256 MB.

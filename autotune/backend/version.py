@@ -1,0 +1,136 @@
+"""One graph, compiled and checked for one shape and one set of weights."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autotune import api, reporting
+from autotune.backend.options import Options
+from autotune.backend.source import Source
+from autotune.backend.telling import tell
+from autotune.config import ConfigStore, StoredChooser
+from autotune.report import Report
+from autotune.session import _describe
+from compiler.accuracy import Verdict
+from compiler.capture.runner import SHORT_OF_MEMORY, GraphRunner, Record
+from compiler.errors import KernelError, NbtuneError, summarize
+from compiler.module.example import Example
+from compiler.module.gradients import WithGradients
+from compiler.module.training import baseline_of
+from compiler.settings import Fallback
+
+_TRAINING = "It is compiled for training: the kernel counts are those of a forward and a backward pass."
+
+
+class RehearsalError(Exception):
+    """Eager did not take the call, so there is nothing to check against. Another call may fare better."""
+
+
+class Version:
+    """`values` are those of the graph's scalars, and `tensors` its other inputs."""
+
+    def __init__(self, source: Source, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> None:
+        held = source.held
+        began, chooser = time.perf_counter(), StoredChooser(options.store)
+        settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not source.trains)
+        arguments = _arguments(held, tensors)
+        report = Report(f"{source.name} ({_describe((arguments, {}))})", frozen=settings.freeze)
+        report.fallbacks += source.fallbacks
+        self._source, self._eager = source, source.specialized(values, with_grad_switches=True).forward
+        graph = source.specialized(values, with_grad_switches=not source.forgot_no_grad)
+        self._record = Record(settings, report.fallbacks, report.notes)  # What later calls meet reaches the report.
+        runner = GraphRunner(graph, held, self._record)
+        verdict = self._check(graph, runner, tensors)
+        programs = [runner.program] if verdict and runner.program else []
+        self._runner = runner if programs else None
+        self._recomputing = None
+        if programs and source.forgot_no_grad:
+            self._recomputing = WithGradients(self._eager, lambda args, *_: runner(args), self._record)
+        if programs and source.trains:
+            report.notes.append(_TRAINING)
+        device = next((each.device for each in tensors if getattr(each, "is_cuda", False)), torch.device("cpu"))
+        outcome: Any = SimpleNamespace(  # All that reporting asks of a controller.
+            programs=programs, settings=settings, torch_device=device, verdict=verdict, fallbacks=report.fallbacks
+        )
+        reporting.add_plan(report, outcome, chooser, {})
+        report.mode = reporting.mode_of(outcome)
+        report.config_match = chooser.match_of(program.key for program in programs)
+        report.config = None if report.config_match == "none" else str(options.store.path)
+        report.compile_seconds = time.perf_counter() - began
+        tell(report)
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        if self._recomputing:
+            return self._recomputing(tuple(tensors), {}, tensors)
+        return self._runner(tensors) if self._runner else self._eager(*tensors)
+
+    def refresh(self) -> None:
+        if self._runner:
+            self._runner.refresh()
+
+    def _check(self, graph: fx.GraphModule, runner: GraphRunner, tensors: Sequence[Tensor]) -> Verdict | None:
+        """Compiles, leaving the tensors and the random state as they were. None if eager has to serve."""
+        if any(node.op == "call_module" for node in graph.graph.nodes):  # Its weights would pass for constants.
+            return self._give_up("unsupported", "It calls a module that Dynamo did not look into.")
+        held = self._source.held
+        example = Example((_arguments(held, tensors),), {}, self._source.trains)
+        try:
+            baseline = baseline_of(_of_arguments(graph.forward, held, tensors), example)
+        except Exception as error:
+            raise RehearsalError(f"A trial run of it raised {summarize(error)}") from error
+        if baseline.obstacle:
+            return self._give_up("unsupported", baseline.obstacle)
+        baseline.compute_reference()
+        compiled = _of_arguments(lambda *tensors: runner(tensors), held, tensors)
+        try:
+            verdict = baseline.judge(baseline.run(lambda args, kwargs: compiled(*args)))
+        except torch.OutOfMemoryError:
+            return self._give_up("unsupported", SHORT_OF_MEMORY)
+        except Exception as error:
+            if isinstance(error, NbtuneError) and self._record.settings.strict:
+                raise
+            return self._give_up("failed", f"The compiled graph raised {summarize(error)}")
+        if not verdict.right:
+            return self._give_up("failed", f"The compiled graph differs from eager: {verdict.problem}")
+        if baseline.caveat:
+            self._record.add_note(baseline.caveat)
+        return verdict
+
+    def _give_up(self, kind: Any, reason: str) -> Any:
+        if kind == "failed" and self._record.settings.strict:
+            raise KernelError(f"{reason.rstrip('.')}. Leave out the option strict to run it eagerly.")
+        self._record.add_fallback(Fallback(kind, "graph", self._source.where, reason))
+
+
+def tune(source: Source, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> Options:
+    """Search for what the config lacks. The result has the winners, and asks for no further search."""
+    assert options.search is not None
+    graph = source.specialized(values, with_grad_switches=not source.forgot_no_grad)
+    with torch.no_grad():
+        api.autotune(_of_arguments(graph, source.held, tensors), (_arguments(source.held, tensors),), **options.search)
+    return replace(options, store=ConfigStore.open(options.search.get("config")), search=None)
+
+
+def _arguments(held: list[int], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(tensor for place, tensor in enumerate(tensors) if place not in held)
+
+
+def _of_arguments(function: Callable[..., Any], held: list[int], tensors: Sequence[Tensor]) -> Callable[..., Any]:
+    """With the weights in its closure, where the rest of nbtune takes them for a model's own."""
+    numbers = itertools.count()
+    slots = [tensor if place in held else next(numbers) for place, tensor in enumerate(tensors)]
+
+    def graph(arguments: Sequence[Tensor]) -> Any:
+        values = (arguments[slot] if isinstance(slot, int) else slot for slot in slots)
+        # Dynamo orders inputs as it first looks at them, and a config's key for the graph depends on that order.
+        return function(*[value for value in values if isinstance(value, Tensor)])
+
+    return graph
