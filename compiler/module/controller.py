@@ -21,7 +21,16 @@ from compiler.module.key import call_key
 from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
 from compiler.module.specialization import Specialization
-from compiler.module.training import CHECKPOINTED, TRAIN_MODE, TRAINING, Step, baseline_of, is_trained
+from compiler.module.training import (
+    CHECKPOINTED,
+    CROWDED,
+    TRAIN_MODE,
+    TRAINING,
+    Step,
+    baseline_of,
+    is_crowded,
+    is_trained,
+)
 from compiler.module.validation import check_ready, is_uninitialized, rejection
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
@@ -268,6 +277,9 @@ class Controller:
                 f"The model is compiled for {most} input shapes, and further ones run eagerly. "
                 "Pad the inputs to fewer sizes, or raise max_plans."
             ] = None
+            return False
+        if _is_grad_enabled() and is_trained(self._owner, self.forward) and is_crowded(self.torch_device):
+            self._notes[CROWDED] = None
             return False
         return True
 

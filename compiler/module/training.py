@@ -30,6 +30,18 @@ CHECKPOINTED = (
     "A training call ran eagerly because it was made under checkpoint() or other saved-tensor hooks. "
     "Compile the module that calls checkpoint() instead."
 )
+CROWDED = (
+    "Further shapes are trained eagerly: each compiled one keeps its activations' memory, "
+    "and half of the GPU's is in use. Pad the inputs to fewer sizes."
+)
+
+
+def is_crowded(device: torch.device) -> bool:
+    """A step needs no more than is in use already, so there is room for another while half is free."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return 2 * free < total
 
 
 def is_trained(owner: nn.Module | None, forward: Callable[..., Any]) -> bool:

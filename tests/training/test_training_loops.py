@@ -141,6 +141,13 @@ def test_a_new_batch_size_is_compiled_while_eager_calls_await_their_backward(pai
     assert passes[-2:] == ["forward", "backward"]
 
 
+def test_further_shapes_are_trained_eagerly_while_memory_is_short(pair, passes, monkeypatch):
+    fast, twin = pair(network(), torch.randn(5, 6), compile_after=0)
+    monkeypatch.setattr("compiler.module.controller.is_crowded", lambda device: True)
+    assert_same(backward_of(torch.randn(4, 6)), fast, twin)
+    assert not passes and "Pad the inputs" in controller_of(fast).notes[-1]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_compiled_model_under_checkpoint(pair, reentrant):
     x = torch.randn(5, 6, requires_grad=True)
