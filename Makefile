@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
 
-.PHONY: demo test lint lab opinfo
+.PHONY: demo test lint lab opinfo browser
 
 demo: .venv/has-demo  ## Tune ResNet-18, or without a GPU show and check its kernels.
 	$(BIN)/nbtune demo
 
-test: .venv/has-test  ## Run the tests. Those that need a GPU skip without one.
+test: .venv/has-test browser  ## Run the tests. Those that need a GPU skip without one.
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/has-test .venv/has-lint  ## Check style, types and the direction of imports.
@@ -15,10 +16,16 @@ lint: .venv/has-test .venv/has-lint  ## Check style, types and the direction of 
 	$(BIN)/lint-imports
 
 lab: .venv/has-lab  ## Open the example notebooks.
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --ip=127.0.0.1 --LabApp.news_url=None --LabApp.extension_manager=readonly \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks
 
 opinfo: .venv/has-test  ## Run every lowered op on torch's own samples. Slow.
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+browser:  ## Install Chromium for the JupyterLab tests where that takes no password, or else say how.
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+	$(AS_ROOT) sh -c 'apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium' >/dev/null || \
+	echo "The JupyterLab tests need Chromium, and skip without it. Install it with: sudo apt-get install chromium"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbtune needs Python 3.11 or newer: run make with PYTHON=python3.11.")'

@@ -23,7 +23,7 @@ Mode = Literal["gpu", "cpu", "interpreter", "eager", "pending"]
 
 _ROWS = 10  # The most kernels or fallbacks that the text lists.
 _WIDTH = 600
-_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_UNITS = (("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10))
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ def _ms(value: float) -> str:
 
 
 def _size(nbytes: int) -> str:
-    unit, scale = next(((unit, scale) for unit, scale in _UNITS if nbytes >= 0.9995 * scale), ("B", 1))
+    unit, scale = next(((unit, scale) for unit, scale in _UNITS if nbytes >= 999.5 / 1024 * scale), ("B", 1))
     return f"{nbytes / scale:.3g} {unit}"
 
 

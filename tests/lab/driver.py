@@ -22,7 +22,6 @@ _PANEL = "window.jupyterapp.shell.currentWidget"
 _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
-    "@jupyterlab/cell-toolbar-extension:plugin": {"showToolbar": False},
 }
 _SERVER_FLAGS = (
     *("--no-browser", "--allow-root", "--expose-app-in-browser", "--ip=127.0.0.1", "--ServerApp.port_retries=0"),
@@ -62,7 +61,7 @@ def open_lab(home, scale=1):
         stack.callback(server.terminate)  # It shuts its kernels down.
         browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=CHROMIUM, args=_BROWSER_FLAGS)
         stack.callback(browser.close)
-        page = browser.new_page(viewport={"width": 1060, "height": 1400}, device_scale_factor=scale)
+        page = browser.new_page(viewport={"width": 1060, "height": 2000}, device_scale_factor=scale)
         _wait_for(server, port, home / "server.log")
         yield Lab(page, f"http://127.0.0.1:{port}", home / "notebooks", environment)
 
@@ -146,4 +145,4 @@ class Lab:
             self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def screenshot(self, index, path):
-        self.cell(index).screenshot(path=path)
+        self.cell(index).screenshot(path=path, style=".jp-cell-toolbar, .jp-Collapser { visibility: hidden }")

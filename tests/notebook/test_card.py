@@ -95,9 +95,9 @@ def test_each_kernel_names_the_lines_or_modules_that_it_fuses():
 
 
 def test_memory_is_eagers_beside_ours():
-    report = replace(REPORT, eager_bytes=3_200_000, compiled_bytes=999_900, prepared_bytes=22_000, frozen=True)
+    report = replace(REPORT, eager_bytes=3 << 20, compiled_bytes=1000 << 10, prepared_bytes=22 << 10, frozen=True)
     for text in (Page(render_card(report)).text, repr(report)):
-        assert "3.2 MB eager, 1 MB compiled at a call's peak; 22 kB of repacked weights" in text
+        assert "3 MB eager, 0.977 MB compiled at a call's peak; 22 KB of repacked weights" in text
 
 
 def test_a_saved_report_is_one_page_that_loads_nothing(tmp_path):
