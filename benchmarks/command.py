@@ -13,7 +13,7 @@ from autotune.budget import parse_seconds
 from benchmarks import summary
 from benchmarks.job import Job
 from benchmarks.processes import Task, run_tasks
-from benchmarks.results import Results, provenance, short_name
+from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.workloads import MEMORY_WORKLOADS, WORKLOADS, find_workload
 from compiler.device import describe
 from compiler.errors import UsageError
@@ -57,10 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--profile", action="store_true", help="give the time of each kernel, and the share of unsupported ops")
     add("--startup", action="store_true", help="time only the way to the first answer, with empty and warm caches")
     add("--jobs", type=int, default=1, help="workloads that compile at once; timing and tuning take turns (1)")
-    add("--timeout", type=float, default=600, help="seconds that a process may run, beyond its budget (600)")
-    add("--output", type=Path, default=Path(__file__).parent / "results", help="the folder of the results file")
-    add("--commit", help="the commit to record, where git cannot tell")
-    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add_run_options(parser)
     return parser
 
 

@@ -1,10 +1,12 @@
 """The results file of one kind of device, written anew as each figure arrives."""
 
+import argparse
 import json
 import math
 import platform
 import re
 import subprocess
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 
 import nbtune
+from benchmarks.processes import Task, run_tasks
 from compiler.device import Device
 from compiler.errors import UsageError
 
@@ -40,6 +43,13 @@ class Results:
     def add_failure(self, workload: str, measurement: str, reason: str) -> None:
         self.add(workload, {"failures": self._entry(workload).get("failures", {}) | {measurement: reason}})
 
+    def run(self, tasks: Sequence[Task]) -> None:
+        run_tasks(
+            tasks,
+            lambda task, figures: self.add(task.workload, figures),
+            lambda task, reason: self.add_failure(task.workload, task.measurement, reason),
+        )
+
     def _entry(self, workload: str) -> dict[str, Any]:
         return self.measured.setdefault(workload, dict.fromkeys(_ALWAYS_PRESENT) | self._provenance)
 
@@ -50,6 +60,14 @@ class Results:
             return {}
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{self.path} is not a results file. Move it away, or choose another --output.") from None
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--timeout", type=float, default=600, help="seconds that a process may run, beyond any budget (600)")
+    add("--output", type=Path, default=Path(__file__).parent / "results", help="the folder of the results file")
+    add("--commit", help="the commit to record, where git cannot tell")
+    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def short_name(device: Device) -> str:

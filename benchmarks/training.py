@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,9 @@ from torch import Tensor, nn
 
 import nbtune
 from autotune.timing import time_calls
-from benchmarks.processes import Step, Task, Turns, run_tasks
+from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
-from benchmarks.results import Results, provenance, short_name
+from benchmarks.results import Results, add_run_options, provenance, short_name
 from compiler.device import describe
 from compiler.errors import UsageError, summarize
 from compiler.tracing_private import on_compile_end
@@ -177,10 +176,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--inductor", action="store_true", help="time torch.compile too")
     add("--profile", action="store_true", help="give the kernels that take most of our step")
     add("--disable", action="append", default=[], metavar="FUSION", help="leave a fusion off")
-    add("--timeout", type=float, default=600, help="seconds that a process may run (600)")
-    add("--output", type=Path, default=Path(__file__).parent / "results", help="the folder of the results file")
-    add("--commit", help="the commit to record, where git cannot tell")
-    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add_run_options(parser)
     options = parser.parse_intermixed_args(argv)
     names, device = options.names or list(WORKLOADS), describe(torch.device(options.device))
     try:
@@ -190,14 +186,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, OSError) as error:
         parser.exit(2, f"{error}\n")
     rivals = {"nbtune": "measure_ours"} | ({"inductor": "measure_inductor"} if options.inductor else {})
-    run_tasks(
+    results.run(
         [
             Task(name, rival, f"benchmarks.training:{function}", (name, options), options.timeout)
             for name in names
             for rival, function in rivals.items()
-        ],
-        lambda task, figures: results.add(task.workload, figures),
-        lambda task, reason: results.add_failure(task.workload, task.measurement, reason),
+        ]
     )
     for name, entry in results.measured.items():
         _show(name, entry)

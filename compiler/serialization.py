@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 def digest(data: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def inputs_label(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Enough of a call's tensors for people to tell it from another."""
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and not value.is_nested]
+    return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors[:3])
 
 
 def type_to_json(tensor: TensorType, with_device: bool = True) -> list[Any]:

@@ -47,6 +47,15 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class PlanSummary:
+    """One kind of call that the model is compiled for, and that call's launches."""
+
+    inputs: str
+    triton_kernels: int
+    library_calls: int
+
+
+@dataclass(frozen=True)
 class Fallback:
     """A part of the model that does not run in generated kernels, and why."""
 

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any
 from nbtune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
+    from autotune.comparing import compare
+    from autotune.profiling import profile
     from compiler.errors import NbtuneError
+    from compiler.saved import load
     from nbtune.api import autotune, compile
 
 check_not_shadowed()
 
 __version__ = "0.1.0"
-__all__ = ["NbtuneError", "autotune", "compile"]
+__all__ = ["NbtuneError", "autotune", "compare", "compile", "load", "profile"]
 
 # Imported at first use, so that `import nbtune` costs next to nothing.
 _HOMES = {

@@ -33,7 +33,7 @@ from compiler.module.training import (
 )
 from compiler.module.validation import check_ready, is_uninitialized, rejection
 from compiler.program import Program
-from compiler.settings import Fallback, Settings
+from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
@@ -57,6 +57,8 @@ class Controller:
         """Set when the weights are changed through the compiled model itself."""
         self.report: Any = None
         self.on_prepared: Callable[[], None] = lambda: None
+        self.around_compiling: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """Entered while a call of the user's waits for its compilation."""
         self.on_copied: Callable[[Controller], None] = lambda copy: None
         """Given the controller of each deep copy, which compiles at its own first call."""
         owner = getattr(self.forward, "__self__", model)
@@ -131,6 +133,16 @@ class Controller:
     def fallbacks(self) -> list[Fallback]:
         records = [found.record for found in list(self._specializations.values())]
         return list(dict.fromkeys(fallback for record in records for fallback in record.fallbacks))
+
+    @property
+    def plans(self) -> list[PlanSummary]:
+        return [found.summary for found in list(self._specializations.values())]
+
+    @property
+    def later_programs(self) -> list[Program]:
+        """Those of other kinds of call than the example's."""
+        others = [found for key, found in list(self._specializations.items()) if key != self._example_key]
+        return [program for found in others for program in found.programs]
 
     @property
     def notes(self) -> list[str]:
@@ -235,6 +247,12 @@ class Controller:
         if is_uninitialized(Reachable(self.forward)):
             return None
         self._eager_calls.wait()
+        with self.around_compiling():
+            return self._compile_call(key, args, kwargs, trains)
+
+    def _compile_call(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
+    ) -> Specialization | None:
         self.settings.on_phase("eager")
         example = Example(args, kwargs, trains)
         try:

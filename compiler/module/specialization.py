@@ -21,7 +21,8 @@ from compiler.module.example import Example
 from compiler.module.gradients import WithGradients
 from compiler.module.reachable import Reachable
 from compiler.program import Program
-from compiler.settings import Fallback, Settings
+from compiler.serialization import inputs_label
+from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_global_hooks, has_hooks
 
 Call = Callable[[tuple[Any, ...], dict[str, Any], Sequence[Tensor]], Any]
@@ -38,11 +39,19 @@ class Specialization:
         self.record = Record(settings)
         self.programs: list[Program] = []
         self.verdict: Verdict | None = None
+        self._inputs = ""
         self.capture: DynamoCapture | ExportCapture | None = None
         self._forward = forward
         self._outline: list[Any] = []
         """The model as it was exported. Its flags and adapters are part of the graph."""
         self.use_eager()
+
+    @property
+    def summary(self) -> PlanSummary:
+        used = [program.executable for program in self.programs]
+        return PlanSummary(
+            self._inputs, sum(each.triton_kernels for each in used), sum(each.library_calls for each in used)
+        )
 
     def use_eager(self) -> None:
         forward = self._forward
@@ -51,6 +60,7 @@ class Specialization:
         self.call_with_gradients: Call = self.call
 
     def compile(self, example: Example, baseline: Baseline) -> None:
+        self._inputs = inputs_label(example.args, example.kwargs)
         if example.trains:  # Its weights change with every step, whatever was promised.
             self.record.settings = replace(self.record.settings, freeze=False)
         if baseline.rehearsal.journal.saw_nested:

@@ -24,3 +24,10 @@ def partly_supported(device):
 
 def broken(device):
     raise RuntimeError("no such model")
+
+
+def language_model(device):
+    from tests.pipelines.test_generate import small_llama
+
+    torch.manual_seed(0)
+    return small_llama(device), lambda: (torch.randint(1, 64, (1, 5), device=device),)
