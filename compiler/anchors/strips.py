@@ -23,6 +23,8 @@ from compiler.ops.windows import DEPTHWISE
 _LONGEST = 8
 _MOST_UNROLLED = 9  # Taps. The rows of a larger filter are a loop, which builds many times sooner.
 _MOST_TOTALS = 64  # In one thread's registers.
+_WIDEST = 64  # Columns. One for every thread was several times slower.
+_SECTOR_BYTES = 32
 _THREADS = 512  # What keeps one processor busy.
 
 
@@ -59,7 +61,7 @@ class Strips(Variant):
         for strip in space["strip"]:
             strips = math.prod(self.strip_shape(strip))
             work = 1 + ((strip - 1) * stride + 2 * taps) / (strip * taps)  # Each load is widened too.
-            for columns in space["columns"]:
+            for columns in (each for each in space["columns"] if each <= _WIDEST):
                 for per_thread in (2, 4, 8):
                     rows = 128 * per_thread // columns
                     if rows not in space["rows"]:
@@ -69,6 +71,7 @@ class Strips(Variant):
                     idle = max(0.0, math.log2(_THREADS * self.device.processors / threads))
                     narrow = abs(math.log2(per_thread / 4)) + abs(math.log2(columns / 64)) / 4
                     cost = (LAUNCH_US + self.memory_us) * 0.3 * work * waste * (1 + 0.15 * idle + 0.1 * narrow)
+                    cost *= 2 if columns * self.anchor.dtype.itemsize < _SECTOR_BYTES else 1
                     yield cost, {"strip": strip, "rows": rows, "columns": columns, "warps": 4}
 
     def objection(self, knobs: Knobs) -> str | None:
