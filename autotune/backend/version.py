@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -41,7 +40,7 @@ class Version:
         held = source.held
         began, chooser = time.perf_counter(), StoredChooser(options.store)
         settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not source.trains)
-        arguments = _arguments(held, tensors)
+        arguments = tuple(_arguments(held, tensors).values())
         report = Report(f"{source.name} ({_describe((arguments, {}))})", frozen=settings.freeze)
         report.fallbacks += source.fallbacks
         self._source, self._eager = source, source.specialized(values, with_grad_switches=True).forward
@@ -119,18 +118,20 @@ def tune(source: Source, values: Sequence[Any], tensors: Sequence[Tensor], optio
     return replace(options, store=ConfigStore.open(options.search.get("config")), search=None)
 
 
-def _arguments(held: list[int], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(tensor for place, tensor in enumerate(tensors) if place not in held)
+def _arguments(held: list[int], tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {place: tensor for place, tensor in enumerate(tensors) if place not in held}
 
 
 def _of_arguments(function: Callable[..., Any], held: list[int], tensors: Sequence[Tensor]) -> Callable[..., Any]:
     """With the weights in its closure, where the rest of nbtune takes them for a model's own."""
-    numbers = itertools.count()
-    slots = [tensor if place in held else next(numbers) for place, tensor in enumerate(tensors)]
+    weights, count = {place: tensors[place] for place in held}, len(tensors)
 
-    def graph(arguments: Sequence[Tensor]) -> Any:
-        values = (arguments[slot] if isinstance(slot, int) else slot for slot in slots)
-        # Dynamo orders inputs as it first looks at them, and a config's key for the graph depends on that order.
-        return function(*[value for value in values if isinstance(value, Tensor)])
+    def graph(arguments: dict[int, Tensor]) -> Any:
+        values = []
+        for place in range(count):
+            values.append(weights[place] if place in weights else arguments[place])
+            # Dynamo orders inputs as it first looks at them, and a config's key for the graph depends on that order.
+            getattr(values[-1], "dtype", None)
+        return function(*values)
 
     return graph
