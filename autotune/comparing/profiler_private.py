@@ -1,6 +1,7 @@
 """The CPU allocator keeps no statistics. Torch's older profiler sees it, and unlike Kineto prints nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
@@ -16,5 +17,5 @@ def cpu_allocations(call: Callable[[], object]) -> list[int]:
     try:
         call()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads: Any = torch.autograd._disable_profiler_legacy()
     return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
