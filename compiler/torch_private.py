@@ -39,6 +39,10 @@ _innermost_transform = torch._C._functorch.peek_interpreter_stack
 _jit_trace = torch._C._get_tracing_state
 
 
+def forget_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     """After a failed capture the allocator still takes it to be under way, and frees no memory ever again."""
     with contextlib.suppress(RuntimeError):  # A release that tidies up by itself has nothing to end.

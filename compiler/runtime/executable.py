@@ -16,7 +16,7 @@ from compiler.graph import Origin
 from compiler.listing import listing
 from compiler.plan import Plan, Step
 from compiler.runtime.launch import Machine
-from compiler.runtime.recording import rehearse, side_stream
+from compiler.runtime.recording import side_stream
 from compiler.runtime.runner import Runner
 from compiler.runtime.selection import Selection, defaults
 from compiler.runtime.settling import Settler
@@ -142,7 +142,7 @@ class Executable:
         recording = self._record(lambda block: run(example, side_stream(device), block)) if self.uses_graph else None
         return Binding(run, recording)
 
-    def _record(self, run: Callable[[Tensor | None], list[Tensor]]) -> Tenant | None:
+    def _record(self, run: Callable[[Tensor], list[Tensor]]) -> Tenant | None:
         device = self._machine.torch_device
         operands = (self.plan.buffers[slot.buffer] for step in self.plan.call_steps for slot in step.inputs)
         results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
@@ -150,9 +150,7 @@ class Executable:
             reason = "part of the work is on the CPU"
         else:
             try:
-                if self.library_calls and not self._bindings:
-                    rehearse(lambda: run(None), device)
-                return Tenant(run, self._runner.block_bytes, device, self._workspace)
+                return Tenant(run, self._runner.block_bytes, device, self._workspace, self.library_calls > 0)
             except torch.OutOfMemoryError:
                 reason = "memory is short"
             except RuntimeError as error:

@@ -13,18 +13,24 @@ import torch
 from torch import Tensor
 
 from compiler.runtime.checking import same_draws
-from compiler.torch_private import abandon_graph_pool
+from compiler.torch_private import abandon_graph_pool, forget_cublas_workspaces
 
 
 class Recording:
     def __init__(self, run: Callable[[], list[Tensor]], device: torch.device, pool: Recording | None = None) -> None:
         """Recordings that never run at the same time may share a pool of memory."""
+        # So that cuBLAS gets its workspace from this graph's pool. Torch frees the one that it keeps for a stream when
+        # Inductor records, or in newer releases when any graph of that stream ends, and two models must not share one.
+        forget_cublas_workspaces()
         if pool is None:
             torch.cuda.empty_cache()  # A new pool cannot use cached blocks, and none are freed while recording.
         self._pool: Any = pool._pool if pool else torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with _on_recording_stream(device), capturing(graph, device, self._pool):
-            self.outputs = run()
+        try:
+            with _on_recording_stream(device), capturing(graph, device, self._pool):
+                self.outputs = run()
+        finally:
+            forget_cublas_workspaces()
         self.replay = graph.replay
 
 
@@ -76,7 +82,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
 
 @functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+    """One for all graphs, since a pool's blocks belong to a stream."""
     return torch.cuda.Stream(device)
 
 

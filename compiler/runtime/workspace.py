@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from compiler.runtime.recording import Recording
+from compiler.runtime.recording import Recording, rehearse
 from compiler.torch_private import current_stream_id
 
 
@@ -37,9 +37,15 @@ class Tenant:
     """A run on a workspace's block, as a CUDA graph. It is recorded again after the block has had to grow."""
 
     def __init__(
-        self, run: Callable[[Tensor], list[Tensor]], nbytes: int, device: torch.device, workspace: Workspace
+        self,
+        run: Callable[[Tensor], list[Tensor]],
+        nbytes: int,
+        device: torch.device,
+        workspace: Workspace,
+        uses_libraries: bool = False,
     ) -> None:
         self._run, self._nbytes, self._device, self._workspace = run, nbytes, device, workspace
+        self._uses_libraries = uses_libraries
         self._recording: Recording | None = None
         self.block: Tensor | None = None
         self._record()
@@ -58,6 +64,9 @@ class Tenant:
                 block, pool = neighbour.block, neighbour._recording
             else:
                 block, pool = self._larger_block(), None
+            if self._uses_libraries:  # Each time, since they set themselves up for each thread.
+                self._workspace.follow_last_stream(device)
+                rehearse(lambda: run(block), device)
             recording = self._recording = Recording(lambda: run(block), device, pool)
             self.block = block
             self._workspace.tenants.add(self)

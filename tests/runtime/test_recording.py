@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from compiler.candidate import Choices
-from compiler.runtime.recording import Recording
+from compiler.runtime.recording import Recording, rehearse
+from compiler.torch_private import forget_cublas_workspaces
 from tests.support import Compiled
 
 
@@ -32,3 +33,15 @@ def test_after_a_failed_recording_memory_is_freed_and_random_numbers_are_drawn()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < 1 << 30
     assert Recording(lambda: [torch.ones(2, device=device)], device).outputs
+
+
+@pytest.mark.gpu
+def test_a_recorded_product_outlives_the_workspace_that_torch_keeps_for_cublas():
+    left, right = torch.randn(2, 64, 1 << 16, device="cuda", dtype=torch.half)  # So deep that cuBLAS splits it.
+    rehearse(lambda: left @ right.T, left.device)
+    recording, wanted = Recording(lambda: [left @ right.T], left.device), left @ right.T
+    forget_cublas_workspaces()  # As Inductor does whenever it records.
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(1 << 23, device="cuda") for _ in range(4)]
+    recording.replay()
+    assert torch.equal(recording.outputs[0], wanted) and not any(each.any() for each in bystanders)
