@@ -20,7 +20,8 @@ import torch, torchvision
 device, dtype = ("cuda", torch.half) if torch.cuda.is_available() else ("cpu", torch.float)""",
     """%%compile --tune {budget} --freeze --config resnet18.tuned.json
 model = torchvision.models.resnet18().eval().to(device, dtype)
-model(image := torch.randn(1, 3, 224, 224, device=device, dtype=dtype))""",
+image = torch.randn(1, 3, 224, 224).to(device, dtype)
+model(image)""",
     "%profile model(image)",
 )
 
@@ -43,7 +44,7 @@ def run(path: Path, budget: str) -> int:
     return int(any(output.output_type == "error" for output in outputs))
 
 
-def take(path: Path, image: Path, cell: int, theme: str) -> int:
+def take(path: Path, image: Path, cell: int, theme: str, expand: bool) -> int:
     from tests.lab.driver import open_lab
 
     with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), scale=2) as lab:
@@ -51,6 +52,8 @@ def take(path: Path, image: Path, cell: int, theme: str) -> int:
         lab.trust(path.name)
         lab.open(path.name)
         lab.set_theme(theme)
+        if expand:
+            lab.output(cell).get_by_text("Kernels", exact=True).click()
         lab.screenshot(cell, image)
     return 0
 
@@ -70,6 +73,7 @@ def main() -> int:
     second.add_argument("image", type=Path)
     second.add_argument("--cell", type=int, default=1, help="1 is the card, and 2 the profile")
     second.add_argument("--theme", choices=["Light", "Dark"], default="Light")
+    second.add_argument("--expand", action="store_true", help="open the list of kernels")
     arguments = vars(parser.parse_args())
     return int(arguments.pop("function")(**arguments))
 

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from autotune.report import KernelReport, Report
 from compiler.options import OPTIONS
-from notebook_ext.rendering import highlight, render
+from notebook_ext.rendering import kernel_source, render
 
 # A large model's card stays small enough to save and share. `report.to_dict()` has the rest.
 _MOST_BYTES = 900_000
@@ -43,7 +43,7 @@ def _render(report: Report, most_rows: int) -> str:
 def _sources(kernels: Sequence[KernelReport], room: int) -> list[Markup | None]:
     sources: list[Markup | None] = []
     for kernel in kernels:
-        source = highlight(kernel.source) if 0 < len(kernel.source) <= room else None
+        source = kernel_source(kernel.source) if 0 < len(kernel.source) <= room else None
         room -= len(source or "")
         sources.append(source)
     return sources

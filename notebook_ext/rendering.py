@@ -45,6 +45,11 @@ def highlight(source: str) -> Markup:
     return Markup("").join(parts)
 
 
+def kernel_source(source: str) -> Markup:
+    """Highlighted, with the places in its comments as the card names them."""
+    return highlight(_place(source))
+
+
 def _place(where: object) -> str:
     """A cell's temporary file name means nothing to its author, and where a package is installed little more."""
     return _INSTALLED.sub("", _CELL_FILE.sub(r"cell line \1", str(where)))
@@ -71,7 +76,7 @@ def _covered(origins: Iterable["Origin"]) -> str:
     return "; ".join(parts)
 
 
-def _nearby(path: str) -> str:
+def nearby(path: str) -> str:
     """A file in the notebook's folder, as its author would write it."""
     with contextlib.suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
@@ -95,5 +100,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(place=_place, figure=_figure, counted=_counted, covered=_covered, nearby=_nearby)
+    environment.filters.update(place=_place, figure=_figure, counted=_counted, covered=_covered, nearby=nearby)
     return environment

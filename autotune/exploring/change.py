@@ -46,4 +46,4 @@ class Attempt:
         if gain := timing.gain(self.before, self.after):
             return f"{gain:.2f}x faster"
         loss = timing.gain(self.after, self.before)
-        return f"{loss:.2f}x slower" if loss else "no measurable difference"
+        return f"{loss:.2f}x slower" if loss else "within the noise"

@@ -12,7 +12,7 @@ from autotune.exploring.kernel import ExploredKernel
 from compiler.candidate import Candidate
 from notebook_ext.curve import Curve
 from notebook_ext.exploring.pane import Act, Pane, Say, part, styled
-from notebook_ext.rendering import highlight
+from notebook_ext.rendering import kernel_source
 
 _ROWS = 5
 _NO_GPU = "Kernels are timed only on a GPU. Here you can see what each knob does to the source."
@@ -88,7 +88,7 @@ class KernelPane(Pane):
         self.about.value = part("about", kernel)
         self.objection.value = part("status", objection and f"These knobs cannot run: {objection}.", "error")
         self.trials.value = _trials(kernel, candidate) if self._explorer.times_kernels else part("hint", _NO_GPU)
-        self.source.value = "" if objection else part("source", kernel, highlight(kernel.source(candidate)).strip())
+        self.source.value = "" if objection else part("source", kernel, kernel_source(kernel.source(candidate)).strip())
 
     def _time(self, say: Say) -> str:
         kernel, candidate = self.kernel, self.candidate

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from autotune.exploring.change import Change
 from autotune.exploring.explorer import Explorer
-from notebook_ext.rendering import render_part
+from notebook_ext.rendering import nearby, render_part
 
 Say = Callable[[str], None]
 Act = Callable[[str, Callable[[Say], str]], None]
@@ -57,4 +57,4 @@ class Pane:
             if report.mode == "eager"
             else "The model now uses it"
         )
-        return f"Kept {change} in {report.config}. {use}."
+        return f"Kept {change} in {nearby(str(report.config))}. {use}."

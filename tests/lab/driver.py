@@ -29,6 +29,10 @@ _SERVER_FLAGS = (
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LanguageServerManager.autodetect=False",
 )
+_NO_CHROME = """
+.jp-cell-toolbar, .jp-Collapser { visibility: hidden }
+.jp-Cell { outline: none !important; box-shadow: none !important }
+"""
 # Playwright itself turns off Chromium's background traffic. No name resolves either.
 _BROWSER_FLAGS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
@@ -133,7 +137,8 @@ class Lab:
         return index
 
     def cell(self, index):
-        return self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell").nth(index)
+        panel = self.page.evaluate(f"{_PANEL}.id")
+        return self.page.locator(f"[id='{panel}'] .jp-Cell").nth(index)
 
     def output(self, index):
         return self.cell(index).locator(".jp-Cell-outputArea")
@@ -145,4 +150,4 @@ class Lab:
             self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def screenshot(self, index, path):
-        self.cell(index).screenshot(path=path, style=".jp-cell-toolbar, .jp-Collapser { visibility: hidden }")
+        self.cell(index).screenshot(path=path, style=_NO_CHROME)

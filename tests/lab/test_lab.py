@@ -25,10 +25,14 @@ model = type({NAME!r}, (nn.Module,), {{"forward": forward}})().eval()
 model.layers = nn.ModuleDict({{{NAME!r}: nn.Conv2d(8, 8, 3)}})
 model(x := torch.randn(2, 8, 8, 8))
 """
+SLOW_TRIALS = """
+import autotune.search.tuner
+patch.setattr("autotune.search.model_search.TRIAL_SECONDS", 120)  # Or the search would end before the click.
+"""
 SIMULATED_GPU = """
-import nbtune, pytest
+import nbtune
 from tests.tuner.simulation import World
-World().install(patch := pytest.MonkeyPatch())
+World().install(patch)
 simulated = nbtune.autotune({40: 2, 9: 1}, 0, budget=12, config="simulated.json")
 simulated.report.explore()
 """
@@ -42,7 +46,7 @@ def lab(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium: sudo apt-get install chromium")
     with open_lab(tmp_path_factory.mktemp("lab")) as lab:
         lab.create("live.ipynb")
-        lab.run("%load_ext nbtune\nfrom autotune.search import model_search\nmodel_search.TRIAL_SECONDS = 120")
+        lab.run("%load_ext nbtune\nimport pytest\npatch = pytest.MonkeyPatch()")
         yield lab
         assert not lab.dialogs and not lab.outside_requests
 
@@ -50,6 +54,7 @@ def lab(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stopped(lab):
     """The cell of a search that was watched and then stopped."""
+    lab.run(SLOW_TRIALS)
     cell = lab.start(f"%%compile --tune 1h --config net.json{MODEL}")
     output = lab.output(cell)
     expect(output).to_contain_text("Running the cell")
@@ -58,6 +63,7 @@ def stopped(lab):
     expect(output.get_by_role("img", name="Best time so far")).to_be_visible()
     output.get_by_role("button", name="Stop").click(delay=400)  # As long as a redraw takes to come round.
     lab.wait()
+    lab.run("patch.undo()")
     return cell
 
 
