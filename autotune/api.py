@@ -41,8 +41,8 @@ def compile(
         compile_after: How many times a new input shape runs eagerly before it is compiled.
         max_plans: How many input shapes are compiled. Further ones run eagerly.
     """
-    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after, max_plans)
-    example = _example(inputs, kwargs)
+    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
+    example = example_of(inputs, kwargs)
     return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(model, settings, example)
 
 
@@ -72,12 +72,12 @@ def autotune(
 
     The other arguments are those of `compile`.
     """
-    settings = Settings(freeze, strict, executor, target, _names(disable), compile_after, max_plans)
-    limits, example = Limits.of(budget, trials), _example(inputs, kwargs)
+    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
+    limits, example = Limits.of(budget, trials), example_of(inputs, kwargs)
     return Session(StoredChooser(ConfigStore.open(config)), limits).run(model, settings, example)
 
 
-def _example(inputs: Any, kwargs: object) -> Example | None:
+def example_of(inputs: Any, kwargs: object) -> Example | None:
     if inputs is None and kwargs is None:
         return None
     keywords = _keywords({} if kwargs is None else kwargs, "kwargs")
@@ -95,7 +95,7 @@ def _keywords(given: object, what: str) -> dict[str, Any]:
     return dict(given)
 
 
-def _names(disable: object) -> frozenset[str]:
+def option_names(disable: object) -> frozenset[str]:
     names = [disable] if isinstance(disable, str) else list(disable) if isinstance(disable, Iterable) else [disable]
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"disable is {disable!r}. Give the names of fusions, such as disable=['epilogue'].")

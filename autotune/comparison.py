@@ -10,6 +10,7 @@ from autotune import memory, timing
 if TYPE_CHECKING:
     from compiler.module import Controller
 
+BRIEF_SECONDS = 0.15  # Where no search rests on it, and the user is waiting for a first answer.
 QUICK_SECONDS = 0.3
 QUICK_GRACE = 0.5
 FULL_SECONDS = 0.7

@@ -12,7 +12,7 @@ from autotune.config.files import replace_atomically
 from autotune.views import find_view
 from compiler.errors import UsageError
 from compiler.graph import Origin
-from compiler.settings import Fallback
+from compiler.settings import Fallback, PlanSummary
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -75,6 +75,8 @@ class Report:
     """The same, with what a CUDA graph keeps between calls. None in training, or if a part runs eagerly."""
     kernels: list[KernelReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    plans: list[PlanSummary] = field(default_factory=list)
+    """Each kind of call that is compiled, the example's among them."""
     fusions: list[str] = field(default_factory=list)
     """The options that made a difference to the plan."""
     disabled: list[str] = field(default_factory=list)
@@ -161,6 +163,7 @@ class Report:
         return {
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
             "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
+            "Plans": _first([_plan_row(plan) for plan in self.plans]) if len(self.plans) > 1 else [],
             "Memory": [self.memory] if self.memory else [],
             "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]),
             "Fallbacks": _first(fallbacks) or ["none"],
@@ -174,6 +177,10 @@ class Report:
         gain = f"{self.tuning_gain:.2f}x faster than before it" if self.tuning_gain else "no measurable gain from it"
         counts = f"{self.kernel_trials} kernel and {self.model_trials} model trials"
         return f"{counts} in {self.search_seconds:.0f} s; {gain}"
+
+
+def _plan_row(plan: PlanSummary) -> str:
+    return f"{plan.inputs}: {plan.triton_kernels} generated kernels, {plan.library_calls} library calls"
 
 
 def _kernel_row(kernel: KernelReport) -> str:

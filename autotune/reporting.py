@@ -34,7 +34,10 @@ class LiveReport(Report):
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         if name in ("notes", "fallbacks") and (controller := self._controller()):
-            value += [item for item in getattr(controller, name) if item not in value]
+            later = [item for program in controller.later_programs for item in getattr(program.executable, name)]
+            value += [item for item in dict.fromkeys([*getattr(controller, name), *later]) if item not in value]
+        elif name == "plans" and (controller := self._controller()):
+            value[:] = controller.plans
         return value
 
     def explore(self) -> Any:

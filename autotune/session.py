@@ -13,7 +13,7 @@ import torch
 
 from autotune import reporting
 from autotune.budget import Budget, Limits
-from autotune.comparison import FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
+from autotune.comparison import BRIEF_SECONDS, FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
 from autotune.costs import PhaseClock, refined
 from autotune.interrupts import interruptible
@@ -25,7 +25,7 @@ from autotune.workers.local import LocalWorker
 from compiler.build.pool import builds_so_far
 from compiler.errors import summarize
 from compiler.runtime.checking import same_draws
-from compiler.serialization import dtype_name
+from compiler.serialization import inputs_label
 from compiler.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Session:
         self._worker: LocalWorker | None = None
         self._clock = PhaseClock()
         self._inputs = ""
+        self._is_deferred, self._is_measuring = True, False
         self._earlier_builds = builds_so_far()
         self._comparison: Comparison | None = None
         self._default_us: dict[str, float] = {}
@@ -56,6 +57,7 @@ class Session:
         """The compiled model. With no example, all the work waits for its first call."""
         with self._running() if example is not None else nullcontext():
             if example is not None:
+                self._is_deferred = False
                 self._clock.begin("capture")
             from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
 
@@ -63,7 +65,7 @@ class Session:
             controller = controller_of(fast)
             self._attach(controller)
             if example is not None:
-                self._inputs = _describe(example)
+                self._inputs = inputs_label(*example)
                 if self._limits and settings.executor == "auto" and torch.cuda.is_initialized():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
                 controller.prepare(*example)
@@ -73,6 +75,7 @@ class Session:
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
         self._report = controller.report = reporting.LiveReport(controller, self._chooser)
         controller.on_prepared = self._on_prepared
+        controller.around_compiling = self._running
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy)
 
     @contextmanager
@@ -88,6 +91,7 @@ class Session:
 
     def _stop(self) -> None:
         worker, self._worker, self._progress = self._worker, None, None
+        self._is_measuring = False
         if worker:
             worker.close()
 
@@ -98,15 +102,16 @@ class Session:
 
     def _on_phase(self, phase: str) -> None:
         if self._report.mode == "pending":
-            if phase == "eager" and not self._progress:  # A first call: what happened while waiting is not its cost.
+            if phase == "eager" and self._is_deferred:  # What happened while waiting for this call is not its cost.
                 self._clock, self._earlier_builds = PhaseClock(), builds_so_far()
             self._clock.begin(phase)
-            if self._progress:
-                self._progress.update(phase=phase)
+        if self._progress and not self._is_measuring:
+            self._progress.update(phase=phase)
 
     def _on_prepared(self) -> None:
         report, controller = self._report, self._controller
         self._clock.begin("measure")
+        self._is_measuring = True  # The search assembles many plans, and tells its own progress.
         report.compile_seconds, report.phase_seconds = self._clock.total, self._clock.seconds
         report.mode = reporting.mode_of(controller)
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
@@ -129,7 +134,7 @@ class Session:
     def _measure_and_tune(self, stored: list[GraphEntry | None], progress: Publisher) -> None:
         limits, report = self._limits, self._report
         try:
-            self._compare(progress, QUICK_SECONDS, QUICK_GRACE)
+            self._compare(progress, QUICK_SECONDS if limits else BRIEF_SECONDS, QUICK_GRACE)
             if limits is None or self._comparison is None:
                 return
             pairs = zip(self._controller.programs, stored, strict=True)
@@ -191,10 +196,3 @@ class Session:
             self._report.save_error = str(error)
             self._report.notes.append(str(error))
             warnings.warn(str(error), ConfigWarning, stacklevel=2)
-
-
-def _describe(example: Example) -> str:
-    """Enough of the inputs to tell one model's entries in a config apart."""
-    values = (*example[0], *example[1].values())
-    tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_nested][:3]
-    return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors)

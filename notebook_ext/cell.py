@@ -16,7 +16,7 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
     # Blank lines stand for the magic's line and for those that IPython strips, so that numbers match the editor's.
     stripped = body[: len(body) - len(body.lstrip())].count("\n")
     source = "\n" * (1 + stripped) + shell.transform_cell(body)
-    filename = shell.compile.cache(source, _cell_number(shell))
+    filename = shell.compile.cache(source, cell_number(shell))
     recorder = Recorder(wanted)
     shell.user_ns[RECORDER] = recorder
     try:
@@ -27,7 +27,7 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
     except BaseException as error:
         if isinstance(error, SyntaxError) and error.filename == filename:  # IPython would show it under our frames.
             raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.") from None
-        _hide_our_frames(shell, error, filename)
+        hide_our_frames(shell, error, filename)
         raise
     finally:
         shell.user_ns.pop(RECORDER, None)
@@ -49,11 +49,11 @@ def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
     return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
 
 
-def _cell_number(shell: InteractiveShell) -> int:
+def cell_number(shell: InteractiveShell) -> int:
     return max(len(shell.history_manager.input_hist_raw) - 1, 0) if shell.history_manager else 0
 
 
-def _hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
+def hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
     """IPython shows what `_render_traceback_` returns, and the error still halts Run All."""
     first: TracebackType | None = error.__traceback__
     while first is not None and first.tb_frame.f_code.co_filename != filename:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.api import _names
+from autotune.api import option_names
 from autotune.budget import Limits
 from autotune.config import ConfigStore
 from compiler.errors import UsageError
@@ -31,7 +31,7 @@ def parse_options(options: Mapping[str, Any] | None, mode: str | None) -> Option
     if unknown := [name for name in given if name not in _NAMES]:
         raise UsageError(f"The nbtune backend has no option {unknown[0]!r}. Its options are: {', '.join(_NAMES)}.")
     values = {name: given[name] for name in _SETTINGS if name in given}
-    values["disable"] = _names(given.get("disable", ()))
+    values["disable"] = option_names(given.get("disable", ()))
     settings, is_search = Settings(**values), given.get("budget") is not None
     if is_search:
         Limits.of(given["budget"], None)

@@ -17,13 +17,13 @@ from autotune.backend.source import Source
 from autotune.backend.telling import tell
 from autotune.config import ConfigStore, StoredChooser
 from autotune.report import Report
-from autotune.session import _describe
 from compiler.accuracy import Verdict
 from compiler.capture.runner import SHORT_OF_MEMORY, GraphRunner, Record
 from compiler.errors import KernelError, NbtuneError, summarize
 from compiler.module.example import Example
 from compiler.module.gradients import WithGradients
 from compiler.module.training import baseline_of
+from compiler.serialization import inputs_label
 from compiler.settings import Fallback
 
 _TRAINING = "It is compiled for training: the kernel counts are those of a forward and a backward pass."
@@ -41,7 +41,7 @@ class Version:
         began, chooser = time.perf_counter(), StoredChooser(options.store)
         settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not source.trains)
         arguments = tuple(_arguments(held, tensors).values())
-        report = Report(f"{source.name} ({_describe((arguments, {}))})", frozen=settings.freeze)
+        report = Report(f"{source.name} ({inputs_label(arguments, {})})", frozen=settings.freeze)
         report.fallbacks += source.fallbacks
         self._source, self._eager = source, source.specialized(values, with_grad_switches=True).forward
         graph = source.specialized(values, with_grad_switches=not source.forgot_no_grad)

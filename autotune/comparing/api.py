@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune import progress
-from autotune.api import _example
+from autotune.api import example_of
 from autotune.budget import Limits
 from autotune.comparing import memory
 from autotune.comparing.backends import resolve
@@ -44,7 +44,7 @@ def compare(
         freeze: Freeze the model in nbtune's row.
         budget: Tune nbtune's row for this long, as `autotune` does. Left out, there is no search.
     """
-    example = _example(inputs, kwargs)
+    example = example_of(inputs, kwargs)
     if example is None:
         raise UsageError("There are no inputs to time the model on. Pass them: nbtune.compare(model, x).")
     chosen = resolve(backends, {"config": config, "freeze": freeze, "budget": budget})

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autotune.api import _example
+from autotune.api import example_of
 from autotune.profiling.accounting import parts_of
 from autotune.profiling.peaks import peaks_of
 from autotune.profiling.places import Line, ModulePaths
@@ -55,7 +55,7 @@ def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         raise UsageError(f"The model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not callable(model):
         raise UsageError(f"The model is of type {type(model).__name__}. Pass it uncalled: profile(model, inputs).")
-    return profile_call(model, *(_example(inputs, kwargs) or ((), {})))
+    return profile_call(model, *(example_of(inputs, kwargs) or ((), {})))
 
 
 def profile_call(

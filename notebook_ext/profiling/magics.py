@@ -25,7 +25,7 @@ from autotune.profiling.measuring import profile_call, profile_once
 from autotune.profiling.places import Line
 from compiler.capture.structure import tensors_in
 from compiler.errors import NbtuneError, UsageError, summarize
-from notebook_ext.cell import _cell_number, _hide_our_frames
+from notebook_ext.cell import cell_number, hide_our_frames
 from notebook_ext.profiling.lone_call import lone_call, runs_model
 
 _HOOK = "__nbtune_profiler__"
@@ -68,7 +68,7 @@ class ProfileMagics(Magics):
 
 
 def _run(shell: InteractiveShell, source: str, scope: dict[str, Any], name: str, once: bool) -> Profile:
-    filename = shell.compile.cache(source, _cell_number(shell))
+    filename = shell.compile.cache(source, cell_number(shell))
     variables = ChainMap(scope, shell.user_global_ns)
     try:
         tree = shell.transform_ast(ast.parse(source, filename))
@@ -85,7 +85,7 @@ def _run(shell: InteractiveShell, source: str, scope: dict[str, Any], name: str,
         run()
     except BaseException as error:
         _drop_our_frames(error.__traceback__)
-        _hide_our_frames(shell, error, filename)
+        hide_our_frames(shell, error, filename)
         raise
     finally:
         scope.pop(_HOOK, None)
