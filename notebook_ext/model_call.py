@@ -40,11 +40,12 @@ class ModelCall:
     kwargs: dict[str, Any]
     site: Site
     autocast: dict[str, torch.dtype]
+    gradients: bool
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:
-        """The autocast that the call ran under, whose `with` block has ended since."""
-        with ExitStack() as stack:
+        """The autocast and the gradient mode that the call ran under, whose `with` block has ended since."""
+        with torch.set_grad_enabled(self.gradients), ExitStack() as stack:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             yield
@@ -104,7 +105,7 @@ class Recorder(ast.NodeTransformer):
             autocast = {
                 kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
             }
-            call = ModelCall(model, args, kwargs, self._sites[index], autocast)
+            call = ModelCall(model, args, kwargs, self._sites[index], autocast, torch.is_grad_enabled())
             if self.found is None or _displaces(call, self.found):
                 self.found = call
         return kwargs

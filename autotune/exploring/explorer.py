@@ -26,6 +26,7 @@ from compiler.candidate import Candidate
 from compiler.device import target_device
 from compiler.errors import KernelError, UsageError
 from compiler.program import Program
+from compiler.runtime.checking import same_draws
 from compiler.runtime.executable import Executable
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ class Explorer:
                 controller.check()
             if not (programs := dict.fromkeys(controller.programs)):
                 raise KernelError("The model no longer compiles. Its report says why.")
-            with torch.no_grad():
+            with torch.no_grad(), same_draws(controller.torch_device):
                 yield [Plans(program, self._chooser, controller.settings.disable) for program in programs]
         finally:
             if note and self.report.mode == "eager" and controller.programs:

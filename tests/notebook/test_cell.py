@@ -71,6 +71,13 @@ def test_autocast_around_the_call_is_kept(shell):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.parametrize(("mode", "gradients"), [("no_grad", False), ("inference_mode", False), ("enable_grad", True)])
+def test_the_gradient_mode_is_kept_since_it_decides_whether_to_compile_for_training(shell, mode, gradients):
+    call, _ = run_and_find_call(shell, f"with torch.{mode}():\n    net.train()(x)", None)
+    with call.surroundings():
+        assert torch.is_grad_enabled() == gradients
+
+
 def test_the_last_value_is_shown_unless_it_is_the_models_output(shell):
     assert run_and_find_call(shell, "net(x)", None)[1] is None
     assert run_and_find_call(shell, "net(x).shape", None)[1] == (4, 8)

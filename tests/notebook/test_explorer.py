@@ -163,6 +163,17 @@ def test_the_interpreter_checks_a_change_but_shows_no_time():
     assert "triton" in source and source != explorer.kernels.source.value
 
 
+def test_exploring_a_model_in_training_leaves_its_gradients_and_the_random_state_alone(path):
+    model, x = small_net()
+    fast = nbtune.compile(model.append(nn.Dropout()).train(), x, config=path, strict=True)
+    explorer, state = fast.report.explore(), torch.get_rng_state()
+    explorer.fusions.switches["epilogue"].value = False
+    explorer.fusions.time.click()
+    explorer.fusions.keep.click()
+    assert fast.report.disabled == ["epilogue"] and model[0].weight.grad is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_an_explorer_does_not_keep_its_model_alive():
     fast = nbtune.compile(*small_net(), strict=True)
     explorer, report = fast.report.explore(), fast.report

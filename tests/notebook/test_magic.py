@@ -2,7 +2,10 @@ import gc
 import inspect
 import re
 import signal
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -167,3 +170,9 @@ def test_the_stated_defaults_are_autotunes():
         if type(parameter.default) is int:
             stated = re.search(rf"--{name.replace('_', '-')} [^(]*\((\d+)s?\)", help_text.partition("options:")[2])
             assert int(stated[1]) == parameter.default
+
+
+def test_progress_can_show_before_torch_is_imported():
+    code = "import sys, notebook_ext.magics as m; m.LiveDisplay('cell').__enter__(); print('torch' in sys.modules)"
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
+    assert "Running the cell" in shown and shown.endswith("False\n")

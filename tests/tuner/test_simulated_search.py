@@ -248,3 +248,11 @@ def test_optuna_is_quiet_and_its_studies_are_reachable(world, path):
     assert studies[Spec(40).signature].best_trial.user_attrs["knobs"] == BEST.knobs
     assert [study.best_value for name, study in studies.items() if name.startswith("model-")] == [pytest.approx(0.089)]
     assert all(trial.state.is_finished() for study in studies.values() for trial in study.trials)
+
+
+def test_the_time_left_follows_the_trials_where_they_run_out_first(world, path):
+    events = []
+    with progress.listening(events.append):
+        autotune(LARGE, 0, budget=3600, trials=40, config=path)
+    last = [event for event in events if event.trials][-1]
+    assert last.remaining < 60
