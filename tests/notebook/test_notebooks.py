@@ -1,5 +1,6 @@
 """The example notebooks, at their CPU sizes and with short searches."""
 
+import os
 import re
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def outputs(notebook, words):
 
 
 def test_all_notebooks_run_and_keep_their_reports(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebooks = {path.stem: nbformat.read(path, as_version=4) for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
     run_in_one_kernel(list(notebooks.values()), tmp_path)
