@@ -71,7 +71,7 @@ def compiled_bytes(programs: Collection[Program]) -> int | None:
 
 
 def _working_bytes(executable: Executable) -> int:
-    schedule, buffers = executable._runner.schedule, executable.plan.buffers
+    schedule, buffers = executable.schedule, executable.plan.buffers
     outside_arena: dict[int, int] = {}
     peak = 0
     for step, dying in zip(schedule.steps, schedule.dying, strict=True):
@@ -85,4 +85,4 @@ def _working_bytes(executable: Executable) -> int:
 def _copied_bytes(program: Program) -> int:
     plan = program.executable.plan
     results = [buffer for buffer, _ in plan.outputs] if program.executable.uses_graph else []
-    return sum(plan.buffers[buffer].nbytes for buffer in (*program._arguments, *results))
+    return sum(plan.buffers[buffer].nbytes for buffer in (*program.arguments, *results))

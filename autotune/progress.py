@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.views import find_view
+from autotune.views import find_view, has_view
 
 PHASES = {
     "cell": "Running the cell",
@@ -88,6 +88,6 @@ def publishing() -> Iterator[Publisher]:
     with ExitStack() as stack:
         listener = _listener.get()
         if listener is None:
-            display = find_view("progress")() or terminal_view()
+            display = (find_view("progress")() if has_view("progress") else None) or terminal_view()
             listener = None if display is None else stack.enter_context(display)
         yield Publisher(listener)

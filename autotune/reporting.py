@@ -102,7 +102,7 @@ def forget_eager(report: Report, controller: Controller) -> str | None:
     """Undoes `prefer_eager`, if that was called, and gives its note. The controller's next check compiles again."""
     if note := next((note for note in controller.notes if note.startswith(_NO_GAIN)), None):
         report.notes = [other for other in report.notes if other != note]
-        del controller._notes[note], controller._specializations[controller._example_key]
+        controller.forget_eager(note)
     return note
 
 

@@ -2,9 +2,11 @@
 
 import pkgutil
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any
 
-_OFFERER = "notebook_ext.views:attach_views"  # For those who come by `from autotune import autotune`.
+from compiler.errors import UsageError
+
 _homes: dict[str, str] = {}
 
 
@@ -13,7 +15,14 @@ def offer_views(homes: Mapping[str, str]) -> None:
     _homes.update(homes)
 
 
+def has_view(name: str) -> bool:
+    if not _homes:  # The user came by `from autotune import autotune`, and `nbtune` has offered none.
+        for entry in metadata.entry_points(group="nbtune.views"):
+            entry.load()()
+    return name in _homes
+
+
 def find_view(name: str) -> Any:
-    if name not in _homes:
-        pkgutil.resolve_name(_OFFERER)()
+    if not has_view(name):
+        raise UsageError("nbtune is not installed, so its views were not found. Use the calls of `import nbtune`.")
     return pkgutil.resolve_name(_homes[name])

@@ -50,6 +50,11 @@ class Program:
             self.key = self._key(settings)
             self.install(self._assembler.assemble_safely(settings.chooser(self.key, self.device)))
 
+    @property
+    def arguments(self) -> list[int]:
+        """The inputs that each call copies in."""
+        return self._arguments
+
     def plan_for(self, disabled: frozenset[str]) -> Plan:
         return self._assembler.plan_for(disabled)
 

@@ -94,9 +94,8 @@ class Standings:
             lines += [f"{'':<{widths[0]}}  {remark}" for remark in remarks]
         return "\n".join([*lines, *self.notes])
 
-    def _repr_html_(self) -> str | None:
-        view = find_view("comparison")
-        return view(self) if view else None
+    def _repr_html_(self) -> str:
+        return str(find_view("comparison")(self))
 
 
 def _figure(value: float | None, unit: str) -> str:

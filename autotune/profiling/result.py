@@ -86,13 +86,10 @@ class Profile:
         """Write one HTML page that needs nothing else."""
         if Path(path).suffix.lower() not in (".html", ".htm"):
             raise UsageError("A profile is saved as a page: end the name with .html. For a trace, use export_trace.")
-        if (view := find_view("profile")) is None:
-            raise UsageError("No view of profiles is loaded. Make the profile with nbtune.profile.")
-        _write(path, view(self, page=True).encode())
+        _write(path, find_view("profile")(self, page=True).encode())
 
-    def _repr_html_(self) -> str | None:
-        view = find_view("profile")
-        return view(self) if view else None
+    def _repr_html_(self) -> str:
+        return str(find_view("profile")(self))
 
     def __repr__(self) -> str:
         lines = [

@@ -202,6 +202,10 @@ class Controller:
         self._prepared()[1].use_eager()
         self._notes[reason] = None
 
+    def forget_eager(self, reason: str) -> None:
+        """Undoes `prefer_eager`. The next check compiles the example again."""
+        del self._notes[reason], self._specializations[self._example_key]
+
     def refresh(self) -> None:
         """Take in a frozen model's new weights. If more than their values changed, the next call compiles."""
         with self._lock, torch.inference_mode(False), torch.no_grad(), self._converted():

@@ -59,4 +59,6 @@ def _fold(build: Builder, norm: Node) -> Node:
     per_filter = build.reshape(scale, [channels, *[1] * (len(filters.shape) - 1)])
     folded = {"weight": build.binary("mul", build.cast(filters, precision), per_filter), "bias": shift}
     args = convolution.args | {name: build.cast(node, norm.dtype) for name, node in folded.items()}
-    return build.make(convolution.op, norm.shape, norm.dtype, **args)
+    product = build.make(convolution.op, norm.shape, norm.dtype, **args)
+    product.origin = convolution.origin  # Reports and profiles name its line, not the norm's.
+    return product

@@ -18,6 +18,7 @@ from compiler.plan import Plan, Step
 from compiler.runtime.launch import Machine
 from compiler.runtime.recording import side_stream
 from compiler.runtime.runner import Runner
+from compiler.runtime.schedule import Schedule
 from compiler.runtime.selection import Selection, defaults
 from compiler.runtime.settling import Settler
 from compiler.runtime.workspace import Tenant, Workspace
@@ -65,9 +66,13 @@ class Executable:
     def options(self) -> frozenset[str]:
         applies = {
             "dependent_launch": self._machine.starts_early and self.triton_kernels > 1,
-            "parallel_branches": self._runner.schedule.aside,
+            "parallel_branches": self.schedule.aside,
         }
         return self.plan.options | {name for name in applies if applies[name]}
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._runner.schedule
 
     @property
     def picks(self) -> dict[str, Candidate]:

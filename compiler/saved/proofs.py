@@ -28,7 +28,7 @@ def record(checksum: str, device: torch.device, executor: str, tuning: Tuning) -
 def _key(checksum: str, device: torch.device, executor: str) -> str:
     """All that decides which kernels the file becomes, and what they compute."""
     found = describe(device)
-    flags = [fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv"), str(torch.get_default_dtype())]
+    flags = [*(fp32_precision("cuda", kind) == "tf32" for kind in ("matmul", "conv")), str(torch.get_default_dtype())]
     facts = ["proof", checksum, found.name, found.arch, executor, flags, torch.__version__, _own_source()]
     if found.is_gpu and importlib.util.find_spec("triton"):
         from compiler.build.triton_private import toolchain

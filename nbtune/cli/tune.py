@@ -31,6 +31,7 @@ def tune(
         list[str] | None, typer.Option(metavar="NAMES", help="Fusions to leave off, with commas or repeated.")
     ] = None,
     compile_after: Annotated[int, typer.Option(metavar="N", help="Eager calls before a new shape is compiled.")] = 2,
+    max_plans: Annotated[int, typer.Option(metavar="N", help="How many input shapes are compiled.")] = 16,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Tune the model that a function returns, and save the winners."""
@@ -48,6 +49,7 @@ def tune(
         "target": target,
         "disable": frozenset(name for names in disable or () for name in names.replace(",", " ").split()),
         "compile_after": compile_after,
+        "max_plans": max_plans,
     }
     # Mistakes are found before the model is loaded, which can take minutes, and can change the working folder.
     Settings(**options)

@@ -49,7 +49,7 @@ def test_the_documented_example_tunes_and_a_second_run_matches(run):
 def test_every_option_of_autotune_can_be_given(run, calls):
     Path("net.py").write_text("def make(): return 'model', (1, 2), {'mask': 3}")
     options = "--budget 2m --trials 7 -c net.json --freeze --strict --executor interpreter --target sm80"
-    more = "--disable epilogue,attention --disable pointwise --compile-after 0"
+    more = "--disable epilogue,attention --disable pointwise --compile-after 0 --max-plans 3"
     assert run("tune", "net.py:make", *options.split(), *more.split()).status == 0
     assert calls.arguments == {
         "model": "model",
@@ -64,6 +64,7 @@ def test_every_option_of_autotune_can_be_given(run, calls):
         "target": "sm80",
         "disable": {"epilogue", "attention", "pointwise"},
         "compile_after": 0,
+        "max_plans": 3,
     }
     assert set(calls.arguments) == calls.names
 

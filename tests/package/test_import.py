@@ -38,3 +38,8 @@ def test_the_public_names():
     assert nbtune.autotune is autotune
     assert all(callable(getattr(nbtune, name)) for name in nbtune.__all__)
     assert not hasattr(nbtune, "absent")
+
+
+def test_the_views_are_found_by_those_who_import_only_autotune(tmp_path):
+    code = "from autotune.report import Report; Report('Net').save('net.html')"
+    assert run_python(code, tmp_path).stderr == "" and "Net" in (tmp_path / "net.html").read_text()

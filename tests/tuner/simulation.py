@@ -192,6 +192,7 @@ class _Controller:
     """A model is a dict from kernel size to count."""
 
     torch_device = torch.device("cpu")
+    plans = later_programs = ()
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings
