@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,12 +86,12 @@ class Node:
 
     @property
     def operands(self) -> list[Node]:
-        return list(_nodes_in(self.args.values()))
+        return _nodes_in(self.args.values())
 
     @property
     def source(self) -> Node:
         """The first tensor argument."""
-        return next(_nodes_in(self.args.values()))
+        return _nodes_in(self.args.values())[0]
 
     def with_operands(self, replace: Callable[[Node], Any]) -> Node:
         return Node(self.op, map_operands(self.args, replace), self.result, self.origin)
@@ -144,9 +144,13 @@ def _replaced(value: Any, replace: Callable[[Node], Any]) -> Any:
     return [_replaced(item, replace) for item in value] if isinstance(value, list) else value
 
 
-def _nodes_in(values: Iterable[Any]) -> Iterator[Node]:
+def _nodes_in(values: Iterable[Any]) -> list[Node]:
+    nodes = []
     for value in values:
-        if isinstance(value, Node):
-            yield value
-        elif isinstance(value, list):
-            yield from _nodes_in(value)
+        if type(value) is Node:
+            nodes.append(value)
+        elif (
+            type(value) is list and value and type(value[0]) is not int
+        ):  # Most lists are sizes, and planning asks often.
+            nodes += _nodes_in(value)
+    return nodes

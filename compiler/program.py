@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from compiler.assembly import Assembler
 from compiler.candidate import Choices
 from compiler.capture.fx_import import Captured, Result
+from compiler.capture.host_inputs import with_arguments_on
 from compiler.layout import allocate, conform
 from compiler.ops.aten import is_view
 from compiler.plan import Plan
@@ -28,8 +30,9 @@ class Program:
     _assembler_type = Assembler
 
     def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._captured, self._inputs = captured, captured.graph.inputs
         self._torch_device = _main_device(captured, tensors)
+        captured = replace(captured, graph=with_arguments_on(self._torch_device.type, captured.graph))
+        self._captured, self._inputs = captured, captured.graph.inputs
         self._workspace = settings.workspaces.setdefault(self._torch_device, Workspace())
         self._lock = self._workspace.lock
         self._returned = {each.source for each in captured.results if type(each) is Result and not each.of_input}
@@ -145,7 +148,7 @@ class Program:
     def _run_directly(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         inputs = list(self._example)
         for place in self._copied:
-            inputs[place] = conform(tensors[place].detach(), self._inputs[place].type.strides)
+            inputs[place] = conform(tensors[place].detach().to(inputs[place].device), self._inputs[place].type.strides)
         return self._bound().run(inputs)
 
     @contextlib.contextmanager

@@ -56,6 +56,20 @@ def spare_dynamo_import(mode: TorchDispatchMode) -> None:
         vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
 
+def was_written_to(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Eager code takes the branches that it keeps for when it is traced."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 

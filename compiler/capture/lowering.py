@@ -13,6 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.fused_layers import SPELLED_OUT
+from compiler.capture.known_masks import drop_known_masks
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
 from compiler.tracing_private import Functionalized, Joint, functionalize, trace_joint
@@ -50,6 +51,7 @@ def lower(
 def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
     """None if no gradient flows through the graph."""
     with _tracing(graph, tensors), torch.enable_grad():
+        drop_known_masks(graph)
         return trace_joint(_Interpreted(graph), tensors, training_decompositions())
 
 

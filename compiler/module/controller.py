@@ -156,9 +156,7 @@ class Controller:
         """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
         example, found = self._prepared()
         with self._lock, example.modes(), self._converted():
-            baseline = baseline_of(self.forward, example)
-            baseline.compute_reference()
-            return found.check(baseline)
+            return found.check_again(example)
 
     @contextlib.contextmanager
     def on_example(self) -> Iterator[tuple[Example, Specialization, int]]:

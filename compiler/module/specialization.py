@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,10 +21,11 @@ from compiler.module.check import Baseline
 from compiler.module.example import Example
 from compiler.module.gradients import WithGradients
 from compiler.module.reachable import Reachable
+from compiler.module.training import baseline_of
 from compiler.program import Program
 from compiler.serialization import inputs_label
 from compiler.settings import Fallback, PlanSummary, Settings
-from compiler.torch_private import has_global_hooks, has_hooks
+from compiler.torch_private import as_if_compiling, has_global_hooks, has_hooks
 
 Call = Callable[[tuple[Any, ...], dict[str, Any], Sequence[Tensor]], Any]
 """Takes a call's arguments, and its tensors as `call_key` lists them."""
@@ -31,6 +33,10 @@ Call = Callable[[tuple[Any, ...], dict[str, Any], Sequence[Tensor]], Any]
 _NESTED = (
     "The model uses nested tensors, whose sizes depend on values. "
     "An nn.TransformerEncoder does so for a padding mask: build it with enable_nested_tensor=False."
+)
+_OTHER_DRAWS = (
+    "The same seed gives other random draws than in eager, because the model takes another way while it is traced. "
+    "It was checked against an eager run of that way."
 )
 
 
@@ -40,6 +46,7 @@ class Specialization:
         self.programs: list[Program] = []
         self.verdict: Verdict | None = None
         self._inputs = ""
+        self._draws_as_traced = False
         self.capture: DynamoCapture | ExportCapture | None = None
         self._forward = forward
         self._outline: list[Any] = []
@@ -77,6 +84,8 @@ class Specialization:
             self._forward, self._held(baseline), self.record
         )
         verdict = self.check(baseline)
+        if verdict.problem is not None and baseline.rehearsal.torch_drew and self._is_right_as_traced(example):
+            verdict = Verdict()
         if verdict.problem is not None and self.capture is not None:
             self._fail(f"The compiled model differs from eager: {verdict.problem}")
         if (capture := self.capture) is None:
@@ -87,6 +96,21 @@ class Specialization:
         else:
             self.call = lambda args, kwargs, tensors: capture(args, kwargs)
         self.call_with_gradients = self.call if example.trains else WithGradients(self._forward, self.call, self.record)
+
+    def check_again(self, example: Example) -> Verdict:
+        with as_if_compiling() if self._draws_as_traced else contextlib.nullcontext():
+            baseline = baseline_of(self._forward, example)
+            baseline.compute_reference()
+        return self.check(baseline)
+
+    def _is_right_as_traced(self, example: Example) -> bool:
+        """A model may take another way while it is traced, on which the same seed gives other draws."""
+        self._draws_as_traced = True
+        with contextlib.suppress(Exception):  # That way may not run outside a tracer. The first verdict then stands.
+            if self.check_again(example).right and self.capture is not None:
+                self.record.add_note(_OTHER_DRAWS)
+                return True
+        return False
 
     def check(self, baseline: Baseline) -> Verdict:
         self.verdict = Verdict()

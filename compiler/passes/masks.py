@@ -1,6 +1,7 @@
 """Recognises attention masks that are made from sizes alone, and hide nothing or only the future."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 
@@ -9,6 +10,8 @@ from compiler.ops.aten import run_graph
 from compiler.ops.table import ATTENTION
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import has_effect
+
+Hidden = Literal["nothing", "future"]
 
 _LARGEST_MASK = 1 << 26
 
@@ -31,19 +34,26 @@ def _made_from_sizes(mask: Node) -> Graph | None:
     return Graph([], list(copies.values()), [copies[mask]])
 
 
-def _drop_known_mask(build: Builder, node: Node) -> Node | None:
-    mask = node.args["mask"]
-    graph = None if mask is None or node.args["is_causal"] else _made_from_sizes(mask)
-    if graph is None:
+def hidden_by(mask: Node, queries: int, keys: int) -> Hidden | None:
+    """None if it hides anything else, or depends on more than sizes."""
+    if (graph := _made_from_sizes(mask)) is None:
         return None
     [values] = run_graph(graph, [])
     seen = values if values.dtype == torch.bool else values == 0
     if values.dtype != torch.bool and not bool((seen | values.isneginf()).all()):
         return None
-    past = torch.ones(node.shape[-2], node.args["key"].shape[-2], dtype=torch.bool, device="cpu").tril()
-    if not (bool(seen.all()) or bool((seen == past).all())):
+    past = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
+    return "nothing" if bool(seen.all()) else "future" if bool((seen == past).all()) else None
+
+
+def _drop_known_mask(build: Builder, node: Node) -> Node | None:
+    mask = node.args["mask"]
+    if mask is None or node.args["is_causal"]:
         return None
-    return build.add(replace(node, args=node.args | {"mask": None, "is_causal": not bool(seen.all())}))
+    hidden = hidden_by(mask, node.shape[-2], node.args["key"].shape[-2])
+    return (
+        build.add(replace(node, args=node.args | {"mask": None, "is_causal": hidden == "future"})) if hidden else None
+    )
 
 
 MASK_REWRITES: dict[str, list[Rewrite]] = {ATTENTION: [_drop_known_mask]}

@@ -20,10 +20,15 @@ def pairwise(x):
     return (x[:, None] * x).tanh().mean(-1)
 
 
-def outcome():
+def outer(x):
+    """Its result needs a block of 128 MiB."""
+    return x[:4096, None] * x
+
+
+def outcome(function=pairwise):
     example, x = torch.rand(2, 1 << 14, device="cuda", dtype=torch.float16)
-    fast = nbtune.compile(pairwise, example, freeze=True, strict=True)
-    torch.testing.assert_close(fast(x), pairwise(x))
+    fast = nbtune.compile(function, example, freeze=True, strict=True)
+    torch.testing.assert_close(fast(x), function(x))
     return {"notes": fast.report.notes, "kernels": fast.report.triton_kernels, "fallbacks": len(fast.report.fallbacks)}
 
 
@@ -40,5 +45,5 @@ if __name__ == "__main__":
     checking = outcome()
     allow(4 * GIB)
     with mock.patch.object(Tenant, "__init__", record_with_no_memory):
-        recording = outcome()
+        recording = outcome(outer)
     print(json.dumps({"checking": checking, "recording": recording, "afterwards": outcome()}))

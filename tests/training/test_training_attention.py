@@ -97,3 +97,56 @@ def test_the_ops_of_a_gpu_are_planned_and_pass_their_seeds_on(pair, passes, name
         fast, twin = pair(attending(lambda *qkv: op(*qkv, *args, 0.25)[0]), x)
         assert_same(lambda model: backward_of(model(x))(model), fast, twin)
     assert passes.count("backward") == 2 and not executable_of(fast).fallbacks and executable_of(fast).kernels()
+
+
+def everything(x):
+    return (torch.arange(8, device=x.device)[:, None] >= 0).expand(8, 8)
+
+
+def past(x):
+    return torch.ones(8, 8, dtype=torch.bool, device=x.device).tril()
+
+
+def edited(x):
+    mask = torch.ones(8, 8, dtype=torch.bool, device=x.device)
+    mask[:, 5] = False
+    return mask
+
+
+def drawn(x):
+    return torch.rand(8, 8, device=x.device) < 0.99999
+
+
+@pytest.mark.parametrize(("mask", "is_dropped"), [(everything, True), (past, True), (edited, False), (drawn, False)])
+def test_a_mask_that_is_made_from_sizes_is_dropped(pair, mask, is_dropped):
+    def formula(self, x):
+        return F.scaled_dot_product_attention(self.layer(x), x, x, mask(x))
+
+    x = torch.randn(1, 2, 8, 16)
+    fast, twin = pair(Formula(formula, layer=nn.Linear(16, 16)), x)
+    assert_same(backward_of(x), fast, twin)
+    anchors = [step.spec.anchors[0] for step in executable_of(fast).plan.steps]
+    assert {node.args["attn_mask"] is None for node in anchors if "attention" in node.op} == {is_dropped}
+
+
+def test_other_draws_on_the_traced_way_are_no_fault(pair):
+    def formula(self, x):
+        if torch.compiler.is_compiling():
+            return F.dropout(self.layer(x).T.contiguous()).T
+        return F.dropout(self.layer(x))
+
+    fast, _ = pair(Formula(formula, layer=nn.Linear(16, 16)), torch.randn(8, 16))
+    controller = controller_of(fast)
+    assert controller.programs and controller.check().right
+    assert any("other random draws" in note for note in controller.notes)
+
+
+def test_bert_is_trained_with_eagers_dropout(pair, device):
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(vocab_size=50, hidden_size=64, num_hidden_layers=1, num_attention_heads=1, intermediate_size=64)
+    with torch.autocast(device, torch.bfloat16):
+        fast, _ = pair(BertModel(config).to(device), torch.randint(1, 50, (2, 16), device=device))
+    controller, ops = controller_of(fast), [step.spec.label for step in executable_of(fast).plan.steps]
+    assert not controller.fallbacks and not any("other random draws" in note for note in controller.notes)
+    assert device == "cpu" or (executable_of(fast).uses_graph and any("attention_backward" in op for op in ops))
