@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from compiler.program import Program
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
+_NEVER = 1 << 30
 
 
 class Session:
@@ -85,6 +87,7 @@ class Session:
             return
         with ExitStack() as stack:
             stack.enter_context(interruptible())
+            stack.enter_context(nullcontext() if self._limits else _postponing_full_collections())
             stack.callback(self._stop)
             self._progress = stack.enter_context(publishing())
             yield self._progress
@@ -196,3 +199,17 @@ class Session:
             self._report.save_error = str(error)
             self._report.notes.append(str(error))
             warnings.warn(str(error), ConfigWarning, stacklevel=2)
+
+
+@contextmanager
+def _postponing_full_collections() -> Iterator[None]:
+    """Tracing makes so many objects that Python would walk all of torch's several times, for a quarter second each."""
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # Another compilation is under way, and puts it back.
+        yield
+        return
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)

@@ -1,6 +1,7 @@
 """`compile` and `autotune` with the real compiler, on the CPU."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
@@ -126,3 +127,11 @@ def test_what_happens_before_the_first_good_call_is_not_its_cost():
     began = time.monotonic()
     fast(torch.ones(3))
     assert fast.report.builds == 0 and 0 < fast.report.compile_seconds < time.monotonic() - began
+
+
+def test_compiling_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    nbtune.compile(torch.sin, torch.ones(2), strict=True)
+    with pytest.raises(nbtune.NbtuneError):
+        nbtune.compile(torch.mm, torch.ones(2))
+    assert gc.get_threshold() == before and gc.isenabled()
