@@ -22,7 +22,7 @@ device, dtype = ("cuda", torch.half) if torch.cuda.is_available() else ("cpu", t
 model = torchvision.models.resnet18().eval().to(device, dtype)
 image = torch.randn(1, 3, 224, 224).to(device, dtype)
 model(image)""",
-    "%profile model(image)",
+    "%profile model_compiled(image)",
 )
 
 
