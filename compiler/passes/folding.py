@@ -60,5 +60,5 @@ def _fold(build: Builder, norm: Node) -> Node:
     folded = {"weight": build.binary("mul", build.cast(filters, precision), per_filter), "bias": shift}
     args = convolution.args | {name: build.cast(node, norm.dtype) for name, node in folded.items()}
     product = build.make(convolution.op, norm.shape, norm.dtype, **args)
-    product.origin = convolution.origin  # Reports and profiles name its line, not the norm's.
+    _without_bias(product)[0].origin = convolution.origin  # Reports and profiles name its line, not the norm's.
     return product

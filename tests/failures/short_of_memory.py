@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import nbtune
+from compiler.runtime.checking import recover_memory
 from compiler.runtime.workspace import Tenant
 
 GIB = 1 << 30
@@ -26,6 +27,7 @@ def outer(x):
 
 
 def outcome(function=pairwise):
+    recover_memory(torch.device("cuda"))  # A limit does not apply to blocks that an earlier run left cached.
     example, x = torch.rand(2, 1 << 14, device="cuda", dtype=torch.float16)
     fast = nbtune.compile(function, example, freeze=True, strict=True)
     torch.testing.assert_close(fast(x), function(x))

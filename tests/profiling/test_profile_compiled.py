@@ -35,6 +35,14 @@ def test_steps_go_to_their_lines_beside_the_eager_original(device, kind):
     assert torch.equal(fast(x), answer)
 
 
+def test_a_convolution_keeps_its_time_when_a_norm_is_folded_into_it(device):
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8)).eval().to(device)
+    x = torch.randn(1, 8, 8, 8, device=device)
+    fast = nbtune.compile(model, x, freeze=True, strict=True)
+    assert "fold_batch_norm" in fast.report.fusions
+    assert [row.module for row in nbtune.profile(fast, x).modules if row.flops] == ["0"]
+
+
 def test_nothing_is_compiled(monkeypatch):
     model, x = Block(32).eval(), torch.randn(16, 32)
     waiting, fast = nbtune.compile(model), nbtune.compile(model, x, freeze=True, strict=True)
