@@ -29,9 +29,10 @@ class Job:
         def caches(owner: str) -> dict[str, str]:
             return {name: str(empty_folder / owner / name) for name in _CACHES if self.startup}
 
-        ours = {"cold": "start_cold", "warm": "start_warm"} if self.startup else {"nbtune": "measure"}
+        starts = {"cold": "ours:start_cold", "warm": "ours:start_warm", "saved": "loading:start_saved"}
+        ours = starts if self.startup else {"nbtune": "ours:measure"}
         tasks = [
-            Task(self.workload, name, f"benchmarks.ours:{function}", self, timeout + self.budget, caches("nbtune"))
+            Task(self.workload, name, f"benchmarks.{function}", self, timeout + self.budget, caches("nbtune"))
             for name, function in ours.items()
         ]
         if self.inductor:

@@ -16,6 +16,7 @@ from autotune import progress
 from autotune.config.store import update_file
 from benchmarks.guards import guard_ms
 from benchmarks.job import Job
+from benchmarks.loading import leave_saved
 from benchmarks.memory import MemoryMeter
 from benchmarks.processes import Step, Turns
 from benchmarks.profiling import record_profile
@@ -56,7 +57,7 @@ def replay(job: Job, turns: Turns) -> None:
 
 @torch.no_grad()
 def start_cold(job: Job, turns: Turns) -> None:
-    _start(job, turns, "cold", Step.TIME)
+    leave_saved(*_start(job, turns, "cold", Step.TIME))
 
 
 @torch.no_grad()
@@ -69,7 +70,9 @@ def start_warm(job: Job, turns: Turns) -> None:
         _start(replace(job, config=copy), turns, "rerun", Step.TIME_FROM_CONFIG, partial(nbtune.autotune, budget=1))
 
 
-def _start(job: Job, turns: Turns, name: str, step: Step, function: Callable[..., Any] = nbtune.compile) -> None:
+def _start(
+    job: Job, turns: Turns, name: str, step: Step, function: Callable[..., Any] = nbtune.compile
+) -> tuple[Any, Any]:
     """From a constructed model to its first compiled answer, with the machine to itself."""
     subject = Subject(job.workload, job.device, turns)
     subject.enter(step)
@@ -77,6 +80,7 @@ def _start(job: Job, turns: Turns, name: str, step: Step, function: Callable[...
     report = fast.report.to_dict()
     figures = {key: report[key] for key in ("phase_seconds", "builds", "trials", "config_match")}
     turns.record(**{name: figures | {"seconds": seconds}})
+    return fast, subject.inputs
 
 
 def _measure_default_plan(job: Job, subject: Subject, meter: MemoryMeter | None) -> Any:

@@ -44,7 +44,7 @@ def details(entry: Entry) -> list[str]:
     lines = [f"note: {note}" for note in entry.get("notes", ())]
     if kinds := Counter((fallback["kind"], fallback["op"]) for fallback in entry.get("fallbacks", ())):
         lines.append("fallbacks: " + ", ".join(f"{count} x {op} ({kind})" for (kind, op), count in kinds.items()))
-    for name in ("cold", "warm", "rerun"):
+    for name in ("cold", "warm", "rerun", "saved"):
         if start := entry.get(name):
             phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in start["phase_seconds"].items())
             lines.append(f"{name} start: {start['seconds']:.1f} s ({phases}), {start['builds']} builds")

@@ -205,10 +205,10 @@ MEMORY_WORKLOADS: dict[str, Workload] = {
 """Cases with large activations, which join the others when memory is measured."""
 
 OTHER_WORKLOADS: dict[str, Workload] = {
-    "convnext-t-b16": _vision(_torchvision("convnext_tiny"), (16, 3, 224, 224), torch.float16),
     "gpt2-b4": _text(_gpt2, (4, 256), torch.bfloat16),
     "whisper-base-b4": _whisper,
     "efficientnet-b0-b32": _vision(_torchvision("efficientnet_b0"), (32, 3, 224, 224), torch.float16),
+    "convnext-t-b16": _vision(_torchvision("convnext_tiny"), (16, 3, 224, 224), torch.float16),
     "resnet101-b32": _vision(_torchvision("resnet101"), (32, 3, 224, 224), torch.float16),
 }
 """These run only when named. The compiler's heuristics were not fitted to the first three."""

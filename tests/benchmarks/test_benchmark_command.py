@@ -32,6 +32,7 @@ def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
         assert set(start["phase_seconds"]) == {"eager", "capture", "plan", "build", "check"}
         assert 0 < sum(start["phase_seconds"].values()) < start["seconds"] and start["config_match"] == "exact"
     assert (entry["rerun"]["trials"], entry["rerun"]["builds"]) == (0, 0)
+    assert entry["saved"]["seconds"] > entry["saved"]["phase_seconds"]["plan"] > 0
 
 
 def test_the_default_plan_is_profiled_and_inductor_timed_in_the_same_run(tmp_path, monkeypatch, capsys):

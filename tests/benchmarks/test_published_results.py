@@ -41,3 +41,25 @@ def test_the_committed_config_has_a_winner_for_each_kernel_of_resnet18():
     specs = [spec for spec, _ in controller_of(fast).programs[0].executable.plan.tunable()]
     assert len(specs) > 10 and all(StoredChooser(store).kernel(spec, h100).best for spec in specs)
     assert not store.warnings
+
+
+def test_the_other_runs_meet_their_targets_and_are_in_the_docs():
+    def entries(kind):
+        return json.loads(RESULTS.with_stem(f"h100{kind}").read_text())["workloads"]
+
+    def is_in_docs(name, text):
+        return any(line.startswith(f"| `{name}`") and f"| {text} |" in line for line in lines)
+
+    lines, frozen = (ROOT / "docs" / "performance.md").read_text().splitlines(), entries("")
+    others = {name: entry for name, entry in frozen.items() if entry["inductor_ms"] and name not in WORKLOADS}
+    for name, entry in (*entries("-unfrozen").items(), *entries("-max-autotune").items(), *others.items()):
+        assert not problems(entry) and is_in_docs(name, f"{entry['inductor_ms'] / entry['nbtune_ms']:.2f}x")
+    for name in WORKLOADS:
+        entry = entries("-unfrozen")[name]
+        floor = max(frozen[name]["nbtune_ms"], entry["guard_ms"])
+        assert entry["nbtune_ms"] <= min(max(1.15 * floor, floor + 0.15), entry["inductor_ms"])
+    for name, entry in entries("-startup").items():
+        share, warm = entry["cold"]["seconds"] / entry["inductor_first_call_seconds"], entry["warm"]
+        beyond = warm["seconds"] - warm["phase_seconds"]["capture"]
+        assert share <= 0.5 and beyond <= 2 and is_in_docs(name, f"{share:.0%}") and is_in_docs(name, f"{beyond:.1f}")
+        assert not any(entry[start][count] for start in ("warm", "rerun") for count in ("builds", "trials"))
