@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +14,11 @@ from autotune.backend.options import Options, parse_options
 from autotune.backend.source import Source
 from autotune.backend.telling import tell_eager
 from autotune.backend.version import RehearsalError, Version, tune
+from compiler.module.admission import Admission
 from compiler.module.key import call_key
 from compiler.module.training import CHECKPOINTED
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
-_MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
 _MAX_COMPILES = 256  # For one shape. More than any model has like layers, so its weights must be new at each call.
 
 
@@ -30,8 +30,8 @@ class CompiledGraph:
         self._given = options, mode
         self._options: Options | None = None
         self._shapes: dict[Hashable, Layers[Version]] = {}
-        self._calls: Counter[Hashable] = Counter()
-        self._told: set[str] = set()
+        self._admission: Admission | None = None
+        self._tell = functools.cache(functools.partial(tell_eager, self._source.name))  # Each note once.
         self._lock = threading.RLock()
 
     def call(self, *inputs: Any) -> Any:
@@ -67,7 +67,9 @@ class CompiledGraph:
         with self._lock:
             # Here and not while Dynamo compiles, which would bury an error in its own advice.
             options = self._options = self._options or parse_options(*self._given)
-            if key not in self._shapes and self._shapes and not self._is_due(key, options):
+            admission = self._admission = self._admission or Admission(options.settings, self._tell)
+            trained_on = weights[0].device if source.trains and weights else None
+            if key not in self._shapes and self._shapes and not admission.admits(key, len(self._shapes), trained_on):
                 return None
             layers = self._shapes.setdefault(key, Layers())
             if version := layers.find(weights):
@@ -85,21 +87,3 @@ class CompiledGraph:
                 layers.made += 1
             layers.add(weights, version)
             return version
-
-    def _is_due(self, key: Hashable, options: Options) -> bool:
-        if len(self._calls) >= _MAX_COUNTED:
-            self._calls.clear()
-        self._calls[key] += 1
-        if self._calls[key] <= options.settings.compile_after:
-            return False
-        if is_full := len(self._shapes) >= options.settings.max_plans:
-            self._tell(
-                f"It is compiled for {len(self._shapes)} input shapes or scalar values, and further ones run eagerly. "
-                "Pad the inputs to fewer sizes, or raise the option max_plans."
-            )
-        return not is_full
-
-    def _tell(self, note: str) -> None:
-        if note not in self._told:
-            self._told.add(note)
-            tell_eager(self._source.name, note)

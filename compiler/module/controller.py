@@ -1,4 +1,4 @@
-"""Sends each call to the model as compiled for it, and decides when to compile."""
+"""Sends each call to the model as compiled for it, and compiles the kinds of call that are due."""
 
 from __future__ import annotations
 
@@ -11,36 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
-from compiler.capture.structure import flatten, tensors_in
+from compiler.capture.structure import tensors_in
 from compiler.errors import UsageError
+from compiler.module.admission import Admission
 from compiler.module.check import Baseline
 from compiler.module.conversions import Conversions, settled_baseline
 from compiler.module.eager_calls import EagerCalls
 from compiler.module.example import Example, as_forward_sees
 from compiler.module.key import call_key
 from compiler.module.reachable import Reachable
-from compiler.module.rehearsal import Rehearsal
 from compiler.module.specialization import Specialization
-from compiler.module.training import (
-    CHECKPOINTED,
-    CROWDED,
-    TRAIN_MODE,
-    TRAINING,
-    Step,
-    baseline_of,
-    is_crowded,
-    is_trained,
-)
+from compiler.module.training import CHECKPOINTED, TRAIN_MODE, TRAINING, baseline_of, is_trained
+from compiler.module.trials import Trials, repeatable
 from compiler.module.validation import check_ready, is_uninitialized, rejection
 from compiler.program import Program
 from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
-
-_MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
-_GROWING = (
-    "Calls that enlarge one of their arguments, such as a cache of keys and values, run eagerly: each has new shapes. "
-    'Give the cache a fixed size, as generate(cache_implementation="static") does.'
-)
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
@@ -64,8 +50,8 @@ class Controller:
         owner = getattr(self.forward, "__self__", model)
         self._owner = model if isinstance(model, nn.Module) else owner if isinstance(owner, nn.Module) else None
         self._specializations: dict[Hashable, Specialization] = {}
-        self._calls: dict[Hashable, int] = {}
         self._notes: dict[str, None] = {}
+        self._admission = Admission(settings, self._notes.setdefault)
         self._lock = threading.RLock()
         self._eager_calls = EagerCalls()
         self._example: Example | None = None
@@ -78,9 +64,10 @@ class Controller:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _is_compiling() or is_observed():
             return self.forward(*args, **kwargs)
-        if self.needs_refresh:
+        if trains := _is_grad_enabled() and is_trained(self._owner, self.forward):
+            self.needs_refresh = self.settings.freeze  # An optimiser's step follows.
+        elif self.needs_refresh:
             self.refresh()
-        trains = _is_grad_enabled() and is_trained(self._owner, self.forward)
         if trains and has_saved_tensor_hooks():
             self._notes[CHECKPOINTED] = None
             return self.forward(*args, **kwargs)
@@ -166,35 +153,16 @@ class Controller:
             yield example, found, len(self._specializations) - 1
 
     @contextlib.contextmanager
-    def trial_calls(self) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
-        """An eager and a compiled call on the example, as a user would make them, for timing.
-
-        In training, each includes its backward pass.
-        """
+    def trial_calls(self) -> Iterator[Trials]:
+        """An eager and a compiled call on the example, as a user would make them, for timing."""
         example, _ = self._prepared()
-        given = self._given or example
-        args, kwargs = given.args, given.kwargs
         eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
-        with example.modes(), self._converted():
-            rehearsal = Rehearsal(self.model, args, kwargs)
-            if example.trains:
-                step = Step(rehearsal.reachable.tensors)
-                eager, compiled = step.of(eager), step.of(compiled)
-            with rehearsal.run(), rehearsal.journal:
-                eager(*args, **kwargs)
-            changes, journal = rehearsal.changes, rehearsal.journal
-
-            def trial(function: Callable[..., Any]) -> Callable[[], Any]:
-                def call_and_rewind() -> Any:  # Or a cache would grow, and a position run past its end.
-                    result = function(*args, **kwargs)
-                    changes.undo()
-                    journal.undo(integers_only=True)
-                    return result
-
-                return call_and_rewind if changes or journal.wrote else lambda: function(*args, **kwargs)
-
-            with rehearsal.run(silent=False):
-                yield trial(eager), trial(compiled)
+        with (
+            example.modes(),
+            self._converted(),
+            repeatable(self.model, eager, compiled, self._given or example) as calls,
+        ):
+            yield calls
 
     def prefer_eager(self, reason: str) -> None:
         self._prepared()[1].use_eager()
@@ -210,7 +178,7 @@ class Controller:
             for key, found in list(self._specializations.items()):
                 if not found.refresh():
                     del self._specializations[key]
-                    self._calls[key] = self.settings.compile_after
+                    self._admission.admit_next(key)
             self.needs_refresh = False
 
     @contextlib.contextmanager
@@ -244,7 +212,7 @@ class Controller:
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
     ) -> Specialization | None:
         """A kind of call that has not been compiled. None means that it runs eagerly this time."""
-        if key in self._specializations or (self.prepared and not self._is_due(key)):
+        if key in self._specializations or (self.prepared and not self._is_due(key, trains)):
             return self._specializations.get(key)
         if is_uninitialized(Reachable(self.forward)):
             return None
@@ -275,33 +243,14 @@ class Controller:
             result = self.forward(*args, **kwargs)
         finally:
             self._eager_calls.end()
-        afterwards = flatten((args, kwargs))[1]
-        if len(afterwards) == len(tensors) and any(
-            new is not old and new.numel() > old.numel() > 0 for old, new in zip(tensors, afterwards, strict=True)
-        ):
-            with self._lock:  # Or the third text that is generated would wait for a plan for each of its tokens.
-                self._calls.pop(key, None)
-                self._notes[_GROWING] = None
+        with self._lock:
+            self._admission.review(key, tensors, (args, kwargs))
         return result
 
-    def _is_due(self, key: Hashable) -> bool:
+    def _is_due(self, key: Hashable, trains: bool) -> bool:
         if self._owner is not None and self._owner.training and not (self._example and self._example.trains):
             self._notes[TRAIN_MODE] = None
-        calls = self._calls[key] = self._calls.pop(key, 0) + 1
-        if len(self._calls) > _MAX_COUNTED:
-            del self._calls[next(iter(self._calls))]
-        if calls <= self.settings.compile_after:
-            return False
-        if len(self._specializations) >= (most := self.settings.max_plans):
-            self._notes[
-                f"The model is compiled for {most} input shapes, and further ones run eagerly. "
-                "Pad the inputs to fewer sizes, or raise max_plans."
-            ] = None
-            return False
-        if _is_grad_enabled() and is_trained(self._owner, self.forward) and is_crowded(self.torch_device):
-            self._notes[CROWDED] = None
-            return False
-        return True
+        return self._admission.admits(key, len(self._specializations), self.torch_device if trains else None)
 
     def _adopt(self, example: Example, baseline: Baseline, given: Example | None) -> None:
         reachable = Reachable(self.forward)
@@ -316,7 +265,7 @@ class Controller:
         found = Specialization(self.forward, self.settings)
         found.compile(example, baseline)
         self._specializations[key] = found
-        self._calls.pop(key, None)
+        self._admission.forget(key)
         return found
 
 

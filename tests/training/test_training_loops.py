@@ -134,6 +134,23 @@ def test_freezing_parameters_and_switching_modes(pair, passes):
     assert passes == ["forward", "backward"] * 3 and not controller_of(fast).fallbacks
 
 
+def test_a_frozen_models_validation_follows_its_training(pair, passes):
+    def epochs(model):
+        optimizer, answers = torch.optim.SGD(model.parameters(), 0.1), []
+        for _ in range(3):
+            backward_of(x)(model.train())
+            optimizer.step()
+            with torch.no_grad():
+                answers.append(model.eval()(x))
+        return answers
+
+    layers = nn.Conv1d(5, 5, 3, bias=False), nn.BatchNorm1d(5), nn.Tanh()
+    x = torch.randn(2, 5, 6)
+    fast, twin = pair(nn.Sequential(*layers), x, freeze=True, compile_after=0)
+    assert_same(epochs, fast, twin)
+    assert passes[-2:] == ["forward", "backward"] and len(controller_of(fast).later_programs) == 1
+
+
 def test_a_new_batch_size_is_compiled_while_eager_calls_await_their_backward(pair, passes):
     x = torch.randn(4, 6)
     fast, twin = pair(network(), torch.randn(5, 6))
@@ -143,7 +160,7 @@ def test_a_new_batch_size_is_compiled_while_eager_calls_await_their_backward(pai
 
 def test_further_shapes_are_trained_eagerly_while_memory_is_short(pair, passes, monkeypatch):
     fast, twin = pair(network(), torch.randn(5, 6), compile_after=0)
-    monkeypatch.setattr("compiler.module.controller.is_crowded", lambda device: True)
+    monkeypatch.setattr("compiler.module.admission.is_crowded", lambda device: True)
     assert_same(backward_of(torch.randn(4, 6)), fast, twin)
     assert not passes and "Pad the inputs" in controller_of(fast).notes[-1]
 
