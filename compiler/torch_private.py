@@ -56,6 +56,18 @@ def spare_dynamo_import(mode: TorchDispatchMode) -> None:
         vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
 
+@contextlib.contextmanager
+def leaving_no_buffer_hook() -> Iterator[None]:
+    """When export fails, torch 2.11 leaves a global hook behind, which holds the model and breaks later graphs."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - before:
+            del hooks[key]
+
+
 def was_written_to(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 

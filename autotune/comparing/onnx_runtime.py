@@ -18,7 +18,7 @@ from compiler.capture.quiet import quietly
 from compiler.capture.structure import builder, flatten, tensors_in
 from compiler.errors import summarize
 from compiler.module.reachable import Reachable
-from compiler.torch_private import fp32_precision
+from compiler.torch_private import fp32_precision, leaving_no_buffer_hook
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")
@@ -129,7 +129,8 @@ class _Flat(nn.Module):
 
 def _export(flat: _Flat, tensors: Sequence[Tensor], path: Path) -> Any:
     try:
-        program = torch.onnx.export(flat, tuple(tensors), dynamo=True, verbose=False)
+        with leaving_no_buffer_hook():
+            program = torch.onnx.export(flat, tuple(tensors), dynamo=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:
         raise NoResultError("failed", f"The export to ONNX failed: {summarize(error.__cause__ or error)}") from error
     assert program is not None

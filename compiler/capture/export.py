@@ -16,6 +16,7 @@ from compiler.capture.runner import GraphRunner, Record
 from compiler.capture.structure import NotRebuildableError, Structure, builder, flatten
 from compiler.errors import summarize
 from compiler.graph import TensorType
+from compiler.torch_private import leaving_no_buffer_hook
 from compiler.tracing_private import choose_traced_frames
 
 
@@ -106,7 +107,7 @@ def _export(
     flat = _Flat(roots, run)
     # Fresh tensors, so that the graph does not come to rely on which of the example's overlap.
     inputs = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors)
-    with quietly():
+    with quietly(), leaving_no_buffer_hook():
         exported = torch.export.export(flat, inputs, strict=False)
     if exported.range_constraints or any(_depends_on_values(node) for node in exported.graph.nodes):
         raise NotExportableError("a size or a number depends on a tensor's values")

@@ -234,3 +234,9 @@ def test_a_constant_made_from_a_size(prepared, device, freeze, dtype):
     fast, controller = prepared(model, example, freeze=freeze, executor="interpreter" if device == "cpu" else "auto")
     assert_close(fast(x), model(x))
     assert controller.fallbacks == [] and controller.programs[0].executable.triton_kernels == 1
+
+
+def test_an_export_that_fails_leaves_no_global_hook(prepared):
+    _, controller = prepared(lambda x: x.sin() if x.sum() > 0 else x.cos(), torch.ones(2), freeze=True)
+    assert any("torch.export refused" in note for note in controller.notes)
+    assert not torch.nn.modules.module._global_buffer_registration_hooks
