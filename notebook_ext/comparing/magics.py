@@ -6,7 +6,6 @@ from typing import Any
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand, output_can_be_silenced
 
 from compiler.errors import UsageError
-from notebook_ext.cell import run_and_find_call
 
 _OPTION = re.compile(r"""\s*(?:--(freeze)|--?([a-z]+)(?:=|\s+)("[^"]*"|'[^']*'|(?:[^\s,]|,\s*)+))(?!\S)""")
 _NAMES = {"b": "backends", "tune": "budget"} | {name: name for name in ("backends", "budget", "config", "model")}
@@ -33,7 +32,9 @@ class CompareMagics(Magics):
           --tune TIME          tune nbtune's row for 90s, 2m...
           --model EXPRESSION   compare the last call of this, such as pipe.unet
         """
-        from autotune.comparing import compare  # Dynamo takes a second to import.
+        # These import torch, which `%load_ext` does not wait for.
+        from autotune.comparing import compare
+        from notebook_ext.cell import run_and_find_call
 
         assert self.shell is not None
         options, rest = _split(line)

@@ -1,14 +1,7 @@
 """The `%profile` and `%%profile` magics."""
 
-import ast
-import functools
-import os
-from collections import ChainMap
-from collections.abc import Callable, Mapping
-from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import (
     Magics,
     line_cell_magic,
@@ -17,19 +10,11 @@ from IPython.core.magic import (
     no_var_expand,
     output_can_be_silenced,
 )
-from torch import nn
 
-import autotune.profiling
-from autotune.profiling import Profile
-from autotune.profiling.measuring import profile_call, profile_once
-from autotune.profiling.places import Line
-from compiler.capture.structure import tensors_in
-from compiler.errors import NbtuneError, UsageError, summarize
-from notebook_ext.cell import cell_number, hide_our_frames
-from notebook_ext.profiling.lone_call import lone_call, runs_model
+from compiler.errors import UsageError
 
-_HOOK = "__nbtune_profiler__"
-_OUR_FOLDERS = (os.path.dirname(__file__), os.path.dirname(autotune.profiling.__file__))
+if TYPE_CHECKING:
+    from autotune.profiling import Profile
 
 
 @magics_class
@@ -38,7 +23,7 @@ class ProfileMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    def profile(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Profile:
+    def profile(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> "Profile":
         """Show where time and memory go: by source line, by module and by kernel. Compiles nothing.
 
             %profile model(x)
@@ -53,6 +38,8 @@ class ProfileMagics(Magics):
 
         --once    Repeat nothing: profile the single run of all the code.
         """
+        from notebook_ext.profiling.running import run_and_profile  # It imports torch.
+
         assert self.shell is not None
         once = line.split()[:1] == ["--once"]
         line = line.strip().removeprefix("--once").strip() if once else line.strip()
@@ -64,71 +51,4 @@ class ProfileMagics(Magics):
         skipped = 0 if cell is None else 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
         source = "\n" * skipped + self.shell.transform_cell(cell or line)
         scope = self.shell.user_ns if local_ns is None else local_ns
-        return _run(self.shell, source, scope, line or "Cell", once)
-
-
-def _run(shell: InteractiveShell, source: str, scope: dict[str, Any], name: str, once: bool) -> Profile:
-    filename = shell.compile.cache(source, cell_number(shell))
-    variables = ChainMap(scope, shell.user_global_ns)
-    try:
-        tree = shell.transform_ast(ast.parse(source, filename))
-        if call := None if once else lone_call(tree, variables):
-            call.func = ast.Call(ast.Name(_HOOK, ast.Load()), [call.func], [])
-        code = shell.compile(ast.fix_missing_locations(tree), filename, "exec")
-    except SyntaxError as error:
-        raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. Nothing ran.") from None
-    run = functools.partial(exec, code, shell.user_global_ns, scope)
-    try:
-        if call is None:
-            return profile_once(run, name, variables)
-        hook = scope[_HOOK] = _Hook(Line(filename, call.lineno), variables)
-        run()
-    except BaseException as error:
-        _drop_our_frames(error.__traceback__)
-        hide_our_frames(shell, error, filename)
-        raise
-    finally:
-        scope.pop(_HOOK, None)
-    return hook.result()
-
-
-class _Hook:
-    """Stands in for the callee, so that the call is profiled within the `with` blocks around it."""
-
-    def __init__(self, line: Line, variables: Mapping[str, Any]) -> None:
-        self._line, self._variables = line, variables
-        self._outcome: Profile | NbtuneError = UsageError("The code never reached its last call.")
-
-    def __call__(self, callee: Any) -> Callable[..., Any]:
-        return functools.partial(self._call, callee)
-
-    def result(self) -> Profile:
-        if isinstance(self._outcome, NbtuneError):
-            raise self._outcome
-        return self._outcome
-
-    def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A function that takes no tensor is likelier to load or save something than to be a model.
-        if not (isinstance(callee, nn.Module) or (runs_model(callee) and tensors_in((args, kwargs)))):
-            results = []
-            name = getattr(callee, "__name__", type(callee).__name__)
-            self._outcome = profile_once(lambda: results.append(callee(*args, **kwargs)), name, self._variables)
-            return results[0]
-        result = callee(*args, **kwargs)  # The user's own call comes first, so that it meets what it would have met.
-        try:
-            self._outcome = profile_call(callee, args, kwargs, (self._line,), self._variables)
-        except NbtuneError as error:
-            self._outcome = error
-        except Exception as error:
-            self._outcome = UsageError(
-                f"The call ran, but repeating it raised {summarize(error)}\nProfile a single run with --once."
-            )
-            self._outcome.__cause__ = error
-        return result
-
-
-def _drop_our_frames(entry: TracebackType | None) -> None:
-    while entry is not None:
-        while entry.tb_next is not None and entry.tb_next.tb_frame.f_code.co_filename.startswith(_OUR_FOLDERS):
-            entry.tb_next = entry.tb_next.tb_next
-        entry = entry.tb_next
+        return run_and_profile(self.shell, source, scope, line or "Cell", once)

@@ -43,3 +43,8 @@ def test_the_public_names():
 def test_the_views_are_found_by_those_who_import_only_autotune(tmp_path):
     code = "from autotune.report import Report; Report('Net').save('net.html')"
     assert run_python(code, tmp_path).stderr == "" and "Net" in (tmp_path / "net.html").read_text()
+
+
+def test_loading_the_magics_does_not_wait_for_torch(tmp_path):
+    code = "import sys, IPython; IPython.InteractiveShell.instance().run_line_magic('load_ext', 'nbtune')"
+    assert run_python(f"{code}; print('torch' in sys.modules)", tmp_path).stdout == "False\n"
