@@ -104,7 +104,7 @@ class Report:
         return self.kernel_trials + self.model_trials
 
     def to_dict(self) -> dict[str, Any]:
-        data = {item.name: _plain(getattr(self, item.name)) for item in fields(self) if item.name != "studies"}
+        data = {item.name: as_json(getattr(self, item.name)) for item in fields(self) if item.name != "studies"}
         return {**data, "trials": self.trials}
 
     @property
@@ -203,12 +203,12 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / scale:.3g} {unit}"
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A copy in strict JSON's types, which have no infinity."""
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -70,3 +71,7 @@ def describe(device: torch.device) -> Device:
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"
     shared = getattr(gpu, "shared_memory_per_block_optin", 0) or 65_536
     return Device(gpu.name, arch, gpu.multi_processor_count, shared)
+
+
+def main_device(tensors: Iterable[torch.Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))

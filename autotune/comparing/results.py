@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from autotune.report import as_json
 from autotune.views import find_view
 
 if TYPE_CHECKING:
@@ -73,8 +74,7 @@ class Standings:
         return min((row for row in self.rows if row.status == "ok"), key=lambda row: row.steady_ms or 0, default=None)
 
     def to_dict(self) -> dict[str, Any]:
-        rows = [{name: _plain(value) for name, value in asdict(row).items()} for row in self.rows]
-        return {"model": self.model, "device": self.device, "rows": rows, "notes": list(self.notes)}
+        return {"model": self.model, "device": self.device, "rows": as_json(self.rows), "notes": list(self.notes)}
 
     def to_dataframe(self) -> DataFrame:
         import pandas
@@ -109,10 +109,3 @@ def _size(count: int | None) -> str:
     if count is None:
         return "-"
     return _figure(count / 1024, "KB") if count < 1 << 20 else _figure(count / (1 << 20), "MB")
-
-
-def _plain(value: Any) -> Any:
-    """Strict JSON has no infinity."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return list(value) if isinstance(value, tuple) else value

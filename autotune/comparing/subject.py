@@ -17,6 +17,7 @@ from compiler.module import compile_model, controller_of
 from compiler.module.check import Baseline
 from compiler.module.example import Example
 from compiler.module.reachable import Reachable
+from compiler.module.rehearsal import rewinder, rewound
 from compiler.module.validation import check_ready, rejection
 from compiler.settings import Settings
 
@@ -48,14 +49,8 @@ class Subject:
 
     def repeatable(self, model: Callable[..., Any]) -> Call:
         args, kwargs = self.args, self.kwargs
-        changes, journal = self._baseline.changes, self._baseline.rehearsal.journal
-
-        def call_and_rewind() -> None:  # Or a cache would grow, and a position run past its end.
-            model(*args, **kwargs)
-            changes.undo()
-            journal.undo(integers_only=True)
-
-        return call_and_rewind if changes or journal.wrote else lambda: model(*args, **kwargs)
+        rewind = rewinder(self._baseline.changes, self._baseline.rehearsal.journal)
+        return rewound(lambda: model(*args, **kwargs), rewind)
 
     def judge(self, model: Callable[..., Any]) -> Verdict:
         """At once, since a CUDA graph's next call overwrites its outputs."""

@@ -23,6 +23,7 @@ from autotune.profiling.verdict import Circumstances, judge
 from autotune.timing import time_calls
 from compiler.device import describe
 from compiler.errors import UsageError
+from compiler.module.rehearsal import rewound
 from compiler.serialization import dtype_name
 
 _TIMING_SECONDS = 2.0
@@ -77,8 +78,8 @@ def profile_call(
     profiles, was_slowed = {}, on_gpu and has_profiled_gpu()
     with subject.rehearsing():
         # All timing comes first, since on a GPU the profiler slows every later launch of its process.
-        rewound = {name: functools.partial(_then, call, subject.rewind) for name, call in calls.items()}
-        timings = time_calls(rewound, subject.device, rounds=5, round_seconds=0.02, limit=_TIMING_SECONDS)
+        repeats = {name: rewound(call, subject.rewind) for name, call in calls.items()}
+        timings = time_calls(repeats, subject.device, rounds=5, round_seconds=0.02, limit=_TIMING_SECONDS)
         for name, call in calls.items():
             ms = timings[name].ms
             count = 1 if ms > _SLOW_MS else _TRACED_CALLS
@@ -108,11 +109,6 @@ def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, o
     result = _profile(name, device, ms, recording, None, paths, Circumstances(recording.call.on_gpu))
     result.notes += [_ONE_RUN] + [_IN_GRAPH] * _replays(recording)
     return result
-
-
-def _then(call: Callable[[], object], rewind: Callable[[], None]) -> None:
-    call()
-    rewind()
 
 
 def _replays(recording: Recording) -> bool:

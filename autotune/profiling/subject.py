@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from compiler.capture.structure import tensors_in
+from compiler.device import main_device
 from compiler.errors import UsageError
 from compiler.module import Controller, controller_of
 from compiler.module.example import as_forward_sees
-from compiler.module.rehearsal import Rehearsal
+from compiler.module.rehearsal import Rehearsal, rewinder
 from compiler.module.training import is_trained
 from compiler.module.validation import is_uninitialized
 
@@ -36,15 +37,13 @@ class Subject:
         self.reachable = self._rehearsal.reachable
         if is_uninitialized(self.reachable):
             raise UsageError("The model has lazy layers with no weights yet. Call it once, then profile it.")
-        devices = [tensor.device for tensor in self.reachable.tensors]
-        self.device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+        self.device = main_device(self.reachable.tensors)
         # As in compiling: people forget `no_grad` around a model in eval mode.
         trains = is_trained(self.owner, controller.forward) if controller else self.owner is None or self.owner.training
         self._gradients = torch.is_grad_enabled() and trains
         self.with_gradients = False
         """Whether the result has a graph behind it, which inference has no use for."""
         self.rewind: Callable[[], None] = lambda: None
-        """Undoes as much of a call as the next would notice: a cache would grow, or a position run past its end."""
 
     @property
     def name(self) -> str:
@@ -77,14 +76,7 @@ class Subject:
                 result = self.eager(*self.args, **self.kwargs)
             self.with_gradients = any(tensor.grad_fn for tensor in tensors_in(result))
             del result
-            changes, journal = rehearsal.changes, rehearsal.journal
-
-            def rewind() -> None:
-                changes.undo()
-                journal.undo(integers_only=True)
-
-            if changes or journal.wrote:
-                self.rewind = rewind
+            self.rewind = rewinder(rehearsal.changes, rehearsal.journal) or self.rewind
             with rehearsal.run(), torch.set_grad_enabled(self._gradients):
                 yield
         finally:

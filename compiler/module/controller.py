@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
 from compiler.capture.structure import tensors_in
+from compiler.device import main_device
 from compiler.errors import UsageError
 from compiler.module.admission import Admission
 from compiler.module.check import Baseline
@@ -256,7 +257,7 @@ class Controller:
         reachable = Reachable(self.forward)
         if any(root.training for root in reachable.roots):
             self._notes[TRAINING if example.trains else TRAIN_MODE] = None
-        self.torch_device = _main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
+        self.torch_device = main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
         key, _ = self._key(example.args, example.kwargs, example.trains)
         self._compile(key, example, baseline)
         self._example, self._given, self._example_key, self.prepared = example, given, key, True
@@ -267,7 +268,3 @@ class Controller:
         self._specializations[key] = found
         self._admission.forget(key)
         return found
-
-
-def _main_device(tensors: Sequence[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))

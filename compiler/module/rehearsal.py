@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -63,6 +63,28 @@ class Journal(TorchDispatchMode):
             for tensor, before in reversed(self.saved.values()):
                 if not (integers_only and tensor.is_floating_point()):
                     tensor.data.copy_(before)  # Through `data`, or a pending backward pass would object.
+
+
+def rewinder(changes: Changes, journal: Journal) -> Callable[[], None] | None:
+    """Undoes as much of a call as the next would notice: a cache would grow, or a position run past its end."""
+
+    def rewind() -> None:
+        changes.undo()
+        journal.undo(integers_only=True)
+
+    return rewind if changes or journal.wrote else None
+
+
+def rewound(call: Callable[[], Any], rewind: Callable[[], None] | None) -> Callable[[], Any]:
+    if rewind is None:
+        return call
+
+    def call_and_rewind() -> Any:
+        result = call()
+        rewind()
+        return result
+
+    return call_and_rewind
 
 
 def _strided_tensors(values: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from compiler.module.example import Example
-from compiler.module.rehearsal import Rehearsal
+from compiler.module.rehearsal import Rehearsal, rewinder, rewound
 from compiler.module.training import Step
 
 Trials = tuple[Callable[[], Any], Callable[[], Any]]
@@ -25,16 +25,6 @@ def repeatable(
         eager, compiled = step.of(eager), step.of(compiled)
     with rehearsal.run(), rehearsal.journal:
         eager(*args, **kwargs)
-    changes, journal = rehearsal.changes, rehearsal.journal
-
-    def trial(function: Callable[..., Any]) -> Callable[[], Any]:
-        def call_and_rewind() -> Any:  # Or a cache would grow, and a position run past its end.
-            result = function(*args, **kwargs)
-            changes.undo()
-            journal.undo(integers_only=True)
-            return result
-
-        return call_and_rewind if changes or journal.wrote else lambda: function(*args, **kwargs)
-
+    rewind = rewinder(rehearsal.changes, rehearsal.journal)
     with rehearsal.run(silent=False):
-        yield trial(eager), trial(compiled)
+        yield rewound(lambda: eager(*args, **kwargs), rewind), rewound(lambda: compiled(*args, **kwargs), rewind)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from compiler.runtime.workspace import Tenant, Workspace
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
 
+_Recorded = TypeVar("_Recorded")
 _MOST_RECORDINGS = 64  # One graph of Dynamo's can serve each of many like layers, with that layer's weights.
 
 
@@ -144,10 +146,17 @@ class Executable:
             with torch.autocast(device.type, enabled=False):
                 return runner(dict(enumerate(inputs)) | settled, side, block)
 
-        recording = self._record(lambda block: run(example, side_stream(device), block)) if self.uses_graph else None
+        def run_in(block: Tensor) -> list[Tensor]:
+            return run(example, side_stream(device), block)
+
+        uses_libraries = self.library_calls > 0
+        recording = self._recorded(lambda: Tenant(run_in, runner.block_bytes, device, self._workspace, uses_libraries))
         return Binding(run, recording)
 
-    def _record(self, run: Callable[[Tensor], list[Tensor]]) -> Tenant | None:
+    def _recorded(self, record: Callable[[], _Recorded]) -> _Recorded | None:
+        """None where there is to be no CUDA graph. If one was wanted, a note says why."""
+        if not self.uses_graph:
+            return None
         device = self._machine.torch_device
         operands = (self.plan.buffers[slot.buffer] for step in self.plan.call_steps for slot in step.inputs)
         results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
@@ -155,7 +164,7 @@ class Executable:
             reason = "part of the work is on the CPU"
         else:
             try:
-                return Tenant(run, self._runner.block_bytes, device, self._workspace, self.library_calls > 0)
+                return record()
             except torch.OutOfMemoryError:
                 reason = "memory is short"
             except RuntimeError as error:

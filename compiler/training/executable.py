@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from compiler.assembly import Assembler
-from compiler.errors import summarize
 from compiler.ops.aten import is_random
 from compiler.plan import Plan
 from compiler.runtime.executable import Executable
@@ -99,9 +98,7 @@ class TrainingExecutable(Executable):
         if self._passes is None:
             given = dict(enumerate(self._example)) | self._settle(self.plan, self._example)
             passes = Passes(self._halves, self._runners, given, self._machine.torch_device)
-            if self.uses_graph and (reason := self._try_recording(passes)):
-                self.uses_graph = False
-                self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
+            self._recorded(passes.record)
             self._passes = passes
         return self._passes
 
@@ -112,17 +109,6 @@ class TrainingExecutable(Executable):
 
     def release(self) -> None:
         self._passes = None
-
-    def _try_recording(self, passes: Passes) -> str | None:
-        if any(self.plan.buffers[buffer].device != "cuda" for step in self.plan.call_steps for buffer in step.buffers):
-            return "part of the work is on the CPU"
-        try:
-            passes.record()
-        except torch.OutOfMemoryError:
-            return "memory is short"
-        except RuntimeError as error:
-            return "an op waits for the GPU" if "synchroniz" in str(error) else summarize(error)
-        return None
 
 
 class TrainingAssembler(Assembler):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from compiler.device import main_device
 from compiler.layout import allocate
 from compiler.program import Program
 from compiler.runtime.copying import clone_all, copy_all
@@ -44,7 +45,7 @@ class TrainingProgram(Program):
         self._moved: set[int] = set()
         self._present = (1 << len(graph.differentiable)) - 1
         """The results that had a gradient in the last backward pass."""
-        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        device = main_device(tensors)
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
         super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -45,3 +46,16 @@ def test_a_recorded_product_outlives_the_workspace_that_torch_keeps_for_cublas()
     bystanders = [torch.zeros(1 << 23, device="cuda") for _ in range(4)]
     recording.replay()
     assert torch.equal(recording.outputs[0], wanted) and not any(each.any() for each in bystanders)
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [(torch.OutOfMemoryError(), "memory is short"), (RuntimeError("a synchronizing op"), "an op waits for the GPU")],
+)
+def test_a_plan_that_cannot_be_recorded_runs_all_the_same_and_says_why(error, reason, monkeypatch):
+    x = torch.randn(8)
+    compiled = Compiled(torch.tanh, [x], "cpu")
+    compiled.executable.uses_graph = True
+    monkeypatch.setattr("compiler.runtime.executable.Tenant", mock.Mock(side_effect=error))
+    torch.testing.assert_close(compiled(x), [x.tanh()])
+    assert not compiled.executable.uses_graph and compiled.executable.notes[-1].endswith(f"CUDA graph: {reason}.")
