@@ -1,0 +1,21 @@
+"""Measurements as people read them: three significant digits, or all the whole ones."""
+
+from collections.abc import Sequence
+
+
+def figure(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
+
+
+def duration(ms: float) -> str:
+    return _in_fitting_unit(1e3 * ms, 1000, ("µs", "ms", "s"))
+
+
+def byte_size(nbytes: float) -> str:
+    return _in_fitting_unit(nbytes, 1024, ("B", "KB", "MB", "GB"))
+
+
+def _in_fitting_unit(value: float, step: int, units: Sequence[str]) -> str:
+    if value >= 999.5 and len(units) > 1:
+        return _in_fitting_unit(value / step, step, units[1:])
+    return f"{figure(round(value, 3))} {units[0]}"  # Rounded, so that a speck gets no exponent.
