@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import hashlib
 import json
 import os
-import shutil
-import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from compiler.errors import UsageError
+from compiler.files import replacing
 from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
 from compiler.serialization import dtype_name
 
@@ -40,7 +38,8 @@ def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tens
     text = json.dumps({**description, "tensors": _fingerprints(stored)}, separators=(",", ":"), allow_nan=False)
     metadata = {_FORMAT_KEY: str(FORMAT), _MODEL_KEY: text, _CHECKSUM_KEY: _checksum(text)}
     try:
-        _replace(Path(os.path.realpath(path)), stored, metadata)
+        with replacing(path) as draft:
+            save_file(stored, draft, metadata)
     except (OSError, SafetensorError) as error:
         raise SavedModelError(
             f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
@@ -118,23 +117,3 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 def _checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _replace(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "It is not a regular file")
-    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise OSError(errno.EACCES, "The file is read-only")
-    draft = path.with_name(f".{uuid.uuid4().hex}.nbt.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        usual_mode = draft.stat().st_mode  # Some releases of safetensors make a file that only its owner can read.
-        save_file(tensors, draft, metadata)
-        with open(draft, "rb+") as file:
-            os.fsync(file.fileno())
-        with contextlib.suppress(OSError):  # Some mounts have no permissions to set.
-            shutil.copymode(path, draft) if path.exists() else draft.chmod(usual_mode)
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.device import Device
 from compiler.errors import KernelError, NbtuneError, UsageError, summarize
 from compiler.options import OPTIONS
+from compiler.phases import PhaseClock
 from compiler.program import Program
 from compiler.runtime.checking import Expectation, same_draws
 from compiler.saved import container, proofs
@@ -43,7 +43,8 @@ def load(
         strict: Make a kernel that fails an error, not a fallback.
         executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
     """
-    file, clock = container.as_path(path), _Clock()
+    file, clock = container.as_path(path), PhaseClock()
+    clock.begin("read")
     settings = Settings(freeze=True, strict=strict, executor=executor, on_phase=clock.begin)
     try:
         return _load(file, device, settings, clock)
@@ -70,7 +71,7 @@ def is_faultless(program: Program) -> bool:
     return not any(fallback.kind == "failed" for fallback in program.executable.fallbacks)
 
 
-def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clock: _Clock) -> LoadedModel:
+def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clock: PhaseClock) -> LoadedModel:
     description, stored, checksum = container.read(file)
     contents, builds, notes = Contents.from_json(description), builds_so_far(), []
     device = find_device(wanted, contents.device_type if settings.executor == "auto" else "cpu")
@@ -159,14 +160,3 @@ def _match(tuning: Tuning, program: Program) -> str:
     if (program.device.name, program.device.arch) != (tuning.device, tuning.arch):
         return "other_device"
     return "exact" if program.executable.picks == tuning.picks else "partial"
-
-
-class _Clock:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self._phase, self._since = "read", time.perf_counter()
-
-    def begin(self, phase: str) -> None:
-        now = time.perf_counter()
-        self.seconds[self._phase] = self.seconds.get(self._phase, 0.0) + now - self._since
-        self._phase, self._since = phase, now

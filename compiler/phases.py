@@ -1,0 +1,32 @@
+"""Where the time of a compilation or a load goes."""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+
+class PhaseClock:
+    """Each phase ends when the next begins. Only those that have ended count."""
+
+    def __init__(self) -> None:
+        self._marks: list[tuple[str, float]] = []
+
+    def begin(self, phase: str) -> None:
+        self._marks.append((phase, time.monotonic()))
+
+    @property
+    def spans(self) -> list[tuple[str, float]]:
+        """Each phase with its seconds, in order."""
+        return [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
+
+    @property
+    def total(self) -> float:
+        return sum(seconds for _, seconds in self.spans)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for phase, seconds in self.spans:
+            totals[phase] = totals.get(phase, 0.0) + seconds
+        return totals
