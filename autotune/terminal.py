@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from autotune.progress import Listener, Progress
+from compiler.units import figure
 
 
 def terminal_view() -> AbstractContextManager[Listener] | None:
@@ -34,7 +35,7 @@ def _bar() -> Iterator[Listener]:
 def _detail(event: Progress) -> str:
     parts = [f"{event.trials} trials"] if event.trials else []
     if event.best_ms is not None:
-        parts.append(f"best {event.best_ms:.3g} ms")
+        parts.append(f"best {figure(event.best_ms)} ms")
     if event.remaining is not None:
         parts.append(f"{event.remaining:.0f} s left")
     return ", ".join(parts)

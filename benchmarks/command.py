@@ -17,6 +17,7 @@ from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.workloads import MEMORY_WORKLOADS, WORKLOADS, find_workload
 from compiler.device import describe
 from compiler.errors import UsageError
+from compiler.units import figure
 
 _INDUCTOR_MODES = ("reduce-overhead", "default", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -102,7 +103,7 @@ def _run(jobs: list[Job], options: argparse.Namespace, results: Results) -> None
     def on_figures(task: Task, figures: dict[str, Any]) -> None:
         results.add(task.workload, figures)
         if (ms := figures.get(f"{task.measurement}_ms")) is not None:
-            say(task, f"{figures.get('plan', task.measurement)} {ms:.3g} ms")
+            say(task, f"{figures.get('plan', task.measurement)} {figure(ms)} ms")
 
     def on_failure(task: Task, reason: str) -> None:
         results.add_failure(task.workload, task.measurement, reason)

@@ -8,7 +8,8 @@ def figure(value: float) -> str:
 
 
 def duration(ms: float) -> str:
-    return _in_fitting_unit(1e3 * ms, 1000, ("µs", "ms", "s"))
+    """In ASCII, which any console can print."""
+    return _in_fitting_unit(1e3 * ms, 1000, ("us", "ms", "s"))
 
 
 def byte_size(nbytes: float) -> str:

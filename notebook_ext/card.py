@@ -7,7 +7,8 @@ from markupsafe import Markup
 
 from autotune.report import KernelReport, Report
 from compiler.options import OPTIONS
-from notebook_ext.rendering import kernel_source, render
+from notebook_ext.highlighting import kernel_source
+from notebook_ext.rendering import render, render_document
 
 # A large model's card stays small enough to save and share. `report.to_dict()` has the rest.
 _MOST_BYTES = 900_000
@@ -31,7 +32,7 @@ def render_card(report: Report) -> str:
 
 
 def render_page(report: Report) -> str:
-    return render("page", title=f"{report.model}: nbtune report", body=Markup(render_card(report)))
+    return render_document(f"{report.model}: nbtune report", render_card(report))
 
 
 def _render(report: Report, most_rows: int) -> str:

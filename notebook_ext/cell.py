@@ -11,12 +11,25 @@ from compiler.errors import UsageError
 from notebook_ext.model_call import RECORDER, ModelCall, Recorder
 
 
-def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) -> tuple[ModelCall, Any]:
-    """The model's call, and the value of the last expression unless that is the model's own output."""
+def register_code(shell: InteractiveShell, body: str, is_cell: bool) -> tuple[str, str]:
+    """A magic's code as Python, and the file name under which tracebacks and `inspect` find it."""
     # Blank lines stand for the magic's line and for those that IPython strips, so that numbers match the editor's.
-    stripped = body[: len(body) - len(body.lstrip())].count("\n")
-    source = "\n" * (1 + stripped) + shell.transform_cell(body)
-    filename = shell.compile.cache(source, cell_number(shell))
+    skipped = 1 + body[: len(body) - len(body.lstrip())].count("\n") if is_cell else 0
+    source = "\n" * skipped + shell.transform_cell(body)
+    number = max(len(shell.history_manager.input_hist_raw) - 1, 0) if shell.history_manager else 0
+    return source, shell.compile.cache(source, number)
+
+
+def not_python(error: SyntaxError) -> UsageError:
+    """IPython would show the error itself under our frames."""
+    return UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.")
+
+
+def run_and_find_call(
+    shell: InteractiveShell, body: str, wanted: str | None, is_cell: bool = True
+) -> tuple[ModelCall, Any]:
+    """The model's call, and the value of the last expression unless that is the model's own output."""
+    source, filename = register_code(shell, body, is_cell)
     recorder = Recorder(wanted)
     shell.user_ns[RECORDER] = recorder
     try:
@@ -25,8 +38,8 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
         value = _execute(shell, recorder.visit(tree), filename)
     except BaseException as error:
-        if isinstance(error, SyntaxError) and error.filename == filename:  # IPython would show it under our frames.
-            raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.") from None
+        if isinstance(error, SyntaxError) and error.filename == filename:
+            raise not_python(error) from None
         hide_our_frames(shell, error, filename)
         raise
     finally:
@@ -35,7 +48,7 @@ def run_and_find_call(shell: InteractiveShell, body: str, wanted: str | None) ->
         if wanted:
             raise UsageError(f"The cell never calls {wanted}. End it with a call such as `{wanted}(x)`.")
         raise UsageError(
-            "The cell calls no model, so there is nothing to compile. End it with a call such as `model(x)`, "
+            "The cell calls no model. End it with a call such as `model(x)`, "
             "or say which of its calls you mean with --model NAME."
         )
     return recorder.found, None if last_callee == recorder.found.site.callee else value
@@ -47,10 +60,6 @@ def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
     if isinstance(last, ast.Expr):
         codes.append(shell.compile(ast.Expression(last.value), filename, "eval"))
     return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
-
-
-def cell_number(shell: InteractiveShell) -> int:
-    return max(len(shell.history_manager.input_hist_raw) - 1, 0) if shell.history_manager else 0
 
 
 def hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:

@@ -9,20 +9,18 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import sysconfig
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from site import getsitepackages, getusersitepackages
 from typing import Any
 
 import torch
 from torch import nn
 
+from autotune.source_files import is_installed, is_standard_library
 from compiler.torch_private import pytree
 
 RECORDER = "__nbtune_recorder__"
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *getsitepackages(), getusersitepackages())
 
 
 @dataclass(frozen=True)
@@ -129,8 +127,8 @@ def _could_be_model(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def _displaces(later: ModelCall, earlier: ModelCall) -> bool:
     """The later call wins, but for `plt.imshow(y)` after the model and `loss(model(x), y)` around it."""
-    if _is_installed_function(later.model):
-        return _is_installed_function(earlier.model)
+    if _is_library_function(later.model):
+        return _is_library_function(earlier.model)
     wraps_it = later.site != earlier.site and later.site.statement == earlier.site.statement
     return not (wraps_it and _has_weights(earlier.model) and not _has_weights(later.model))
 
@@ -142,11 +140,11 @@ def _function_behind(callee: Any) -> Any:
     return inspect.unwrap(function) if inspect.isfunction(function) else None
 
 
-def _is_installed_function(callee: Any) -> bool:
+def _is_library_function(callee: Any) -> bool:
     code = getattr(_function_behind(callee), "__code__", None)
     if code is None or isinstance(getattr(callee, "__self__", None), nn.Module):
         return False
-    return code.co_filename.startswith(_LIBRARY_FOLDERS)
+    return is_installed(code.co_filename) or is_standard_library(code.co_filename)
 
 
 def _has_weights(model: Any) -> bool:

@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-from autotune.comparing.profiler_private import cpu_allocations, is_profiling
+from autotune.profiler_private import cpu_allocations, is_profiling
 from autotune.timing import Call
 from compiler.runtime.checking import recover_memory
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.report import as_json
 from autotune.views import find_view
+from compiler.units import byte_size, duration, figure
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Status = Literal["ok", "wrong", "missing", "failed", "out_of_memory", "fell_back", "interrupted"]
 EAGER = "eager"
-
-_HEADINGS = ("Backend", "First call", "Steady", "Speed-up", "Peak memory", "Error")
+HEADINGS = ("Backend", "First call", "Steady", "Speed-up", "Peak memory", "Error")
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,10 @@ class Row:
     def figures(self) -> list[str]:
         """First call, steady time, speed-up, peak memory and error, as they are shown."""
         return [
-            _figure(self.first_call_s, "s"),
-            _figure(self.steady_ms, "ms"),
+            "-" if self.first_call_s is None else duration(1e3 * self.first_call_s),
+            "-" if self.steady_ms is None else f"{figure(self.steady_ms)} ms",
             "-" if self.speedup is None else f"{self.speedup:.2f}x",
-            _size(self.peak_bytes),
+            "-" if self.peak_bytes is None else byte_size(self.peak_bytes),
             "-" if self.error is None else f"{self.error:.1e}",
         ]
 
@@ -82,7 +81,7 @@ class Standings:
         return pandas.DataFrame(self.to_dict()["rows"]).set_index("backend")
 
     def __repr__(self) -> str:
-        table = [_HEADINGS, *((row.backend, *row.figures) for row in self.rows)]
+        table = [HEADINGS, *((row.backend, *row.figures) for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         heading, *aligned = (
             "  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]) for cells in table
@@ -96,16 +95,3 @@ class Standings:
 
     def _repr_html_(self) -> str:
         return str(find_view("comparison")(self))
-
-
-def _figure(value: float | None, unit: str) -> str:
-    if value is None:
-        return "-"
-    decimals = min(4, max(0, 2 - math.floor(math.log10(value)))) if value > 0 else 0
-    return f"{value:,.{decimals}f} {unit}"
-
-
-def _size(count: int | None) -> str:
-    if count is None:
-        return "-"
-    return _figure(count / 1024, "KB") if count < 1 << 20 else _figure(count / (1 << 20), "MB")

@@ -40,6 +40,7 @@ _IN_GRAPH = "A CUDA graph counts as the line that replays it. Profile the compil
 _CUT_SHORT = f"After {MOST_MARKERS:,} lines had run, the rest of the time went to the outermost line."
 _SLOWED = "An earlier profile has left this process's launches slower. Restart it for exact launch-bound times."
 _NO_KERNELS = "torch's profiler saw no kernel on the GPU, so these are the host's times. CUPTI may be unavailable."
+_UNSEEN = "Only the CPU and CUDA are profiled. For the work on {}, these figures are those of the host alone."
 
 
 def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None) -> Profile:
@@ -83,9 +84,10 @@ def profile_call(
         for name, call in calls.items():
             ms = timings[name].ms
             count = 1 if ms > _SLOW_MS else _TRACED_CALLS
-            recording, stepwise = recorder.record(call, True, count, subject.rewind), None
+            record = functools.partial(recorder.record, call, calls=count, rewind=subject.rewind)
+            recording, stepwise = record(stepwise=True), None
             if on_gpu and any(stretch.is_step for stretch in recording.call.stretches):
-                real = recorder.record(call, False, count, subject.rewind)
+                real = record(stepwise=False)  # A CUDA graph's replay has the true times, but no lines.
                 recording, stepwise = (real, recording) if _replays(real) else (recording, None)
             circumstances = Circumstances(
                 recording.call.on_gpu, name == "compiled", subject.with_gradients, subject.frozen
@@ -95,6 +97,8 @@ def profile_call(
     result.eager = profiles["eager"] if result.compiled else None
     result.notes += [_NOT_COMPILED] * would_compile + [_NO_KERNELS] * (on_gpu and not recording.call.on_gpu)
     result.notes += [_SLOWED] * (was_slowed and profiles["eager"].waiting_ms > profiles["eager"].ms / 4)
+    unseen = {tensor.device.type for tensor in subject.reachable.tensors} - {"cpu", "cuda"}
+    result.notes += map(_UNSEEN.format, sorted(unseen))
     return result
 
 

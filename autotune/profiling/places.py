@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import nn
-
-_CELL = re.compile(r".*ipykernel_\d+[/\\]\d+\.py|<ipython-input-[\w-]+>")
-_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 
 
 class Line(NamedTuple):
@@ -24,20 +19,6 @@ class Place(NamedTuple):
     """The lines outside torch that were running, the innermost last."""
     module: tuple[str, ...] = ()
     """The path of the innermost module. The profiled model's own is empty."""
-
-
-def is_cell(file: str) -> bool:
-    return bool(_CELL.fullmatch(file))
-
-
-def is_installed(file: str) -> bool:
-    return bool(_PACKAGES.match(file))
-
-
-def short_name(file: str) -> str:
-    if is_cell(file):
-        return "cell"
-    return _PACKAGES.sub("", file) if is_installed(file) else os.path.basename(file)
 
 
 class ModulePaths:

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
+from autotune.profiler_private import is_profiling
 from autotune.profiling.perfetto import packed_trace
 from autotune.profiling.places import Line, ModulePaths
-from autotune.profiling.torch_private import is_profiling
 from autotune.profiling.trace import Event, TracedCall, read_call
 from autotune.profiling.tracer import Tracer
 from compiler.errors import UsageError
@@ -46,6 +46,7 @@ class Recorder:
     def record(
         self, run: Callable[[], object], stepwise: bool, calls: int = 1, rewind: Callable[[], None] = lambda: None
     ) -> Recording:
+        """The best of `calls` runs. With `stepwise`, a compiled plan launches its steps one by one, each marked."""
         tracer = Tracer(self.outer)
         with _profiling(self.gpu is not None) as events:
             for _ in range(calls):
@@ -93,7 +94,7 @@ def _profiling(on_gpu: bool) -> Iterator[list[Event]]:
 
 def _use_up_warning(earlier: list[torch.Tensor]) -> None:
     """The CPU's allocator warns, from C++, at the first in a thousand frees of tensors older than the trace."""
-    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
         try:
             earlier.clear()

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.profiling.peaks import Peaks
-from autotune.profiling.places import short_name
 from autotune.profiling.tables import KernelRow, LineRow, ModuleRow, Row
 from autotune.profiling.verdict import Verdict
+from autotune.source_files import short_name
 from autotune.views import find_view
 from compiler.errors import UsageError
+from compiler.files import replace_atomically
+from compiler.units import byte_size, duration
 
 if TYPE_CHECKING:
     import pandas
@@ -39,6 +41,7 @@ class Profile:
     modules: list[ModuleRow]
     kernels: list[KernelRow]
     roofline: list[KernelRow]
+    """The kernels whose work is known, with a row for each size of problem."""
     peaks: Peaks
     verdict: Verdict
     notes: list[str] = field(default_factory=list)
@@ -80,13 +83,13 @@ class Profile:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the traced call as JSON, which ui.perfetto.dev and chrome://tracing open."""
-        _write(path, zlib.decompress(self.packed_trace))
+        _write(_checked(path), zlib.decompress(self.packed_trace))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs nothing else."""
-        if Path(path).suffix.lower() not in (".html", ".htm"):
+        if (file := _checked(path)).suffix.lower() not in (".html", ".htm"):
             raise UsageError("A profile is saved as a page: end the name with .html. For a trace, use export_trace.")
-        _write(path, find_view("profile")(self, page=True).encode())
+        _write(file, find_view("profile")(self, page=True).encode(errors="replace"))
 
     def _repr_html_(self) -> str:
         return str(find_view("profile")(self))
@@ -114,13 +117,13 @@ class Profile:
         return "\n".join(text)
 
     def _summary(self) -> str:
-        figures = f"{self.launches} launches, {memory(self.peak_bytes)} at the peak"
+        figures = f"{self.launches} launches, {byte_size(self.peak_bytes)} at the peak"
         return f"{duration(self.ms)}, {self.verdict.name} ({figures})"
 
     def _slowest(self, rows: Sequence[tuple[Row, str]]) -> list[str]:
         ordered = sorted(rows, key=lambda pair: -pair[0].ms)
         shown = [
-            f"{row.ms / self.ms:4.0%} {duration(row.ms):>9} {memory(row.allocated_bytes):>8}  {label[:80]}"
+            f"{row.ms / self.ms:4.0%} {duration(row.ms):>9} {byte_size(row.allocated_bytes):>8}  {label[:80]}"
             for row, label in ordered[:_ROWS]
         ]
         return shown + [f"and {len(rows) - _ROWS} more in to_dataframe()"] * (len(rows) > _ROWS)
@@ -133,22 +136,14 @@ class Profile:
         return [dict.fromkeys(row.__match_args__) | asdict(row) | {"share": row.ms / self.ms} for row in tables[by]]
 
 
-def duration(ms: float) -> str:
-    return _with_unit(1e3 * ms, 1000, ("µs", "ms", "s"))
+def _checked(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"The path is of type {type(path).__name__}. Give the name of a file.")
+    return Path(os.path.expanduser(path))
 
 
-def memory(nbytes: float) -> str:
-    return _with_unit(nbytes, 1024, ("B", "KB", "MB", "GB"))
-
-
-def _with_unit(value: float, step: int, units: Sequence[str]) -> str:
-    if value >= 999.5 and len(units) > 1:
-        return _with_unit(value / step, step, units[1:])
-    return f"{value:.{0 if value >= 99.95 or units[0] == 'B' else 1 if value >= 9.995 else 2}f} {units[0]}"
-
-
-def _write(path: str | os.PathLike[str], data: bytes) -> None:
+def _write(path: Path, data: bytes) -> None:
     try:
-        Path(path).expanduser().write_bytes(data)
+        replace_atomically(path, data)
     except OSError as error:
-        raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}. Choose another path.") from None
+        raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from None

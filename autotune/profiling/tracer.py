@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autotune.profiling.places import Line, ModulePaths, Place, is_installed
-from autotune.profiling.torch_private import Span, hide_from_dynamo
+from autotune.profiler_private import Span, hide_from_dynamo
+from autotune.profiling.places import Line, ModulePaths, Place
 from autotune.profiling.trace import CALL, MARKER, Marker
 from autotune.profiling.work import Work, work_of_spec
+from autotune.source_files import is_installed, is_standard_library
 from compiler.capture.origins import is_users
 from compiler.graph import Origin
 from compiler.ops.table import kind_of
@@ -33,7 +33,6 @@ MOST_MARKERS = 100_000
 _MODULE_CALL = call_module.__code__
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_ROOT, package, "") for package in ("autotune", "notebook_ext"))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class _State(NamedTuple):
@@ -141,7 +140,7 @@ def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
         return False
     if is_installed(file):
         return any(value is torch or value is nn or value is torch.Tensor for value in list(scope.values()))
-    return not file.startswith(_STANDARD_LIBRARY)
+    return not is_standard_library(file)
 
 
 def _main_origin(step: Step) -> Origin:

@@ -13,6 +13,7 @@ from torch.utils import flop_counter
 from compiler.serialization import dtype_name
 from compiler.spec import KernelSpec
 
+# By the names that GCC, Clang and MSVC give the C++ types.
 _DTYPES = {
     "float": torch.float32,
     "double": torch.float64,
@@ -21,14 +22,17 @@ _DTYPES = {
     "long int": torch.int64,
     "long": torch.int64,
     "long long": torch.int64,
+    "__int64": torch.int64,
     "int": torch.int32,
     "short int": torch.int16,
+    "short": torch.int16,
     "signed char": torch.int8,
     "unsigned char": torch.uint8,
     "bool": torch.bool,
     "c10::complex<float>": torch.complex64,
     "c10::complex<double>": torch.complex128,
 }
+_DTYPES |= {f"struct {name}": dtype for name, dtype in _DTYPES.items() if name.startswith("c10::")}
 _GATHERS = ("aten::embedding", "aten::index", "aten::gather", "aten::take")
 _SCATTERS = ("aten::index_", "aten::scatter", "aten::_index_put")
 _MAKERS = ("aten::empty", "aten::new_empty", "aten::resize_", "aten::detach_", "aten::squeeze_", "aten::unsqueeze_")

@@ -43,7 +43,7 @@ class CompareMagics(Magics):
         code = rest if cell is None else cell
         if not code.strip():
             raise UsageError("%compare needs a call of the model, such as: %compare model(x)")
-        call, _ = run_and_find_call(self.shell, code, options.pop("model", None))
+        call, _ = run_and_find_call(self.shell, code, options.pop("model", None), is_cell=cell is not None)
         with call.surroundings():
             return compare(call.model, call.args, kwargs=call.kwargs, **options)
 

@@ -1,6 +1,6 @@
 """A comparison as static HTML that needs no kernel, script or network."""
 
-from autotune.comparing.results import Row, Standings
+from autotune.comparing.results import HEADINGS, Row, Standings
 from notebook_ext.charts import ACCENT, MUTED, chart, data_uri
 from notebook_ext.rendering import render
 
@@ -11,7 +11,7 @@ _LABEL_LENGTH = 36
 def render_comparison(standings: Standings) -> str:
     timed = [row for row in standings.rows if row.steady_ms]
     image = _bars(timed, standings.fastest) if len(timed) > 1 else None
-    return render("comparison", standings=standings, image=image)
+    return render("comparison", standings=standings, headings=HEADINGS, image=image)
 
 
 def _bars(rows: list[Row], fastest: Row | None) -> str:

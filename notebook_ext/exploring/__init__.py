@@ -1,1 +1,1 @@
-"""The widgets of `report.explore()`."""
+"""The widgets of `report.explore()`: one `widget` with two tabs, `kernels` and `fusions`, each of them a `pane`."""

@@ -10,9 +10,10 @@ from autotune.exploring.change import Change
 from autotune.exploring.explorer import Explorer
 from autotune.exploring.kernel import ExploredKernel
 from compiler.candidate import Candidate
+from compiler.units import figure
 from notebook_ext.curve import Curve
 from notebook_ext.exploring.pane import Act, Pane, Say, part, styled
-from notebook_ext.rendering import kernel_source
+from notebook_ext.highlighting import kernel_source
 
 _ROWS = 5
 _NO_GPU = "Kernels are timed only on a GPU. Here you can see what each knob does to the source."
@@ -94,8 +95,8 @@ class KernelPane(Pane):
         kernel, candidate = self.kernel, self.candidate
         verdict = self._explorer.attempt(self.change).verdict
         times = kernel.times
-        against = f", against {times[kernel.current]:.3g} µs for the one in use" if kernel.current in times else ""
-        alone = f"Alone it takes {times[candidate]:.3g} µs"
+        against = f", against {figure(times[kernel.current])} µs for the one in use" if kernel.current in times else ""
+        alone = f"Alone it takes {figure(times[candidate])} µs"
         return f"{alone}." if candidate == kernel.current else f"{alone}{against}. The whole model: {verdict}."
 
     def _survey(self, say: Say) -> str:

@@ -9,9 +9,9 @@ from IPython.core.getipython import get_ipython
 from markupsafe import Markup
 
 from autotune.profiling import Profile
-from autotune.profiling.places import is_cell, is_installed, short_name
 from autotune.profiling.tables import LineRow
-from notebook_ext.rendering import highlight
+from autotune.source_files import is_cell, is_installed, short_name
+from notebook_ext.highlighting import highlight
 
 _MOST_LINES = 20  # Of the slowest, and of their callers. `to_dataframe` has the rest.
 _LEAST_SHARE = 0.005

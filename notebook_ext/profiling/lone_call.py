@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from autotune.profiling.places import is_installed
+from autotune.source_files import is_installed
 from compiler.module.dropin import CompiledFunction
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)

@@ -47,8 +47,5 @@ class ProfileMagics(Magics):
             raise UsageError(f"Unknown option {line.split()[0]!r}. The only one is --once.")
         if not (line if cell is None else cell).strip():
             raise UsageError("There is nothing to profile. Give a call, such as `%profile model(x)`.")
-        # Blank lines stand for the magic's line and for those that IPython strips, so that numbers match the editor's.
-        skipped = 0 if cell is None else 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
-        source = "\n" * skipped + self.shell.transform_cell(cell or line)
         scope = self.shell.user_ns if local_ns is None else local_ns
-        return run_and_profile(self.shell, source, scope, line or "Cell", once)
+        return run_and_profile(self.shell, line, cell, scope, once)

@@ -17,15 +17,15 @@ from autotune.profiling.measuring import profile_call, profile_once
 from autotune.profiling.places import Line
 from compiler.capture.structure import tensors_in
 from compiler.errors import NbtuneError, UsageError, summarize
-from notebook_ext.cell import cell_number, hide_our_frames
+from notebook_ext.cell import hide_our_frames, not_python, register_code
 from notebook_ext.profiling.lone_call import lone_call, runs_model
 
 _HOOK = "__nbtune_profiler__"
 _OUR_FOLDERS = (os.path.dirname(__file__), os.path.dirname(autotune.profiling.__file__))
 
 
-def run_and_profile(shell: InteractiveShell, source: str, scope: dict[str, Any], name: str, once: bool) -> Profile:
-    filename = shell.compile.cache(source, cell_number(shell))
+def run_and_profile(shell: InteractiveShell, line: str, cell: str | None, scope: dict[str, Any], once: bool) -> Profile:
+    source, filename = register_code(shell, cell or line, is_cell=cell is not None)
     variables = ChainMap(scope, shell.user_global_ns)
     try:
         tree = shell.transform_ast(ast.parse(source, filename))
@@ -33,11 +33,11 @@ def run_and_profile(shell: InteractiveShell, source: str, scope: dict[str, Any],
             call.func = ast.Call(ast.Name(_HOOK, ast.Load()), [call.func], [])
         code = shell.compile(ast.fix_missing_locations(tree), filename, "exec")
     except SyntaxError as error:
-        raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. Nothing ran.") from None
+        raise not_python(error) from None
     run = functools.partial(exec, code, shell.user_global_ns, scope)
     try:
         if call is None:
-            return profile_once(run, name, variables)
+            return profile_once(run, line or "Cell", variables)
         hook = scope[_HOOK] = _Hook(Line(filename, call.lineno), variables)
         run()
     except BaseException as error:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from autotune.profiling import Profile
-from autotune.profiling.result import duration, memory
 from autotune.profiling.tables import ModuleRow
+from compiler.units import byte_size, duration
 from notebook_ext.profiling.heat import listings
 from notebook_ext.profiling.roofline import roofline
-from notebook_ext.rendering import render
+from notebook_ext.rendering import render, render_document
 
 # A large model's profile stays small enough to save and share. `to_dataframe` has the rest.
 _MOST_MODULES = 50
@@ -26,17 +26,17 @@ class Branch(NamedTuple):
 
 def render_profile(profile: Profile, page: bool = False) -> str:
     """With `page`, a whole document."""
-    return render(
+    html = render(
         "profile",
         profile=profile,
-        page=page,
         listings=listings(profile),
         tree=_tree(profile),
         roofline=roofline(profile),
         most_kernels=_MOST_KERNELS,
-        duration=lambda ms: duration(ms).replace(" ", "\N{NO-BREAK SPACE}"),
-        memory=lambda nbytes: memory(nbytes).replace(" ", "\N{NO-BREAK SPACE}"),
+        duration=lambda ms: duration(ms).replace("us", "µs").replace(" ", "\N{NO-BREAK SPACE}"),
+        memory=lambda nbytes: byte_size(nbytes).replace(" ", "\N{NO-BREAK SPACE}"),
     )
+    return render_document(f"Profile of {profile.name}", html) if page else html
 
 
 def _tree(profile: Profile) -> list[Branch]:

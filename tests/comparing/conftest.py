@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from autotune.comparing import measuring
+from tests.notebook.conftest import shell  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

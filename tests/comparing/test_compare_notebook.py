@@ -6,7 +6,6 @@ import pytest
 
 import nbtune
 from autotune.comparing import Row, Standings
-from tests.notebook.conftest import shell  # noqa: F401
 
 pytest.importorskip("IPython")
 HOSTILE = "<img src=x onerror=alert(1)>$a^$"
@@ -24,10 +23,10 @@ def test_users_text_stays_text_and_nothing_needs_a_network():
     assert html.count("<img") == 1 and html.count("&lt;img src=x") == 7
     assert not re.search(r"<script|<svg|https?:", html)
     chart = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', html)[1]))
-    assert {HOSTILE, "2.00 ms, wrong answer"} <= set(chart.itertext())
+    assert {HOSTILE, "2 ms, wrong answer"} <= set(chart.itertext())
 
 
-def test_the_line_magic_and_the_cell_magic(shell, capsys):  # noqa: F811
+def test_the_line_magic_and_the_cell_magic(shell, capsys):
     shell.run_cell("%load_ext nbtune").raise_error()
     shell.run_cell("found = %compare -b 'aot_eager' --freeze net(x * -1)").raise_error()
     assert [row.backend for row in shell.user_ns["found"]] == ["eager", "aot_eager"]
@@ -37,8 +36,10 @@ def test_the_line_magic_and_the_cell_magic(shell, capsys):  # noqa: F811
     assert re.search(r"absent +missing: No backend", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("line", "words"), [("", "needs a call"), ("--fast net(x)", "'--fast'"), ("-b", "'-b'")])
-def test_a_bad_line_gets_a_short_error(line, words, shell):  # noqa: F811
+@pytest.mark.parametrize(
+    ("line", "words"), [("", "needs a call"), ("--fast net(x)", "'--fast'"), ("-b", "'-b'"), ("net(x", "Line 1 is not")]
+)
+def test_a_bad_line_gets_a_short_error(line, words, shell):
     shell.run_cell("%load_ext nbtune").raise_error()
     error = shell.run_cell(f"%compare {line}").error_in_exec
     assert isinstance(error, nbtune.NbtuneError) and words in str(error)

@@ -1,7 +1,6 @@
 import json
 import re
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import pytest
 
@@ -12,6 +11,7 @@ from compiler.graph import Origin
 from compiler.settings import Fallback
 from notebook_ext.card import card_bundle, render_card
 from notebook_ext.live import LiveDisplay
+from tests.notebook.pages import Page
 
 SOURCE = "@triton.jit\ndef kernel(x, y):\n    # relu\n    index = tl.arange(0, 128)\n    mask = index < 100\n"
 ORIGIN = Origin("/tmp/ipykernel_12/345.py", 4, "return self.conv(x).relu()", "conv")
@@ -21,19 +21,6 @@ KERNEL = KernelReport(
 REPORT = Report(
     "Net", "A GPU", "gpu", eager_ms=2.0, compiled_ms=0.25, speedup=8.0, speedup_range=(7.5, 8.5), kernels=[KERNEL]
 )
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(html.rpartition("</style>")[2])
-
-    def handle_starttag(self, tag, attributes):
-        self.tags |= {tag, *dict(attributes)}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_card_has_times_error_kernels_fallbacks_and_notes():
@@ -69,7 +56,7 @@ def test_users_text_stays_text():
         text, text, "gpu", kernels=[kernel], fallbacks=fallbacks, notes=[text], disabled=[text], config=text
     )
     page = Page(render_card(replace(report, fusions=[text])))
-    assert not page.tags & {"img", "onerror", "src", "script"}
+    assert not page.names & {"img", "onerror", "src", "script"}
     assert text in page.text
 
 
@@ -94,6 +81,20 @@ def test_each_kernel_names_the_lines_or_modules_that_it_fuses():
     assert "vision/resnet.py:93 in layer1.0" in text and "site-packages" not in text
 
 
+@pytest.mark.parametrize(
+    ("where", "shown"),
+    [
+        (r"C:\Users\Ann Lee\AppData\Local\Temp\ipykernel_12\345.py:4", "cell line 4"),
+        (r"C:\Program Files\Python\Lib\site-packages\vision\resnet.py:93", r"vision\resnet.py:93"),
+        ("/Users/ann/My Envs/lib/site-packages/vision/resnet.py:93", "vision/resnet.py:93"),
+        ("/data/net.json or a / b at /tmp/ipykernel_12/345.py:4", "/data/net.json or a / b at cell line 4"),
+        (r"D:\net.json at C:\Temp\ipykernel_12\345.py:4", r"D:\net.json at cell line 4"),
+    ],
+)
+def test_a_path_is_shortened_whole_and_the_words_around_it_stay(where, shown):
+    assert f"See {shown} now." in Page(render_card(replace(REPORT, notes=[f"See {where} now."]))).text
+
+
 def test_memory_is_eagers_beside_ours():
     report = replace(REPORT, eager_bytes=3 << 20, compiled_bytes=1000 << 10, prepared_bytes=22 << 10, frozen=True)
     for text in (Page(render_card(report)).text, repr(report)):
@@ -102,7 +103,7 @@ def test_memory_is_eagers_beside_ours():
 
 def test_a_saved_report_is_one_page_that_loads_nothing(tmp_path):
     replace(REPORT, model="</title>Net").save(tmp_path / "report.html")
-    html = (tmp_path / "report.html").read_text()
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert html.startswith("<!DOCTYPE html>") and html.count("</title>") == 1 and SOURCE in Page(html).text
     assert not re.search(r"src=|href=|url\(|@import|<script", html)
 

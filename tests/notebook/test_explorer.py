@@ -67,6 +67,14 @@ def test_a_knob_is_timed_then_kept_and_the_config_brings_it_back(world, path):
     assert again.report.explore().kernels.kernel.times[BEST] == pytest.approx(40)
 
 
+def test_a_slow_kernels_time_has_no_exponent(world):
+    world.alone_us = lambda spec, candidate: 1234.0
+    fast = nbtune.compile(MODEL, 0)
+    explorer = fast.report.explore()
+    explorer.kernels.time.click()
+    assert "Alone it takes 1,234 µs" in explorer.status.value
+
+
 def test_a_slower_choice_that_the_user_keeps_replaces_the_searchs(world, path):
     fast = nbtune.autotune(MODEL, 0, budget=30, config=path)
     explorer = fast.report.explore()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import nbtune
-from autotune.profiling import tracer
+from autotune.profiling import tracer, work
 from compiler.torch_private import has_global_hooks, has_hooks
 from tests.profiling.samples import Block, Net, assert_sums, line_of, row_of
 
@@ -65,6 +65,17 @@ def test_arithmetic_is_counted_as_torch_counts_it(device):
     assert sum(row.flops for row in attention.kernels) == 4 * 2 * 3 * 16 * 16 * 8
     recurrent = nbtune.profile(nn.LSTM(8, 8).eval().to(device), inputs[2][0])
     assert sum(row.flops for row in recurrent.kernels) == 2 * 3 * 16 * 2 * 4 * 8 * 8
+
+
+def test_dtypes_are_known_by_the_names_that_they_have_on_windows():
+    product = {"Input Dims": [[2, 3], [3, 4]], "Input type": ["struct c10::Half"] * 2}
+    assert work.arithmetic("aten::mm", product) == work.Work(48, 0, "float16")
+    assert work.traffic("aten::neg", {"Input Dims": [[5]], "Input type": ["__int64"]}, result_bytes=40) == 80
+
+
+def test_work_on_another_kind_of_device_is_said_to_be_unseen():
+    (note,) = nbtune.profile(torch.relu, torch.ones(4, device="meta")).notes
+    assert "work on meta" in note
 
 
 def test_a_library_model_points_at_its_own_lines():

@@ -1,30 +1,19 @@
 import dataclasses
+import errno
+import os
 import re
-from html.parser import HTMLParser
 
 import pytest
 import torch
 from torch import nn
 
 import nbtune
+from tests.notebook.pages import Page
 from tests.profiling.samples import Net
 
 pytest.importorskip("IPython")
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(re.sub(r"<style>.*?</style>", "", html, flags=re.DOTALL))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +25,33 @@ def test_the_saved_page_needs_no_network_and_no_style_sheet(profile, tmp_path):
     profile.save(tmp_path / "profile.html")
     html = (tmp_path / "profile.html").read_text(encoding="utf-8")
     page = Page(html)
-    assert html.startswith("<!DOCTYPE html>") and "http" not in html and "<script" not in html
+    assert html.startswith("<!DOCTYPE html>") and not re.search("https?:|<script", html)
     for words in ("launch-bound", "samples.py", "        hidden = self.up(normed)", "LayerNorm", "aten::linear"):
         assert words in page.text
     assert [attrs["src"][:19] for _, attrs in page.tags if "src" in attrs] == ["data:image/svg+xml;"]
     assert any("background-color:rgba(240" in attrs.get("style", "") for _, attrs in page.tags)
     with pytest.raises(nbtune.NbtuneError, match="export_trace"):
         profile.save(tmp_path / "profile.json")
+
+
+@pytest.mark.parametrize("method", ["save", "export_trace"])
+def test_a_failed_save_leaves_the_old_file(profile, tmp_path, monkeypatch, method):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "old.html"
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", full)
+    for target, words in ((path, "No space left"), (None, "name of a file")):
+        with pytest.raises(nbtune.NbtuneError, match=words):
+            getattr(profile, method)(target)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
+
+
+def test_any_console_can_print_the_text(profile):
+    brief = dataclasses.replace(profile, ms=0.25)
+    assert "250 us" in repr(brief) and repr(brief).isascii()
+    assert "250\N{NO-BREAK SPACE}µs" in brief._repr_html_()
 
 
 def test_names_and_source_stay_text():
@@ -57,7 +66,7 @@ def test_names_and_source_stay_text():
     profile.kernels[0].kernel = profile.kernels[0].op = f'">{MARKUP}'
     page = Page(profile._repr_html_())
     assert page.text.count(MARKUP) >= 5
-    assert not any("onerror" in attrs for _, attrs in page.tags)
+    assert "onerror" not in page.names
 
 
 def test_two_thousand_kernels_stay_under_a_megabyte(profile):

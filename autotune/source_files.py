@@ -1,0 +1,35 @@
+"""What a source file's path says of it: a notebook's cell, a library's file or the user's own. Imports no torch."""
+
+import os
+import re
+import sysconfig
+
+# An absolute path may hold spaces. One before a slash begins the next path, as does a drive's colon.
+_FOLDERS = r"(?<!\S)(?:(?:[A-Za-z]:\\|/(?=\S))(?:[^:\s]| (?!/))*|\S*)"
+_KERNELS_CELL, _TERMINALS_CELL = r"ipykernel_\d+[/\\]\d+\.py", r"<ipython-input-[\w-]+>"
+_PACKAGES = r"[/\\](?:site|dist)-packages[/\\]"
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def is_cell(file: str) -> bool:
+    return bool(re.search(rf"(?:{_KERNELS_CELL}|{_TERMINALS_CELL})$", file))
+
+
+def is_installed(file: str) -> bool:
+    return bool(re.search(_PACKAGES, file))
+
+
+def is_standard_library(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+
+
+def short_name(file: str) -> str:
+    if is_cell(file):
+        return "cell"
+    return re.split(_PACKAGES, file)[-1] if is_installed(file) else os.path.basename(file)
+
+
+def with_short_paths(text: object) -> str:
+    """A cell's temporary file name means nothing to its author, and where a package is installed little more."""
+    named = re.sub(rf"(?:{_FOLDERS}{_KERNELS_CELL}|{_TERMINALS_CELL}):(\d+)", r"cell line \1", str(text))
+    return re.sub(_FOLDERS + _PACKAGES, "", named)
