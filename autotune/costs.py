@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from compiler.candidate import Choices
 
 if TYPE_CHECKING:
     from autotune.budget import Budget
+    from compiler.phases import PhaseClock
     from compiler.program import Program
 
 _REFERENCE = 12  # A check's runs of the model, one of them in higher precision, counted in eager calls.
@@ -26,6 +26,13 @@ class Costs:
     call: float
     assemble: float
     check: float
+
+
+def costs_of(clock: PhaseClock, call_seconds: float, eager_seconds: float) -> Costs:
+    spans = clock.spans
+    # The last phase compares the whole model's outputs. The checks before it are the plans' own.
+    check = (spans.pop()[1] if spans else 0.0) + _REFERENCE * eager_seconds
+    return Costs(call_seconds, sum(seconds for phase, seconds in spans if phase in ("plan", "check")), check)
 
 
 def refined(costs: Costs, programs: Sequence[Program], budget: Budget, eager_seconds: float) -> Costs:
@@ -45,32 +52,3 @@ def refined(costs: Costs, programs: Sequence[Program], budget: Budget, eager_sec
 def _assemble_again(program: Program) -> None:
     picks = program.executable.picks
     program.assemble(Choices(program.executable.disabled, lambda spec: picks.get(spec.signature)))
-
-
-class PhaseClock:
-    def __init__(self) -> None:
-        self._marks: list[tuple[str, float]] = []
-
-    def begin(self, phase: str) -> None:
-        self._marks.append((phase, time.monotonic()))
-
-    @property
-    def total(self) -> float:
-        """Of the phases that have ended."""
-        return self._marks[-1][1] - self._marks[0][1]
-
-    @property
-    def seconds(self) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for phase, seconds in self._spans():
-            totals[phase] = totals.get(phase, 0.0) + seconds
-        return totals
-
-    def _spans(self) -> list[tuple[str, float]]:
-        return [(phase, ended - began) for (phase, began), (_, ended) in itertools.pairwise(self._marks)]
-
-    def costs(self, call_seconds: float, eager_seconds: float) -> Costs:
-        spans = self._spans()
-        # The last phase compares the whole model's outputs. The checks before it are the plans' own.
-        check = (spans.pop()[1] if spans else 0.0) + _REFERENCE * eager_seconds
-        return Costs(call_seconds, sum(seconds for phase, seconds in spans if phase in ("plan", "check")), check)

@@ -8,11 +8,12 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from autotune.config.files import replace_atomically
 from autotune.views import find_view
 from compiler.errors import UsageError
+from compiler.files import replace_atomically
 from compiler.graph import Origin
 from compiler.settings import Fallback, PlanSummary
+from compiler.units import byte_size, figure
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -23,7 +24,6 @@ Mode = Literal["gpu", "cpu", "interpreter", "eager", "pending"]
 
 _ROWS = 10  # The most kernels or fallbacks that the text lists.
 _WIDTH = 600
-_UNITS = (("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10))
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,10 @@ class Report:
     @property
     def memory(self) -> str:
         sides = {"eager": self.eager_bytes, "compiled": self.compiled_bytes}
-        peaks = ", ".join(f"{_size(nbytes)} {side}" for side, nbytes in sides.items() if nbytes is not None)
+        peaks = ", ".join(f"{byte_size(nbytes)} {side}" for side, nbytes in sides.items() if nbytes is not None)
         parts = [f"{peaks} at a call's peak"] if peaks else []
         if self.frozen and self.prepared_bytes and self.mode != "eager":  # Otherwise they are made within each call.
-            parts.append(f"{_size(self.prepared_bytes)} of repacked weights")
+            parts.append(f"{byte_size(self.prepared_bytes)} of repacked weights")
         return "; ".join(parts)
 
     def __repr__(self) -> str:
@@ -145,7 +145,7 @@ class Report:
             raise UsageError(f"A report is saved as a page. Give a path such as 'report.html', not {path!r}.")
         page = find_view("page")(self).encode(errors="replace")
         try:
-            replace_atomically(Path(os.path.realpath(Path(path).expanduser())), page)
+            replace_atomically(Path(path).expanduser(), page)
         except OSError as error:
             raise UsageError(f"Could not save {path}: {error.strerror or error}. Give another path.") from None
 
@@ -195,12 +195,7 @@ def _first(rows: list[str]) -> list[str]:
 
 
 def _ms(value: float) -> str:
-    return f"{value:.3g} ms" if value < 100 else f"{value:.0f} ms"
-
-
-def _size(nbytes: int) -> str:
-    unit, scale = next(((unit, scale) for unit, scale in _UNITS if nbytes >= 999.5 / 1024 * scale), ("B", 1))
-    return f"{nbytes / scale:.3g} {unit}"
+    return f"{figure(value)} ms"
 
 
 def as_json(value: Any) -> Any:

@@ -4,23 +4,45 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune import memory, timing
 from autotune.comparison import Comparison
 from autotune.config import StoredChooser
 from autotune.report import KernelReport, Mode, Report
 from autotune.views import find_view
+from compiler.build import has_triton
 from compiler.device import describe
+from compiler.units import figure
 
 if TYPE_CHECKING:
+    import torch
+
+    from compiler.accuracy import Verdict
     from compiler.module import Controller
     from compiler.program import Program
     from compiler.runtime.executable import KernelUse
+    from compiler.settings import Fallback, Settings
 
 _NO_GAIN = "No plan was measurably faster than eager"
+_NO_TRITON = "Triton is not installed (it is made for Linux), so the plan runs on PyTorch's own kernels."
+
+
+class Compilation(Protocol):
+    """What a report is filled in from: a model's `Controller`, or one graph of the `torch.compile` backend."""
+
+    @property
+    def programs(self) -> Sequence[Program]: ...
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def torch_device(self) -> torch.device: ...
+    @property
+    def verdict(self) -> Verdict | None: ...
+    @property
+    def fallbacks(self) -> Sequence[Fallback]: ...
 
 
 class LiveReport(Report):
@@ -52,7 +74,7 @@ class LiveReport(Report):
         return Report, tuple(getattr(self, item.name) for item in fields(self))
 
 
-def mode_of(controller: Controller) -> Mode:
+def mode_of(controller: Compilation) -> Mode:
     if not controller.programs:
         return "eager"
     if controller.settings.executor == "interpreter":
@@ -60,7 +82,7 @@ def mode_of(controller: Controller) -> Mode:
     return "gpu" if controller.torch_device.type == "cuda" else "cpu"
 
 
-def add_plan(report: Report, controller: Controller, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
+def add_plan(report: Report, controller: Compilation, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
     runs = Counter(controller.programs)
     executables = [program.executable for program in runs]
     report.device = describe(controller.torch_device).name
@@ -72,6 +94,7 @@ def add_plan(report: Report, controller: Controller, chooser: StoredChooser, def
     report.fusions = sorted({name for each in executables for name in each.options})
     report.disabled = sorted(controller.settings.disable.union(*(each.disabled for each in executables)))
     notes = [*(note for each in executables for note in each.notes), *chooser.store.warnings]
+    notes += [_NO_TRITON] if executables and not has_triton() else []
     report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]
     if verdict := controller.verdict:
         report.error, report.eager_error = verdict.error, verdict.eager_error
@@ -92,7 +115,7 @@ def add_times(report: Report, comparison: Comparison) -> None:
 
 
 def prefer_eager(report: Report, controller: Controller, comparison: Comparison) -> None:
-    times = f"{comparison.compiled.ms:.3g} ms against {comparison.eager.ms:.3g} ms"
+    times = f"{figure(comparison.compiled.ms)} ms against {figure(comparison.eager.ms)} ms"
     controller.prefer_eager(f"{_NO_GAIN} ({times}), so the model runs eagerly.")
     report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
     report.compiled_ms = report.compiled_bytes = report.tuning_gain = None

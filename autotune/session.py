@@ -16,15 +16,17 @@ from autotune import reporting
 from autotune.budget import Budget, Limits
 from autotune.comparison import BRIEF_SECONDS, FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
-from autotune.costs import PhaseClock, refined
+from autotune.costs import costs_of, refined
 from autotune.interrupts import interruptible
 from autotune.progress import Publisher, publishing
 from autotune.report import Report
 from autotune.stored import graph_in_use, settles
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
+from compiler.build import has_triton
 from compiler.build.pool import builds_so_far
 from compiler.errors import summarize
+from compiler.phases import PhaseClock
 from compiler.runtime.checking import same_draws
 from compiler.serialization import inputs_label
 from compiler.settings import Settings
@@ -68,7 +70,7 @@ class Session:
             self._attach(controller)
             if example is not None:
                 self._inputs = inputs_label(*example)
-                if self._limits and settings.executor == "auto" and torch.cuda.is_initialized():
+                if self._limits and settings.executor == "auto" and torch.cuda.is_initialized() and has_triton():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
                 controller.prepare(*example)
         return fast
@@ -174,7 +176,7 @@ class Session:
         report.untuned_ms = before.compiled.ms
         enough = 8e-3 * (before.eager.ms + before.compiled.ms)  # For a warm-up and five rounds.
         seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, enough)
-        costs = self._clock.costs(before.compiled.ms / 1e3, before.eager.ms / 1e3)
+        costs = costs_of(self._clock, before.compiled.ms / 1e3, before.eager.ms / 1e3)
         costs = refined(costs, programs, budget, before.eager.ms / 1e3)
         tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
         self._default_us = tuner.default_us

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from compiler.build import has_triton
 from compiler.candidate import Candidate, Choices
 from compiler.device import describe, target_device
 from compiler.errors import KernelError, UnsuitableError, UsageError, summarize
@@ -137,11 +137,9 @@ class Assembler:
 
 
 def _machine(device: torch.device, settings: Settings) -> Machine:
-    has_triton = importlib.util.find_spec("triton") is not None
-    if not has_triton and (settings.executor == "interpreter" or settings.target):
-        raise UsageError("The interpreter and target= need Triton, which is not installed. Leave them out.")
     if settings.executor != "interpreter":
-        return Machine(device, describe(device if has_triton else torch.device("cpu")))
+        found = describe(device)  # Without Triton a GPU, like a CPU, has only the ATen candidates.
+        return Machine(device, replace(found, arch="cpu") if found.is_gpu and not has_triton() else found)
     if device.type != "cpu":
         raise UsageError("The interpreter runs on CPU tensors. Move the model to the CPU, or leave executor out.")
     return Machine(device, target_device(settings.target or "sm90"), interprets=True)

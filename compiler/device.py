@@ -74,4 +74,5 @@ def describe(device: torch.device) -> Device:
 
 
 def main_device(tensors: Iterable[torch.Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+    devices = [tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")]
+    return min(devices, key=lambda device: device.type != "cuda", default=torch.device("cpu"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from compiler import cache
+from compiler.build import has_triton
 from compiler.candidate import Chooser, choose_defaults
 from compiler.device import target_device
 from compiler.errors import UsageError
@@ -42,6 +43,8 @@ class Settings:
             raise UsageError(f"max_plans is {self.max_plans!r}. Give a whole number, 1 or more.")
         if self.target is not None:
             target_device(self.target)
+        if (self.executor == "interpreter" or self.target) and not has_triton():
+            raise UsageError("The interpreter and target= need Triton, which is not installed. Leave them out.")
         check_option_names(self.disable)
         cache.limit_bytes()  # A bad value is reported here, since builds go on without the cache.
 

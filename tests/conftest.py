@@ -20,6 +20,16 @@ def without_proofs(monkeypatch):
     monkeypatch.setattr("compiler.assembly.is_proven", lambda key: False)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[False, True], ids=["guarded", "frozen"])
+def freeze(request):
+    return request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """On the CPU, generated kernels run in the interpreter."""

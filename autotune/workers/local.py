@@ -115,6 +115,8 @@ class _LostError(Exception):
 
 class _Child:
     def __init__(self, timer: str) -> None:
+        if os.name != "posix":
+            raise OSError("it needs Linux")
         self._started = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         ours, theirs = socket.socketpair()

@@ -13,7 +13,7 @@ from autotune import budget, costs, memory, session, timing
 from autotune.exploring import bench, kernel
 from autotune.search import tuner
 from autotune.workers import Outcome
-from compiler import kernels
+from compiler import kernels, phases
 from compiler import module as compiled_module
 from compiler.accuracy import Verdict
 from compiler.build import pool
@@ -90,7 +90,7 @@ class World:
     def install(self, monkeypatch):
         self.rng = random.Random(self.seed)
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=lambda: self.now)
-        for module in (budget, costs, timing):
+        for module in (budget, costs, phases, timing):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(timing, "_round", self._round)
         monkeypatch.setattr(kernels, "spaces", lambda spec, device: SPACES)
