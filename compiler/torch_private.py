@@ -1,4 +1,4 @@
-"""Every private torch name that nbtune uses, but for Dynamo's and AOTAutograd's (see `tracing_private`)."""
+"""Private names of torch that are quick to import. Dynamo's and AOTAutograd's are in `tracing_private`."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
 
 backward_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _innermost_transform = torch._C._functorch.peek_interpreter_stack
 _jit_trace = torch._C._get_tracing_state
@@ -59,7 +60,7 @@ def spare_dynamo_import(mode: TorchDispatchMode) -> None:
 @contextlib.contextmanager
 def leaving_no_buffer_hook() -> Iterator[None]:
     """When export fails, torch 2.11 leaves a global hook behind, which holds the model and breaks later graphs."""
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    hooks = _module._global_buffer_registration_hooks
     before = set(hooks)
     try:
         yield
@@ -185,38 +186,35 @@ def without_torch_compile(model: Any) -> Any:
         model = inner
 
 
-@contextlib.contextmanager
-def replacing_composite(op: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def replacing_composite(op: Any, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """While tracing, let `replacement` stand for a composite op: after autocast, before it is taken apart."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    kernels = dict(op.py_kernels)
-    op.py_kernels[key] = replacement
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels.clear()
-        op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
+    return _using_python_kernels(op, op.py_kernels | {_COMPOSITE: replacement})
+
+
+def without_python_composite(op: Any) -> contextlib.AbstractContextManager[None]:
+    """While tracing, let `op` dispatch as it does in eager, where no version written in Python takes it apart."""
+    dropped = (_COMPOSITE, torch._C.DispatchKey.Autograd)
+    return _using_python_kernels(op, {key: kernel for key, kernel in op.py_kernels.items() if key not in dropped})
 
 
 @contextlib.contextmanager
-def without_python_composite(op: Any) -> Iterator[None]:
-    """While tracing, let `op` dispatch as it does in eager, where no version written in Python takes it apart."""
-    kernels = dict(op.py_kernels)
-    for key in (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd):
-        op.py_kernels.pop(key, None)
-    op._dispatch_cache.clear()
+def _using_python_kernels(op: Any, kernels: dict[Any, Any]) -> Iterator[None]:
+    def install(table: dict[Any, Any]) -> None:
+        op.py_kernels.clear()
+        op.py_kernels.update(table)
+        op._dispatch_cache.clear()
+
+    before = dict(op.py_kernels)
     try:
+        install(kernels)
         yield
     finally:
-        op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
+        install(before)
 
 
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Torch's own way to take `op` apart, whatever replaces it."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:

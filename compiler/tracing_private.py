@@ -25,6 +25,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from compiler.capture.lock import compile_lock
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError
 from compiler.graph import TensorType
@@ -77,9 +78,17 @@ class FrameCompiler:
         return _convert_frame.catch_errors_wrapper(self, Hooks())
 
     def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
-        code = frame.f_code
-        if code in self._skipped:
+        if frame.f_code in self._skipped:
             return _SKIP_THIS_CALL
+        if not compile_lock.acquire(blocking=False):  # Its holder may be waiting for Dynamo. A later call compiles.
+            return _SKIP_WITH_CALLEES
+        try:
+            return self._compile(frame, cache_entry, hooks, frame_state, skip + 1)
+        finally:
+            compile_lock.release()
+
+    def _compile(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
+        code = frame.f_code
         if not self._admit(code):
             return _SKIP_WITH_CALLEES
         known = len(_utils.graph_break_reasons)

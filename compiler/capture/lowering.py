@@ -14,6 +14,7 @@ from torch.fx.traceback import preserve_node_meta
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.fused_layers import SPELLED_OUT
 from compiler.capture.known_masks import drop_known_masks
+from compiler.capture.lock import compile_lock
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
 from compiler.tracing_private import Functionalized, Joint, functionalize, trace_joint
@@ -62,7 +63,7 @@ def _tracing(graph: fx.GraphModule, tensors: Sequence[Any]) -> Iterator[None]:
             raise UnsupportedGraphError(f"it reads {problem}")
     _simplify_module_paths(graph)
     try:
-        with quietly(), keeping_ops_whole():
+        with compile_lock, quietly(), keeping_ops_whole():
             yield
     except UnsupportedGraphError:
         raise

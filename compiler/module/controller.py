@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
+from compiler.capture.lock import compile_lock
 from compiler.capture.structure import tensors_in
 from compiler.device import main_device
 from compiler.errors import UsageError
@@ -29,7 +30,8 @@ from compiler.program import Program
 from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
-_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+# Not `is_compiling`, which also holds while another thread compiles.
+_is_traced_by_dynamo, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 
 
 class Controller:
@@ -63,7 +65,7 @@ class Controller:
         """What the user's first call like the example has yet to do to the model."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_compiling() or is_observed():
+        if _is_traced_by_dynamo() or is_observed():
             return self.forward(*args, **kwargs)
         if trains := _is_grad_enabled() and is_trained(self._owner, self.forward):
             self.needs_refresh = self.settings.freeze  # An optimiser's step follows.
@@ -93,7 +95,7 @@ class Controller:
         reachable = Reachable(self.forward)
         check_ready(reachable, (args, kwargs))
         self.settings.on_phase("eager")
-        with self._lock:
+        with self._lock, compile_lock:
             given = Example(args, kwargs, _is_grad_enabled() and is_trained(self._owner, self.forward))
             try:
                 args, kwargs = as_forward_sees(self.model, given.args, given.kwargs)
@@ -142,15 +144,14 @@ class Controller:
 
     def check(self) -> Verdict:
         """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
-        example, found = self._prepared()
-        with self._lock, example.modes(), self._converted():
+        with self.on_example() as (example, found, _):
             return found.check_again(example)
 
     @contextlib.contextmanager
     def on_example(self) -> Iterator[tuple[Example, Specialization, int]]:
         """Under the example's modes: it, what it was compiled to, and how many other kinds of call were."""
         example, found = self._prepared()
-        with self._lock, example.modes(), self._converted():
+        with self._lock, compile_lock, example.modes(), self._converted():
             yield example, found, len(self._specializations) - 1
 
     @contextlib.contextmanager
@@ -205,7 +206,7 @@ class Controller:
         if self._example is None:
             raise UsageError("Nothing has been compiled yet. Call the model once, or pass example inputs.")
         if self._example_key not in self._specializations:
-            with self._example.modes(), self._converted():
+            with self._lock, compile_lock, self._example.modes(), self._converted():
                 self._compile(self._example_key, self._example, baseline_of(self.forward, self._example))
         return self._example, self._specializations[self._example_key]
 
@@ -226,13 +227,14 @@ class Controller:
     ) -> Specialization | None:
         self.settings.on_phase("eager")
         example = Example(args, kwargs, trains)
-        try:
-            baseline, _ = settled_baseline(self.forward, example)
-        except Exception:  # The eager call raises it again, as the user knows it.
-            return None
-        if self.prepared:
-            return self._compile(key, example, baseline)
-        self._adopt(example, baseline, given=None)
+        with compile_lock:
+            try:
+                baseline, _ = settled_baseline(self.forward, example)
+            except Exception:  # The eager call raises it again, as the user knows it.
+                return None
+            if self.prepared:
+                return self._compile(key, example, baseline)
+            self._adopt(example, baseline, given=None)
         del baseline
         self.on_prepared()
         return self._specializations.get(key)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from compiler.capture.autocast import autocasting, current_autocast
+from compiler.capture.lock import compile_lock
 from compiler.capture.runner import Record
 from compiler.capture.structure import NotRebuildableError, Structure, builder, flatten, tensors_in
 from compiler.module.reachable import Reachable
@@ -135,7 +136,8 @@ class WithGradients:
         if len(self._probes) >= _MAX_PROBES:
             self._probes.clear()
         try:
-            probe = _run_probe(self.forward, census, args, kwargs)
+            with compile_lock:
+                probe = _run_probe(self.forward, census, args, kwargs)
         except NotRebuildableError as error:
             probe = _eagerly(f"takes or returns {error}")
         except Exception:  # It differentiates within itself, or eager is about to say what is wrong.

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from compiler.capture.lock import compile_lock
 from compiler.module.example import Example
 from compiler.module.rehearsal import Rehearsal, rewinder, rewound
 from compiler.module.training import Step
@@ -23,7 +24,7 @@ def repeatable(
     if example.trains:
         step = Step(rehearsal.reachable.tensors)
         eager, compiled = step.of(eager), step.of(compiled)
-    with rehearsal.run(), rehearsal.journal:
+    with compile_lock, rehearsal.run(), rehearsal.journal:
         eager(*args, **kwargs)
     rewind = rewinder(rehearsal.changes, rehearsal.journal)
     with rehearsal.run(silent=False):

@@ -1,7 +1,11 @@
 """Calls share buffers and a CUDA graph, yet each gets its own answer."""
 
+import copy
+import logging
+import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,10 +13,14 @@ import torch
 from torch import nn
 
 import nbtune
+from compiler.capture.lock import compile_lock
 from compiler.module import controller_of
 from tests.models.support import assert_right
 
-pytestmark = pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
+
+@pytest.fixture(params=[False, True], ids=["guarded", "frozen"])
+def freeze(request):
+    return request.param
 
 
 def compiled_with_answers(device, freeze):
@@ -30,6 +38,29 @@ def test_calls_from_two_threads(device, freeze):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(torch.no_grad()(fast.forward), inputs * 8))
     assert torch.equal(torch.stack(results), answers.repeat(8, 1, 1))
+
+
+def test_copies_that_are_first_called_side_by_side_all_compile_and_leave_the_process_as_it_was(freeze):
+    def process():
+        return logging.root.manager.disable, list(warnings.filters), sys.stdout, sys.stderr, nn.Module.__call__
+
+    fast, inputs, answers = compiled_with_answers("cpu", freeze)
+    before, copies = process(), [copy.deepcopy(fast) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda twin, x: twin(x), copies, inputs))
+    torch.testing.assert_close(torch.stack(results), answers[:3])
+    for controller in map(controller_of, copies):
+        assert (len(controller.programs), controller.fallbacks, controller.notes) == (1, [], [])
+    assert process() == before
+
+
+def test_a_changed_model_does_not_wait_for_another_threads_compilation():
+    gains, x = [2], torch.ones(2)
+    fast = nbtune.compile(lambda x: x * gains[0], x, strict=True)
+    gains[0] = 3
+    with ThreadPoolExecutor(1) as pool, compile_lock:
+        assert pool.submit(torch.no_grad()(fast), x).result(timeout=60).tolist() == [3, 3]
+    assert fast(x).tolist() == [3, 3]
 
 
 @pytest.mark.gpu

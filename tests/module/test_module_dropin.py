@@ -109,6 +109,16 @@ def test_a_compiled_part_is_traced_through_by_its_parent(prepared, runs, freeze)
     assert (len(controller.programs), controller.fallbacks, controller.notes) == (1, [], [])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_sees_the_eager_model(prepared, runs, freeze, strict):
+    model = Net(3)
+    fast, _ = prepared(model, X, freeze=freeze)
+    runs.clear()
+    exported = torch.export.export(nn.Sequential(fast), (X,), strict=strict).module()
+    assert_close(exported(X + 1), model(X + 1))
+    assert runs == []
+
+
 def test_vmap_sees_the_eager_model(prepared, freeze):
     model = Net(3)
     fast, _ = prepared(model, X[0], freeze=freeze)
