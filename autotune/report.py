@@ -46,6 +46,19 @@ class KernelReport:
     default_us: float | None = None
 
 
+@dataclass(frozen=True)
+class FleetReport:
+    """The search on one kind of a cluster's GPUs. Times are of the plans alone, on made-up weights."""
+
+    device: str
+    workers: int
+    trials: int = 0
+    untuned_ms: float | None = None
+    """The plans that the search began with. None if they were not timed."""
+    tuned_ms: float | None = None
+    """None where there is no measurable gain."""
+
+
 @dataclass(repr=False)
 class Report:
     """Times are milliseconds for one call on the example, and None where nothing was measured."""
@@ -85,6 +98,8 @@ class Report:
     model_trials: int = 0
     failed_trials: int = 0
     """Those of the trials that gave a reason in place of a time."""
+    fleet: list[FleetReport] = field(default_factory=list)
+    """One row for each kind of GPU, if the search ran on a cluster."""
     interrupted: bool = False
     config: str | None = None
     config_match: ConfigMatch = "none"
@@ -169,14 +184,23 @@ class Report:
             "Fallbacks": _first(fallbacks) or ["none"],
             "Disabled": [", ".join(self.disabled)] if self.disabled else [],
             "Search": [self._search_row()] if self.trials else [],
+            "Fleet": [_fleet_row(kind) for kind in self.fleet],
             "Config": [f"{self.config} (match: {self.config_match})"] if self.config else [],
             "Notes": _first(self.notes),
         }
 
     def _search_row(self) -> str:
         gain = f"{self.tuning_gain:.2f}x faster than before it" if self.tuning_gain else "no measurable gain from it"
-        counts = f"{self.kernel_trials} kernel and {self.model_trials} model trials"
-        return f"{counts} in {self.search_seconds:.0f} s; {gain}"
+        counts = f"{self.kernel_trials} kernel and {self.model_trials} model trials in {self.search_seconds:.0f} s"
+        return counts if self.fleet else f"{counts}; {gain}"
+
+
+def _fleet_row(kind: FleetReport) -> str:
+    row = f"{kind.workers} x {kind.device}: {kind.trials} trials"
+    if kind.untuned_ms is None:
+        return row
+    after = f" to {_ms(kind.tuned_ms)}" if kind.tuned_ms else ", no measurable gain"
+    return f"{row}, {_ms(kind.untuned_ms)}{after}"
 
 
 def _plan_row(plan: PlanSummary) -> str:
