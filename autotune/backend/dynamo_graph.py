@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autotune.backend.dynamo_private import break_after, is_static, sets_grad_mode, traced_modules
+from autotune.backend.graph_private import break_after, is_static, sets_grad_mode, traced_modules
 from compiler.capture.places import first_line, users_line
 from compiler.settings import Fallback
 from compiler.torch_private import final_grad_mode
 
 
-class Source:
+class DynamoGraph:
     """Dynamo keeps it for good, so it keeps none of the inputs. Lists are of positions among the inputs."""
 
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 
 from autotune import api, reporting
+from autotune.backend.dynamo_graph import DynamoGraph
 from autotune.backend.options import Options
-from autotune.backend.source import Source
 from autotune.backend.telling import tell
 from autotune.config import ConfigStore, StoredChooser
 from autotune.report import Report
 from compiler.accuracy import Verdict
 from compiler.capture.runner import SHORT_OF_MEMORY, GraphRunner, Record
+from compiler.device import main_device
 from compiler.errors import KernelError, NbtuneError, summarize
 from compiler.module.example import Example
 from compiler.module.gradients import WithGradients
@@ -33,34 +33,32 @@ class RehearsalError(Exception):
     """Eager did not take the call, so there is nothing to check against. Another call may fare better."""
 
 
-class Version:
-    """`values` are those of the graph's scalars, and `tensors` its other inputs."""
+class Specialization:
+    """`values` are those of the graph's scalars, and `tensors` its other inputs. A `reporting.Compilation`."""
 
-    def __init__(self, source: Source, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> None:
-        held = source.held
+    def __init__(self, traced: DynamoGraph, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> None:
+        held = traced.held
         began, chooser = time.perf_counter(), StoredChooser(options.store)
-        settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not source.trains)
+        settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not traced.trains)
         arguments = tuple(_arguments(held, tensors).values())
-        report = Report(f"{source.name} ({inputs_label(arguments, {})})", frozen=settings.freeze)
-        report.fallbacks += source.fallbacks
-        self._source, self._eager = source, source.specialized(values, with_grad_switches=True).forward
-        graph = source.specialized(values, with_grad_switches=not source.forgot_no_grad)
+        report = Report(f"{traced.name} ({inputs_label(arguments, {})})", frozen=settings.freeze)
+        report.fallbacks += traced.fallbacks
+        self.settings, self.fallbacks = settings, report.fallbacks
+        self.torch_device = main_device(each for each in tensors if isinstance(each, Tensor))
+        self._traced, self._eager = traced, traced.specialized(values, with_grad_switches=True).forward
+        graph = traced.specialized(values, with_grad_switches=not traced.forgot_no_grad)
         self._record = Record(settings, report.fallbacks, report.notes)  # What later calls meet reaches the report.
         runner = GraphRunner(graph, held, self._record)
-        verdict = self._check(graph, runner, tensors)
-        programs = [runner.program] if verdict and runner.program else []
+        self.verdict = self._check(graph, runner, tensors)
+        self.programs = programs = [runner.program] if self.verdict and runner.program else []
         self._runner = runner if programs else None
         self._recomputing = None
-        if programs and source.forgot_no_grad:
+        if programs and traced.forgot_no_grad:
             self._recomputing = WithGradients(self._eager, lambda args, *_: runner(args), self._record)
-        if programs and source.trains:
+        if programs and traced.trains:
             report.notes.append(_TRAINING)
-        device = next((each.device for each in tensors if getattr(each, "is_cuda", False)), torch.device("cpu"))
-        outcome: Any = SimpleNamespace(  # All that reporting asks of a controller.
-            programs=programs, settings=settings, torch_device=device, verdict=verdict, fallbacks=report.fallbacks
-        )
-        reporting.add_plan(report, outcome, chooser, {})
-        report.mode = reporting.mode_of(outcome)
+        reporting.add_plan(report, self, chooser, {})
+        report.mode = reporting.mode_of(self)
         report.config_match = chooser.match_of(program.key for program in programs)
         report.config = None if report.config_match == "none" else str(options.store.path)
         report.compile_seconds = time.perf_counter() - began
@@ -79,8 +77,8 @@ class Version:
         """Compiles, leaving the tensors and the random state as they were. None if eager has to serve."""
         if any(node.op == "call_module" for node in graph.graph.nodes):  # Its weights would pass for constants.
             return self._give_up("unsupported", "It calls a module that Dynamo did not look into.")
-        held = self._source.held
-        example = Example((_arguments(held, tensors),), {}, self._source.trains)
+        held = self._traced.held
+        example = Example((_arguments(held, tensors),), {}, self._traced.trains)
         try:
             baseline = baseline_of(_of_arguments(graph.forward, held, tensors), example)
         except Exception as error:
@@ -94,7 +92,7 @@ class Version:
         except torch.OutOfMemoryError:
             return self._give_up("unsupported", SHORT_OF_MEMORY)
         except Exception as error:
-            if isinstance(error, NbtuneError) and self._record.settings.strict:
+            if isinstance(error, NbtuneError) and self.settings.strict:
                 raise
             return self._give_up("failed", f"The compiled graph raised {summarize(error)}")
         if not verdict.right:
@@ -103,18 +101,19 @@ class Version:
             self._record.add_note(baseline.caveat)
         return verdict
 
-    def _give_up(self, kind: Any, reason: str) -> Any:
-        if kind == "failed" and self._record.settings.strict:
+    def _give_up(self, kind: Literal["failed", "unsupported"], reason: str) -> Verdict | None:
+        if kind == "failed" and self.settings.strict:
             raise KernelError(f"{reason.rstrip('.')}. Leave out the option strict to run it eagerly.")
-        self._record.add_fallback(Fallback(kind, "graph", self._source.where, reason))
+        self._record.add_fallback(Fallback(kind, "graph", self._traced.where, reason))
+        return None
 
 
-def tune(source: Source, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> Options:
+def tune(traced: DynamoGraph, values: Sequence[Any], tensors: Sequence[Tensor], options: Options) -> Options:
     """Search for what the config lacks. The result has the winners, and asks for no further search."""
     assert options.search is not None
-    graph = source.specialized(values, with_grad_switches=not source.forgot_no_grad)
+    graph = traced.specialized(values, with_grad_switches=not traced.forgot_no_grad)
     with torch.no_grad():
-        api.autotune(_of_arguments(graph, source.held, tensors), (_arguments(source.held, tensors),), **options.search)
+        api.autotune(_of_arguments(graph, traced.held, tensors), (_arguments(traced.held, tensors),), **options.search)
     return replace(options, store=ConfigStore.open(options.search.get("config")), search=None)
 
 
