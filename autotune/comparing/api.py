@@ -13,9 +13,10 @@ from autotune.api import example_of
 from autotune.budget import Limits
 from autotune.comparing import memory
 from autotune.comparing.backends import resolve
+from autotune.comparing.contender import Backend
 from autotune.comparing.measuring import measure
 from autotune.comparing.results import EAGER, Row, Standings
-from autotune.comparing.subject import Backend, Subject
+from autotune.comparing.subject import Subject
 from autotune.config import ConfigStore
 from compiler.device import describe
 from compiler.errors import UsageError

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from autotune import api
+from autotune.comparing.contender import Backend, Contender, NoResultError
 from autotune.comparing.onnx_runtime import onnx_runtime
 from autotune.comparing.results import EAGER
-from autotune.comparing.subject import Backend, Entry, NoResultError, Subject, uncompiled
+from autotune.comparing.subject import Subject, uncompiled
 from autotune.comparing.torch_compile import tensorrt, through_dynamo
 from compiler.errors import UsageError
 
@@ -55,24 +56,24 @@ def _named(name: str, nbtune_options: dict[str, Any]) -> Backend:
 
 
 @contextmanager
-def _eager(subject: Subject) -> Iterator[Entry]:
+def _eager(subject: Subject) -> Iterator[Contender]:
     with uncompiled():
         with subject.protected():
             subject.model(*subject.args, **subject.kwargs)
-        yield Entry(subject.model)
+        yield Contender(subject.model)
 
 
 @contextmanager
-def _registered(subject: Subject, name: str) -> Iterator[Entry]:
+def _registered(subject: Subject, name: str) -> Iterator[Contender]:
     if name not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(dict.fromkeys([*DEFAULTS, *torch.compiler.list_backends()]))
         raise NoResultError("missing", f"No backend has this name. Import its package first, or choose from: {known}.")
-    with through_dynamo(subject, name) as entry:
-        yield entry
+    with through_dynamo(subject, name) as contender:
+        yield contender
 
 
 @contextmanager
-def _nbtune(subject: Subject, budget: float | str | None, **options: Any) -> Iterator[Entry]:
+def _nbtune(subject: Subject, budget: float | str | None, **options: Any) -> Iterator[Contender]:
     make = api.compile if budget is None else partial(api.autotune, budget=budget)
     fast = make(subject.model, subject.args, kwargs=subject.kwargs, **options)
     report = fast.report
@@ -80,7 +81,8 @@ def _nbtune(subject: Subject, budget: float | str | None, **options: Any) -> Ite
         raise KeyboardInterrupt
     fallbacks = [f"{item.op}: {item.reason}" for item in report.fallbacks]
     if report.mode == "eager":
-        raise NoResultError("fell_back", " ".join(["The model ran eagerly.", *fallbacks[:1], *report.notes[-1:]]))
+        reason = " ".join([*fallbacks[:1], *report.notes[-1:]])
+        raise NoResultError("fell_back", reason if "eagerly" in reason else f"The model ran eagerly. {reason}".strip())
     notes = [f"{report.triton_kernels} generated kernels and {report.library_calls} library calls."]
     if report.mode == "cpu":
         notes = ["Without a GPU its plan runs on torch's own kernels."]
@@ -88,4 +90,4 @@ def _nbtune(subject: Subject, budget: float | str | None, **options: Any) -> Ite
         notes.append(f"Fallback 1 of {len(fallbacks)}: {fallbacks[0]}")
     with subject.protected():
         fast(*subject.args, **subject.kwargs)
-    yield Entry(fast, notes)
+    yield Contender(fast, notes)

@@ -8,9 +8,10 @@ import time
 import torch
 
 from autotune import timing
+from autotune.comparing.contender import Backend, NoResultError
 from autotune.comparing.memory import MemoryMeter
 from autotune.comparing.results import Row
-from autotune.comparing.subject import Backend, NoResultError, Subject
+from autotune.comparing.subject import Subject
 from compiler.errors import summarize
 
 _WARM_UPS = 2  # Inductor records its CUDA graphs in the second call, and replays them from the third.
@@ -33,19 +34,19 @@ def measure(name: str, backend: Backend, subject: Subject) -> Row:
 def _measure(name: str, backend: Backend, subject: Subject) -> Row:
     meter = MemoryMeter(subject.device)
     began = time.perf_counter()
-    with backend(subject) as entry:
+    with backend(subject) as contender:
         if subject.device.type != "cpu":
             torch.accelerator.synchronize(subject.device)
         first_call = time.perf_counter() - began
-        call = subject.repeatable(entry.model)
+        call = subject.repeatable(contender.model)
         with subject.protected():
             for _ in range(_WARM_UPS):
                 call()
             steady = timing.time_calls({name: call}, subject.device, limit=_TIMING_SECONDS)[name]
-            peak = None if entry.has_own_allocator else meter.peak_bytes(call)
-        verdict = subject.judge(entry.model)
-    notes = entry.notes
-    if entry.has_own_allocator:
+            peak = None if contender.has_own_allocator else meter.peak_bytes(call)
+        verdict = subject.judge(contender.model)
+    notes = contender.notes
+    if contender.has_own_allocator:
         notes.append("Its peak memory is unknown: torch cannot see this runtime's own allocations.")
     is_unjudged = subject.is_random and not verdict.right
     if is_unjudged:

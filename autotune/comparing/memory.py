@@ -28,7 +28,7 @@ class MemoryMeter:
     def peak_bytes(self, call: Call) -> int | None:
         device = self._device
         if device.type != "cuda":
-            return _peak_on_cpu(call) if device.type == "cpu" else None
+            return _peak_on_cpu(call)
         recover_memory(device)
         torch.cuda.reset_peak_memory_stats(device)
         call()

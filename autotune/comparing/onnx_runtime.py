@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autotune.comparing.subject import Entry, NoResultError, Subject
+from autotune.comparing.contender import Contender, NoResultError
+from autotune.comparing.subject import Subject
 from compiler.capture.quiet import quietly
 from compiler.capture.structure import builder, flatten, tensors_in
 from compiler.errors import summarize
@@ -25,9 +26,9 @@ _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
 
 @contextmanager
-def onnx_runtime(subject: Subject) -> Iterator[Entry]:
+def onnx_runtime(subject: Subject) -> Iterator[Contender]:
     provider = provider_for(subject.device)
-    if absent := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
+    if absent := _absent_exporters():
         raise NoResultError("missing", f"The export to ONNX needs more packages. Run: pip install {' '.join(absent)}")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quietly():
         path = Path(folder, "model.onnx")
@@ -52,18 +53,19 @@ def onnx_runtime(subject: Subject) -> Iterator[Entry]:
             torch.cuda.synchronize(subject.device)  # The inputs were written on torch's stream.
         run()
         notes = check_placement(session, provider)
-    yield Entry(run, notes, has_own_allocator=True)
+    yield Contender(run, notes, has_own_allocator=True)
 
 
 def provider_for(device: torch.device) -> str:
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+    if device.type == "cuda" and torch.version.hip:
         raise NoResultError("missing", "ONNX Runtime is compared on CPUs and NVIDIA GPUs only.")
     provider, package = (CUDA, "onnxruntime-gpu") if device.type == "cuda" else (CPU, "onnxruntime")
     try:
         import onnxruntime
     except ImportError as error:
         cause = "is not installed" if error.name == "onnxruntime" else f"does not load ({summarize(error)})"
-        raise NoResultError("missing", f"ONNX Runtime and its {provider} {cause}. Run: pip install {package}") from None
+        cure = f"Run: pip install {' '.join([package, *_absent_exporters()])}"
+        raise NoResultError("missing", f"ONNX Runtime, with its {provider}, {cause}. {cure}") from None
     if provider not in onnxruntime.get_available_providers():
         raise NoResultError(
             "missing",
@@ -125,6 +127,10 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensors_in(self._call(tensors)))
+
+
+def _absent_exporters() -> list[str]:
+    return [name for name in ("onnx", "onnxscript") if find_spec(name) is None]
 
 
 def _export(flat: _Flat, tensors: Sequence[Tensor], path: Path) -> Any:

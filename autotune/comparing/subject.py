@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from autotune.comparing.results import Status
 from autotune.timing import Call
 from compiler.accuracy import Verdict
-from compiler.errors import NbtuneError
+from compiler.capture.structure import tensors_in
+from compiler.device import main_device
+from compiler.errors import UsageError
 from compiler.module import compile_model, controller_of
 from compiler.module.check import Baseline
 from compiler.module.example import Example
@@ -30,6 +30,9 @@ class Subject:
         self.name: str = getattr(self.model, "__name__", type(self.model).__name__)
         reachable = Reachable(self.model)
         check_ready(reachable, (args, kwargs))
+        kinds = {tensor.device.type for tensor in (*reachable.tensors, *tensors_in((args, kwargs)))}
+        if others := kinds - {"cpu", "cuda", "meta"}:  # Offloaded weights wait on the meta device.
+            raise UsageError(f"compare runs on CUDA and the CPU only, not on {min(others)}. Move the model and inputs.")
         example = Example(args, kwargs, trains=False)
         self.args, self.kwargs = example.args, example.kwargs
         with uncompiled():
@@ -41,8 +44,7 @@ class Subject:
             self._baseline.compute_reference()
         self.caveat = self._baseline.caveat
         self.is_training = any(root.training for root in reachable.roots)
-        devices = (tensor.device for tensor in self._baseline.rehearsal.reachable.tensors if not tensor.is_cpu)
-        self.device = next(devices, torch.device("cpu"))
+        self.device = main_device(self._baseline.rehearsal.reachable.tensors)
 
     def protected(self) -> AbstractContextManager[None]:
         return self._baseline.rehearsal.run(silent=False)
@@ -60,24 +62,3 @@ class Subject:
 def uncompiled() -> AbstractContextManager[Any]:
     """Parts of the model may have been through `torch.compile`."""
     return torch.compiler.set_stance("force_eager")
-
-
-@dataclass
-class Entry:
-    """The model on one backend, after its first call."""
-
-    model: Callable[..., Any]
-    notes: list[str] = field(default_factory=list)
-    has_own_allocator: bool = False
-
-
-Backend = Callable[[Subject], AbstractContextManager[Entry]]
-"""Compiles and makes the first call on entry, and lets go of all that it holds on exit."""
-
-
-class NoResultError(NbtuneError):
-    """A backend cannot be timed."""
-
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from autotune.comparing.dynamo_private import Compiler, compiler_of, leaving_no_trace, skipped_cuda_graphs
-from autotune.comparing.subject import Entry, NoResultError, Subject
+from autotune.comparing.contender import Contender, NoResultError
+from autotune.comparing.isolation_private import Compiler, compiler_of, leaving_no_trace, skipped_cuda_graphs
+from autotune.comparing.subject import Subject
 from compiler.capture.quiet import quietly
 from compiler.errors import summarize
 
@@ -39,7 +40,7 @@ def _enter(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 @contextmanager
 def through_dynamo(
     subject: Subject, backend: str | Compiler, mode: str | None = None, options: dict[str, Any] | None = None
-) -> Iterator[Entry]:
+) -> Iterator[Contender]:
     watched, skipped = _Watched(compiler_of(backend, mode, options)), skipped_cuda_graphs()
     # Dynamo keeps its results on the code object and in its globals: these are this row's alone.
     enter = FunctionType(_enter.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
@@ -51,7 +52,7 @@ def through_dynamo(
             notes = _notes(watched)
             if subject.device.type == "cuda" and skipped_cuda_graphs() > skipped:
                 notes.append("It left out CUDA graphs for some or all of the model.")
-            yield Entry(lambda *args, **kwargs: compiled(model, args, kwargs), notes)
+            yield Contender(lambda *args, **kwargs: compiled(model, args, kwargs), notes)
     finally:
         watched.compiled.clear()
 
@@ -68,7 +69,7 @@ def _notes(watched: _Watched) -> list[str]:
 
 
 @contextmanager
-def tensorrt(subject: Subject) -> Iterator[Entry]:
+def tensorrt(subject: Subject) -> Iterator[Contender]:
     try:
         with quietly():
             import torch_tensorrt  # noqa: F401 (It registers the backend.)
@@ -79,6 +80,6 @@ def tensorrt(subject: Subject) -> Iterator[Entry]:
     if subject.device.type != "cuda":
         raise NoResultError("missing", "Torch-TensorRT needs an NVIDIA GPU. Move the model and inputs with .cuda().")
     # By default it answers a failed build with the uncompiled graph.
-    with through_dynamo(subject, "tensorrt", options={"pass_through_build_failures": True}) as entry:
-        entry.has_own_allocator = True
-        yield entry
+    with through_dynamo(subject, "tensorrt", options={"pass_through_build_failures": True}) as contender:
+        contender.has_own_allocator = True
+        yield contender

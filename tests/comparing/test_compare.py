@@ -155,11 +155,16 @@ def test_a_row_lets_go_of_its_memory_before_the_next(net, x):
     assert [row.status for row in result] == ["ok"] * 3 and held[1]() is None
 
 
+class OnAMac(torch.Tensor):
+    device = torch.device("mps")
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ({"inputs": None}, "no inputs"),
         ({"inputs": torch.ones(3, 3)}, "rejects these inputs"),
+        ({"inputs": torch.ones(3, 32).as_subclass(OnAMac)}, "not on mps"),
         ({"backends": [3]}, "backends holds 3"),
         ({"budget": "soon"}, "soon"),
         ({"config": "absent.json"}, "absent.json"),

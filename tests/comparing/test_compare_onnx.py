@@ -1,5 +1,6 @@
 """With the real onnxruntime."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,8 @@ from torch import nn
 
 import nbtune
 from autotune.comparing import onnx_runtime
+from autotune.comparing.contender import NoResultError
 from autotune.comparing.measuring import measure
-from autotune.comparing.subject import NoResultError
 
 onnxruntime = pytest.importorskip("onnxruntime")
 cpu_build = pytest.mark.skipif(onnx_runtime.CUDA in onnxruntime.get_available_providers(), reason="it has CUDA")
@@ -37,6 +38,13 @@ def test_a_model_that_cannot_be_exported(x):
     pytest.importorskip("onnxscript")
     row = nbtune.compare(lambda x: x if x.sum() > 0 else -x, x, ["onnxruntime"])["onnxruntime"]
     assert row.status == "failed" and row.reason.startswith("The export to ONNX failed") and "\n" not in row.reason
+
+
+def test_one_command_installs_all_that_is_missing(net, x, monkeypatch):
+    for name in ("onnxruntime", "onnx", "onnxscript"):
+        monkeypatch.setitem(sys.modules, name, None)
+    row = nbtune.compare(net, x, ["onnxruntime"])["onnxruntime"]
+    assert row.status == "missing" and row.reason.endswith("pip install onnxruntime onnx onnxscript")
 
 
 @cpu_build
