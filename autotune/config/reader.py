@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import gc
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -35,10 +36,10 @@ class _FileError(Exception):
 
 
 def read_config(path: Path) -> TunedConfig:
-    return parse_config(read_bytes(path), str(path))
+    return parse_config(_read_bytes(path), str(path))
 
 
-def read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     name = printable(path, 1000)
     try:
         with open(path, "rb") as file:
@@ -47,9 +48,9 @@ def read_bytes(path: Path) -> bytes:
                 return data
     except FileNotFoundError:
         raise ConfigNotFoundError(f"{name} does not exist. Check the path, or make the file with autotune.") from None
-    except IsADirectoryError:
-        raise ConfigError(f"{name} is a folder. Give the path of a file, such as net.tuned.json.") from None
     except (OSError, ValueError) as error:
+        if os.path.isdir(path):  # Windows calls it a matter of permission.
+            raise ConfigError(f"{name} is a folder. Give the path of a file, such as net.tuned.json.") from None
         raise ConfigError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
     raise ConfigError(f"{name} is too large for a tuned config: the limit is {MAX_BYTES // 10**6} MB. Check the path.")
 

@@ -1,5 +1,7 @@
 """Made-up entries. format-1.tuned.json stands for users' files: never edit it, add a sample for a new format."""
 
+import json
+from importlib.resources import files
 from pathlib import Path
 
 from autotune.config import ConfigStore, DeviceKey, GraphEntry, KernelEntry, Timing
@@ -7,6 +9,7 @@ from autotune.config.reader import read_config
 from compiler.candidate import Candidate
 
 SAMPLE = Path(__file__).with_name("format-1.tuned.json")
+SCHEMA = json.loads(files("autotune.config").joinpath("schema.json").read_text())
 GPU = DeviceKey("Example GPU", "sm90")
 MATMUL = "matmul-3fa8c1d07e52"
 GRAPH = "5f0c2a91-7be04d1c9a33"
@@ -40,3 +43,16 @@ def kernels_in(path, device=GPU):
 
 def graphs_in(path, device=GPU):
     return list(read_config(path).sections[device].graphs.entries())
+
+
+def mutate_values(rng):
+    def places(value):
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            yield value, key
+            yield from places(value[key])
+
+    document = json.loads(SAMPLE.read_bytes())
+    for holder, key in rng.sample(list(places(document)), rng.randint(1, 3)):
+        numbers = [-1, 0, 0.5, 10**400, float("nan"), float("inf")]
+        holder[key] = rng.choice([None, True, *numbers, "", "\x1b[2J\ud800", "aten", [], [[]], {}, {"a": {}}])
+    return json.dumps(document).encode()

@@ -14,8 +14,7 @@ from autotune.config.reader import parse_config
 from autotune.config.tables import TunedConfig
 from compiler import kernels
 from compiler.device import Device
-from tests.config.samples import GPU, GRAPH, MATMUL, graph, tiled
-from tests.config.test_config_reader import mutate_values
+from tests.config.samples import GPU, GRAPH, MATMUL, graph, mutate_values, tiled
 
 pytestmark = pytest.mark.filterwarnings("error::autotune.config.ConfigWarning")
 

@@ -2,7 +2,6 @@ import itertools
 import json
 import random
 from dataclasses import replace
-from importlib.resources import files
 
 import pytest
 
@@ -13,9 +12,8 @@ from autotune.config.reader import parse_config, read_config
 from autotune.config.tables import TunedConfig
 from autotune.config.writer import render
 from compiler.candidate import Candidate
-from tests.config.samples import GPU, GRAPH, MATMUL, SAMPLE, graph, graphs_in, kernel, kernels_in, save, tiled
+from tests.config.samples import GPU, GRAPH, MATMUL, SAMPLE, SCHEMA, graph, graphs_in, kernel, kernels_in, save, tiled
 
-SCHEMA = json.loads(files("autotune.config").joinpath("schema.json").read_text())
 ODD_VALUES = [None, True, -1, 0, 1, 2.0, 1.5, 10**30, "", "4", "a b=1.5", [], ["x"], [1], {}, {"a": "x"}, {"a": 1}]
 
 

@@ -13,6 +13,7 @@ from compiler import kernels
 from compiler.candidate import Candidate
 from compiler.device import target_device
 from compiler.module import controller_of
+from tests.config.samples import SCHEMA
 
 
 class Net(torch.nn.Module):
@@ -47,8 +48,6 @@ def path(tmp_path, tuned_text):
 
 
 def test_the_file_fits_the_schema_and_names_no_place(tuned_text):
-    from tests.config.test_config_format import SCHEMA
-
     assert "/" not in tuned_text and "test_config_in_use" not in tuned_text
     pytest.importorskip("jsonschema").validate(json.loads(tuned_text), SCHEMA)
 

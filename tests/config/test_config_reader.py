@@ -8,7 +8,7 @@ from autotune.config import ConfigError, ConfigStore
 from autotune.config.reader import MAX_BYTES, parse_config, read_config
 from autotune.config.writer import render
 from compiler.errors import UsageError
-from tests.config.samples import GPU, SAMPLE, kernel, kernels_in, save
+from tests.config.samples import GPU, SAMPLE, kernel, kernels_in, mutate_values, save
 
 TEXT = SAMPLE.read_text()
 LINES = TEXT.splitlines(keepends=True)
@@ -101,6 +101,15 @@ def test_paths_that_are_no_file(tmp_path):
             ConfigStore.open(value)
 
 
+def test_a_folder_is_called_one_on_windows_too(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("autotune.config.reader.open", refuse, raising=False)
+    with pytest.raises(ConfigError, match="is a folder"):
+        read_config(tmp_path)
+
+
 def test_too_large_or_too_deep_is_refused_within_a_second(tmp_path):
     large = tmp_path / "large.json"
     with large.open("wb") as file:
@@ -132,19 +141,6 @@ def mutate_bytes(rng):
         pieces = [b"", rng.randbytes(1), b"NaN", b"1e999", b"\\ud800", b'"', b"[", b"-", data[at - 40 : at]]
         data[at : at + rng.choice([0, 1, 1, 20])] = rng.choice(pieces)
     return bytes(data)
-
-
-def mutate_values(rng, text=TEXT):
-    def places(value):
-        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-            yield value, key
-            yield from places(value[key])
-
-    document = json.loads(text)
-    for holder, key in rng.sample(list(places(document)), rng.randint(1, 3)):
-        numbers = [-1, 0, 0.5, 10**400, float("nan"), float("inf")]
-        holder[key] = rng.choice([None, True, *numbers, "", "\x1b[2J\ud800", "aten", [], [[]], {}, {"a": {}}])
-    return json.dumps(document).encode()
 
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_values])
