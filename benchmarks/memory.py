@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.subject import Subject, tensors_in
+from benchmarks.subject import Subject
+from compiler.capture.structure import tensors_in
 
 _MB = 1 << 20
 _CALL_SLACK = 128 * _MB

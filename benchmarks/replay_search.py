@@ -32,7 +32,7 @@ class Recording:
 
     @staticmethod
     def read(path: Path) -> Recording:
-        data = json.loads(path.read_text())
+        data = json.loads(path.read_bytes())
         times = {_candidate(text): time for text, time in data["times_us"].items()}
         space = SearchSpace(
             {variant: {name: tuple(knobs[name]) for name in knobs} for variant, knobs in data["spaces"].items()},

@@ -18,6 +18,7 @@ import nbtune
 from benchmarks.processes import Task, run_tasks
 from compiler.device import Device
 from compiler.errors import UsageError
+from compiler.files import replace_atomically
 
 _ALWAYS_PRESENT = ("eager_ms", "inductor_ms", "nbtune_ms", "error", "eager_error")
 
@@ -36,9 +37,7 @@ class Results:
     def add(self, workload: str, figures: dict[str, Any]) -> None:
         self._entry(workload).update(_rounded(figures))
         data = {"device": self._device.name, "workloads": self._read() | {workload: self.measured[workload]}}
-        draft = self.path.with_suffix(".tmp")
-        draft.write_text(json.dumps(data, indent=1, sort_keys=True) + "\n")
-        draft.replace(self.path)
+        replace_atomically(self.path, f"{json.dumps(data, indent=1, sort_keys=True)}\n".encode())
 
     def add_failure(self, workload: str, measurement: str, reason: str) -> None:
         self.add(workload, {"failures": self._entry(workload).get("failures", {}) | {measurement: reason}})

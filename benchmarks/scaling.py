@@ -3,7 +3,7 @@
 import argparse
 import multiprocessing
 import os
-import resource
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
@@ -24,8 +24,15 @@ def measure(layers: int) -> tuple[float, float, int]:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["NBTUNE_CACHE_DIR"] = folder
         report = nbtune.compile(model, torch.randint(50, (1, 16)), freeze=True, strict=True, target="sm90").report
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return report.compile_seconds, (peak - before) / 2**20, report.builds
+    return report.compile_seconds, (peak_resident_bytes() - before) / 2**20, report.builds
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from autotune.timing import latency_ms, time_calls
 from benchmarks.processes import Step, Turns
 from benchmarks.workloads import find_workload
 from compiler.accuracy import Verdict, judge, reference_dtype
+from compiler.capture.structure import tensors_in
 from compiler.reference import Upcasting
 from compiler.runtime.checking import recover_memory
-from compiler.torch_private import pytree
 
 
 class Subject:
@@ -46,7 +46,3 @@ class Subject:
         with Upcasting(reference_dtype([tensor.dtype for tensor in (*self.model.parameters(), *inputs)])):
             reference = tensors_in(self.model(*inputs))
         return judge(ours, eager, reference)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -4,6 +4,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
+from compiler.units import figure
+
 Entry = dict[str, Any]
 
 _COLUMNS = {
@@ -81,6 +83,4 @@ def _gain(entry: Entry) -> float | None:
 
 
 def _cell(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
+    return "-" if value is None else figure(value)
