@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from autotune.config.codec import decode_graph, decode_kernel, encode
 from autotune.config.entries import DeviceKey, Entry, KernelEntry
 from autotune.config.errors import ConfigError, ConfigNotFoundError, ConfigSaveError, ConfigWarning, printable
-from autotune.config.files import locked, replace_atomically
+from autotune.config.locking import locked
 from autotune.config.reader import MAX_BYTES, read_config
 from autotune.config.tables import TunedConfig, name_of, version_of
 from autotune.config.writer import render
 from compiler.errors import UsageError
+from compiler.files import replace_atomically
 from compiler.paths import cache_dir
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
             data = render(config).encode()
             if len(data) > MAX_BYTES:
                 raise ConfigSaveError(f"{failure}: it would pass {MAX_BYTES // 10**6} MB. Start another file.")
-            replace_atomically(target, data)
+            replace_atomically(target, data, locked=True)
     except ConfigError as error:
         raise ConfigSaveError(f"Not saved, so as not to overwrite a file that cannot be read. {error}") from None
     except OSError as error:

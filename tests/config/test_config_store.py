@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.config import ConfigSaveError, ConfigStore, ConfigWarning, DeviceKey, default_path, files
+from autotune.config import ConfigSaveError, ConfigStore, ConfigWarning, DeviceKey, default_path, locking
 from compiler.paths import cache_dir
 from tests.config.samples import GPU, MATMUL, SAMPLE, graph, graphs_in, kernel, kernels_in, save, tiled
 
@@ -105,8 +105,8 @@ def test_a_read_only_file_is_respected(path):
 
 
 def test_a_lock_that_is_never_released_is_reported(path, monkeypatch):
-    monkeypatch.setattr(files, "LOCK_TIMEOUT_S", 0.05)
-    with files.locked(path), pytest.raises(ConfigSaveError, match="Another process"):
+    monkeypatch.setattr(locking, "LOCK_TIMEOUT_S", 0.05)
+    with locking.locked(path), pytest.raises(ConfigSaveError, match="Another process"):
         save(path, kernel())
 
 

@@ -1,46 +1,14 @@
-"""Change a file that other processes change too, leaving nothing else in its folder."""
+"""A lock on a file that other processes change too, which leaves nothing behind in its folder."""
 
 import contextlib
 import errno
 import os
-import stat
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 LOCK_TIMEOUT_S = 120.0
-
-
-def replace_atomically(path: Path, data: bytes) -> None:
-    """Call it under `locked`, with symlinks resolved. Keeps the file's permissions, and its owner where allowed."""
-    old = path.stat() if path.exists() else None
-    if old and not stat.S_ISREG(old.st_mode):
-        raise OSError(errno.EINVAL, "Not a regular file")
-    if old and not (old.st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise OSError(errno.EACCES, "The file is read-only")
-    # One fixed name, so that the next save clears what a killed one left.
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.unlink(missing_ok=True)
-    try:
-        with open(draft, "xb") as file:
-            if old:
-                _copy_access(old, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _copy_access(old: os.stat_result, path: Path) -> None:
-    if sys.platform != "win32":
-        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with contextlib.suppress(OSError):
-                os.chown(path, owner, group)
-    with contextlib.suppress(OSError):  # Some mounts have no permissions to set.
-        os.chmod(path, stat.S_IMODE(old.st_mode))
 
 
 @contextlib.contextmanager
