@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.progress import Progress
-from autotune.report import KernelReport, Report
+from autotune.report import FleetReport, KernelReport, Report
 from compiler.errors import UsageError
 from compiler.graph import Origin
 from compiler.settings import Fallback
@@ -55,7 +55,7 @@ def test_users_text_stays_text():
     report = Report(
         text, text, "gpu", kernels=[kernel], fallbacks=fallbacks, notes=[text], disabled=[text], config=text
     )
-    page = Page(render_card(replace(report, fusions=[text])))
+    page = Page(render_card(replace(report, fusions=[text], fleet=[FleetReport(text, 1)])))
     assert not page.names & {"img", "onerror", "src", "script"}
     assert text in page.text
 
@@ -93,6 +93,17 @@ def test_each_kernel_names_the_lines_or_modules_that_it_fuses():
 )
 def test_a_path_is_shortened_whole_and_the_words_around_it_stay(where, shown):
     assert f"See {shown} now." in Page(render_card(replace(REPORT, notes=[f"See {where} now."]))).text
+
+
+def test_a_fleet_has_a_row_for_each_kind_of_gpu_and_its_gains_are_told_only_there():
+    local = replace(REPORT, kernel_trials=70, search_seconds=9.0)
+    fleet = [FleetReport("H100", 4, 50, 2.0, 1.25), FleetReport("T4", 1, 20, 9.5), FleetReport("L4", 2)]
+    html = render_card(replace(local, fleet=fleet))
+    cells = " ".join(Page(html.replace("<td", " <td")).text.split())
+    assert "H100 4 50 2 ms 1.25 ms T4 1 20 9.5 ms no measurable gain L4 2 0 not timed" in cells
+    assert "70 trials in 9 s" in cells and "gain from it" not in cells
+    text = Page(render_card(local)).text
+    assert "no measurable gain from it" in text and "Fleet" not in text
 
 
 def test_memory_is_eagers_beside_ours():
