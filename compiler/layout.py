@@ -1,5 +1,6 @@
-"""Strides: the order of a tensor's dimensions in memory."""
+"""Shapes and strides: how a tensor lies in memory."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,22 @@ ALIGNMENT = 16
 """Bytes. The widest load of one thread, and what every buffer starts on."""
 
 Strides = tuple[int, ...]
+
+
+def round_up(size: int, grain: int) -> int:
+    return -(-size // grain) * grain
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
+    return [size if position == dim % len(shape) else old for position, old in enumerate(shape)]
+
+
+def collapsed(shape: Sequence[int], dims: Sequence[int]) -> list[int]:
+    return [1 if dim in dims else size for dim, size in enumerate(shape)]
+
+
+def size_along(shape: Sequence[int], dims: Sequence[int]) -> int:
+    return math.prod(shape[dim] for dim in dims)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Strides:
@@ -54,9 +71,8 @@ def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     """The same values, aligned and with these strides. Copies only if it must."""
     if same_layout(tensor.shape, tensor.stride(), strides) and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
-    return tensor.new_empty_strided(
-        tensor.shape, strides if _is_apart(tensor.shape, strides) else densified(tensor.shape, strides)
-    ).copy_(tensor)
+    writable = strides if _is_apart(tensor.shape, strides) else densified(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, writable).copy_(tensor)
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -10,13 +10,11 @@ from compiler.codegen.value import Axis
 from compiler.fusion.attention import match_attention
 from compiler.graph import Graph, Node
 from compiler.ops.reductions import Row
-from compiler.ops.table import LOWERINGS, kind_of, refusal
+from compiler.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.options import Switches
 from compiler.passes.phases import BACKWARD, phases_of
 from compiler.passes.projections import are_gated
-from compiler.plan import Phase
 
-PHASES: tuple[Phase, ...] = ("constant", "prepare", "run", "backward")
 _LOAD_COST = 4
 _SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
 _LARGEST_COST = 400  # Above this, a kernel would take too long to build.
@@ -26,22 +24,32 @@ _DEEP_PRODUCT, _LARGE_PRODUCT = 512, 1 << 30
 
 @dataclass(eq=False)
 class Group:
+    """The nodes that one kernel computes in its own right: its anchors and their epilogue."""
+
     kind: str
     anchors: list[Node]
     phase: int
-    rank: int = 0
-    """A group reads only from groups of a lower rank or an earlier phase."""
+    rank: int = -1
+    """Its place in `Grouping.groups`. A group reads only from groups of a lower rank or an earlier phase."""
     homes: dict[Node, Position] = field(default_factory=dict)
+    """Its members, each with the position in it that goes with the anchor's."""
     inner: tuple[Node, ...] = ()
     """Members that can never be stored."""
     row: Row | None = None
     unsupported: str | None = None
+
+    @property
+    def is_copier(self) -> bool:
+        """Added after grouping, only to bring its anchor into memory. It has no members."""
+        return self.rank < 0
 
     def __contains__(self, node: Node) -> bool:
         return node in self.homes or node in self.inner
 
 
 class Grouping:
+    """Each node in turn starts a group, joins the latest one that it reads, or floats."""
+
     def __init__(self, graph: Graph, device: str, switches: Switches) -> None:
         self.device, self.switches = device, switches
         self.users = graph.users()
@@ -51,7 +59,7 @@ class Grouping:
         self._latest: dict[Node, int] = {}
         """The highest rank among the groups of its own phase that a node depends on."""
         self._work: dict[Node, dict[Node, int]] = {}
-        """For a node in no group: what reading it costs, part by part."""
+        """For a node that floats: what reading it costs, part by part."""
         matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
@@ -129,41 +137,29 @@ class Grouping:
             group = self.group_of.get(other)
             if not group or group.kind != "matmul" or group.anchors != [other] or other.operands[-2] is not left:
                 continue
-            is_ready = group.phase == self.phase[product] and all(
-                self._can_read(group, node) for node in product.operands
-            )
-            if (
-                is_ready
-                and right is not left
-                and are_gated(other, product, self.users)
-                and self.switches.use("gated_activation")
-            ):
+            if group.phase != self.phase[product] or not all(self._can_read(group, node) for node in product.operands):
+                continue
+            if right is not left and are_gated(other, product, self.users) and self.switches.use("gated_activation"):
                 return group
         return None
 
     def _is_left_to_norm(self, group: Group, node: Node) -> bool:
         """The library wins large, deep products, but only while no epilogue needs a kernel of its own."""
         product = group.anchors[0]
-        if (
-            group.kind != "matmul"
-            or node.op != "aten.add.Tensor"
-            or [node.shape] * 2 != [op.shape for op in node.operands]
-        ):
+        is_residual = node.op == "aten.add.Tensor" and [each.shape for each in node.operands] == [node.shape] * 2
+        if group.kind != "matmul" or not is_residual:
             return False
         depth = product.operands[-1].shape[-2]
         if depth < _DEEP_PRODUCT or depth * product.type.numel < _LARGE_PRODUCT:
             return False
         reader = node
-        while (
-            self.users[reader]
-            and len(reader.operands) <= (2 if reader is node else 1)
-            and kind_of(reader) == "pointwise"
-        ):
+        while self.users[reader] and kind_of(reader) == "pointwise" and (reader is node or len(reader.operands) <= 1):
             reader = self.users[reader][0]
         is_bare = all(member is product or kind_of(member) == "view" for member in group.homes)
         return is_bare and kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
     def _float(self, node: Node) -> None:
+        """Leave it to its readers, unless that would cost too much."""
         lowering = LOWERINGS[node.op]
         work = {part: cost for operand in node.operands for part, cost in self._work_of(operand).items()}
         # Through a map the same operand is read at another position, so no work is shared with its other uses.
@@ -176,8 +172,6 @@ class Grouping:
             self._start("pointwise", node, anywhere(node.shape))
 
     def _place_reduction(self, node: Node) -> None:
-        row_dims = LOWERINGS[node.op].row_dims
-        assert row_dims is not None
         source = node.source
         row = Row(anywhere(source.shape), source.shape, tuple(row_dims(node)), Axis("row", 1))
         home = follow(node, {}, row)
@@ -189,7 +183,7 @@ class Grouping:
         adopted = self._shared_prologue(source)
         group = self._start("reduction", node, home)
         group.row = row
-        group.anchors[:0] = adopted[:1]
+        group.anchors[:0] = adopted[:1]  # The homes of the others follow from the first one's.
         for member in adopted:
             self._join(group, member, row.position)
 
@@ -200,9 +194,8 @@ class Grouping:
         for group in (*producers, *siblings, *self.groups[-1:]):
             if group.row != row or group.phase != self.phase[node] or len(group.homes) > _LONGEST_EPILOGUE:
                 continue
-            reads_source = (
-                group.homes[source] == row.position if source in group.homes else self._can_read(group, source)
-            )
+            home = group.homes.get(source)
+            reads_source = self._can_read(group, source) if home is None else home == row.position
             reads_rest = all(self._can_read(group, operand) for operand in node.operands[1:])
             if reads_source and reads_rest and self.switches.use("epilogue"):
                 return group

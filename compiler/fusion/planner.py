@@ -8,10 +8,11 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import get_args
 
 import torch
 
-from compiler.fusion.groups import PHASES, Group, Grouping
+from compiler.fusion.groups import Group, Grouping
 from compiler.fusion.storage import Buffer, Operand, Storage
 from compiler.graph import Graph, Node
 from compiler.layout import ALIGNMENT, dense_strides, memory_order
@@ -19,8 +20,10 @@ from compiler.ops.table import kind_of, refusal
 from compiler.options import Switches
 from compiler.passes.phases import RUN
 from compiler.passes.simplify import simplify
-from compiler.plan import Plan, Slot, Step
+from compiler.plan import Phase, Plan, Slot, Step
 from compiler.spec import KernelSpec, operand_node
+
+_PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 
 
 def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool, tf32: frozenset[str]) -> Plan:
@@ -30,26 +33,27 @@ def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool,
     grouping = Grouping(graph, device, switches)
     storage = Storage(graph, grouping, switches)
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
-    kernels = {group: _Kernel(group, storage) for group in groups}
+    cutouts = {group: _Cutout(group, storage) for group in groups}
     numbers = {buffer: number for number, buffer in enumerate(storage.inputs)}
     specs: dict[str, KernelSpec] = {}
     steps = []
-    for group in _in_order(kernels, graph):
-        kernel = kernels[group]
+    for group in _in_order(cutouts, graph):
+        cutout = cutouts[group]
         allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
-        spec = kernel.spec(allows_tf32 and switches.use("tf32"), device)
-        inputs = tuple(Slot(numbers[operand.buffer], operand.offset) for operand in kernel.operands)
-        outputs = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in kernel.buffers)
-        origins = tuple(dict.fromkeys(node.origin for node in kernel.originals if str(node.origin)))
-        spec = specs.setdefault(spec.signature + spec.outputs[0].device if spec.outputs else spec.signature, spec)
-        steps.append(Step(spec, inputs, outputs, PHASES[group.phase], origins, group.unsupported))
+        spec = cutout.spec(allows_tf32 and switches.use("tf32"), device)
+        inputs = tuple(Slot(numbers[operand.buffer], operand.offset) for operand in cutout.operands)
+        outputs = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in cutout.buffers)
+        origins = tuple(dict.fromkeys(node.origin for node in cutout.originals if str(node.origin)))
+        # Equal kernels share one spec. A signature leaves the device out.
+        spec = specs.setdefault(spec.signature + (spec.outputs[0].device if spec.outputs else ""), spec)
+        steps.append(Step(spec, inputs, outputs, _PHASE_NAMES[group.phase], origins, group.unsupported))
     results = tuple((numbers[output.buffer], output.type) for output in storage.outputs)
     buffers = tuple(buffer.type for buffer in numbers)
     return Plan(buffers, tuple(steps), results, frozen, frozenset(switches.applied))
 
 
-class _Kernel:
-    """Cuts one group's graph out of the whole."""
+class _Cutout:
+    """One group's graph, cut out of the whole: from what it stores back to what it finds in memory."""
 
     def __init__(self, group: Group, storage: Storage) -> None:
         self._group, self._storage = group, storage
@@ -71,7 +75,7 @@ class _Kernel:
             own = [buffer.type.strides for buffer in self.buffers if buffer.node is anchor]
             order = memory_order(own[0] if own else self._storage.layouts[anchor])
         # A copy of what no kernel can hold, such as a complex tensor, is left to ATen.
-        is_foreign = group.rank < 0 and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
+        is_foreign = group.is_copier and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
         return KernelSpec(
             "aten" if is_foreign else group.kind,
             graph,
@@ -105,22 +109,23 @@ class _Kernel:
         if node.is_tensor:  # Strides inside a kernel mean nothing, and must not tell equal kernels apart.
             copy.result = replace(node.type, strides=dense_strides(node.shape))
         self._nodes.append(copy)
-        self.originals += [node] if kind_of(node) != "view" or node in self._group.anchors else []
+        if kind_of(node) != "view" or node in self._group.anchors:
+            self.originals.append(node)
         return copy
 
 
-def _in_order(kernels: dict[Group, _Kernel], graph: Graph) -> Iterator[Group]:
+def _in_order(cutouts: dict[Group, _Cutout], graph: Graph) -> Iterator[Group]:
     """Each after what it reads, and otherwise as in the model: random ops draw in eager's order."""
     reads = {
-        group: {operand.buffer.writer for operand in kernel.operands if operand.buffer.writer}
-        for group, kernel in kernels.items()
+        group: {operand.buffer.writer for operand in cutout.operands if operand.buffer.writer}
+        for group, cutout in cutouts.items()
     }
-    ordered = [group for group in kernels if group.kind == "aten" and group.phase >= RUN]
+    ordered = [group for group in cutouts if group.kind == "aten" and group.phase >= RUN]
     ordered.sort(key=lambda group: (group.phase, group.rank))
     for earlier, later in itertools.pairwise(ordered):
         reads[later].add(earlier)
     place = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
-    groups = sorted(kernels, key=lambda group: (group.phase, place[group.anchors[-1]]))
+    groups = sorted(cutouts, key=lambda group: (group.phase, place[group.anchors[-1]]))
     priority = {group: number for number, group in enumerate(groups)}
     sorter = graphlib.TopologicalSorter(reads)
     sorter.prepare()

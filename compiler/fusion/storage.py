@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from compiler.codegen.index import weighted_sum
+from compiler.fusion.demands import Accept, Demand, demands_of, exactly, padded_shape
 from compiler.fusion.groups import Group, Grouping
-from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_chain, wants_channels_last
+from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
 from compiler.graph import Graph, Node, TensorType
-from compiler.layout import ALIGNMENT, Strides, channels_last, dense_strides, densified, same_layout
+from compiler.layout import Strides, dense_strides, densified, same_layout
 from compiler.ops.table import LOWERINGS, kind_of
-from compiler.ops.windows import DEPTHWISE
 from compiler.options import Switches
-from compiler.passes.builder import resized
-from compiler.passes.phases import RUN
-
-Accept = Callable[[Strides, int], bool]
-"""Whether a reader can take an operand with these strides at this offset."""
+from compiler.passes.phases import CONSTANT, RUN
 
 _SHORT_SEQUENCE = 256
-_WIDE_ROW = 64
 _MANY_ELEMENTS = 1 << 20
 _CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
 
@@ -31,6 +25,7 @@ class Buffer:
     node: Node
     type: TensorType
     writer: Group | None
+    """None for an input of the graph."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,7 @@ class Storage:
         """The operands that anchors need whole in memory."""
         self._buffers: dict[Node, list[Buffer]] = defaultdict(list, {buffer.node: [buffer] for buffer in self.inputs})
         self._unread = list(grouping.groups)
+        """The groups whose reads are still to be placed."""
 
         for group in grouping.groups:
             for node in group.homes if group.kind == "aten" else ():
@@ -69,6 +65,7 @@ class Storage:
     def find(
         self, node: Node, accept: Accept = lambda strides, offset: True, reader: Group | None = None
     ) -> Operand | None:
+        """The node as a view of a buffer that exists already, and that `reader` does not write itself."""
         for base, position in view_chain(node):
             for buffer in self._buffers.get(base, ()):
                 if reader and buffer.writer is reader:
@@ -82,64 +79,29 @@ class Storage:
         if group.kind == "attention":
             self._place_score_terms(group)
         for anchor in group.anchors:
-            for operand, strides, accept in self._demands(group.kind, anchor):
-                found = self._in_memory(operand, strides, accept)
+            for demand in demands_of(group.kind, anchor, self.layouts.get(anchor), self._switches):
+                found = self._in_memory(demand)
                 # Libraries choose their kernels by all strides, even those of dimensions of size 1.
-                if same_layout(operand.shape, found.type.strides, strides):
-                    found = replace(found, type=replace(found.type, strides=strides))
-                self.operands[group, operand] = found
+                if same_layout(demand.node.shape, found.type.strides, demand.strides):
+                    found = replace(found, type=replace(found.type, strides=demand.strides))
+                self.operands[group, demand.node] = found
 
     def _place_score_terms(self, group: Group) -> None:
         """A bias or mask that is made from weights is stored with its keys side by side."""
         for member in (*group.inner[1:], group.anchors[-1]):
             for operand in (operand for operand in member.operands if operand not in group and operand.shape):
-                base = list(view_chain(operand))[-1][0]
+                base = view_base(operand)
                 is_prepared = self._grouping.phase[operand] < group.phase and base.op != "input"
                 if is_prepared and base.type.numel == operand.type.numel and self._grouping.cost(base) > _CHEAP:
-                    self._in_memory(operand, dense_strides(operand.shape), lambda strides, offset: strides[-1] == 1)
-
-    def _demands(self, kind: str, anchor: Node) -> Iterator[tuple[Node, Strides, Accept]]:
-        """Each operand that must be in memory, the layout to store it in, and those that will do."""
-        if kind == "matmul":
-            for operand in anchor.operands[-2:]:
-                yield operand, *self._matrix_layout(operand, is_right=operand is anchor.operands[-1])
-        elif kind == "convolution":
-            layout = channels_last if wants_channels_last(anchor, self._switches) else dense_strides
-            for operand in anchor.operands:
-                strides = layout(operand.shape)
-                if layout is channels_last and self._pads(operand, 1) and anchor.args["groups"] == 1:
-                    strides = channels_last(_with_aligned(operand, 1))
-                yield operand, strides, _is_laid_out(operand, strides)
-        elif anchor.op == DEPTHWISE and self.layouts[anchor][1] == 1 and self._switches.use("channels_last"):
-            filters = anchor.args["weight"]
-            strides = dense_strides(filters.shape, [*range(1, len(filters.shape)), 0])
-            yield filters, strides, _is_laid_out(filters, strides)
-        elif kind == "aten":
-            for operand in anchor.operands:
-                yield (
-                    operand,
-                    densified(operand.shape, operand.type.strides),
-                    _is_laid_out(operand, operand.type.strides),
-                )
-
-    def _matrix_layout(self, operand: Node, is_right: bool) -> tuple[Strides, Accept]:
-        depth = -2 if is_right else -1
-        if len(operand.shape) > 2 or not self._pads(operand, depth):
-            return dense_strides(operand.shape), _is_matrix(operand)
-        strides = dense_strides(_with_aligned(operand, depth), (1, 0) if is_right else (0, 1))
-        return strides, _is_laid_out(operand, strides)
-
-    def _pads(self, operand: Node, dim: int) -> bool:
-        size = operand.shape[dim]
-        is_unaligned = size >= _WIDE_ROW and size * operand.dtype.itemsize % ALIGNMENT != 0
-        return is_unaligned and operand.type.numel > size and self._switches.use("aligned_rows")
+                    self._in_memory(Demand(operand, dense_strides(operand.shape), lambda strides, _: strides[-1] == 1))
 
     def _natural(self, node: Node) -> Strides:
-        if kind_of(node) == "matmul" and len(node.shape) == 2 and self._pads(node, 1):
-            return dense_strides(_with_aligned(node, 1))
+        if kind_of(node) == "matmul" and len(node.shape) == 2 and (padded := padded_shape(node, 1, self._switches)):
+            return dense_strides(padded)
         return densified(node.shape, self.layouts[node])
 
-    def _in_memory(self, node: Node, strides: Strides, accept: Accept) -> Operand:
+    def _in_memory(self, demand: Demand) -> Operand:
+        node, strides, accept = demand
         if found := self.find(node, accept):
             return found
         base, position = list(view_chain(node))[-1]
@@ -162,9 +124,6 @@ class Storage:
         terms = weighted_sum(group.homes[node], strides).terms
         return any(factor == 1 and atom.operator == "//" for atom, factor in terms)
 
-    def _copier(self, node: Node) -> Group:
-        return self._new_group(node, self._grouping.phase[node])
-
     def _earliest(self, node: Node, strides: Strides) -> tuple[Node, Strides]:
         """The first tensor in a chain of views that can stand for the last: more readers can share that."""
         stored, layout = node, strides
@@ -178,14 +137,12 @@ class Storage:
 
     def _own_buffer(self, output: Node) -> Operand:
         """An output is the whole of a buffer that this call writes, and that no other output shares."""
-        strides = output.type.strides
         taken = {operand.buffer for operand in self.outputs}
         if self._grouping.phase[output] >= RUN and output.type.numel:
-            found = self._in_memory(output, strides, _is_laid_out(output, strides))
-            buffer = found.buffer
+            buffer = self._in_memory(exactly(output, output.type.strides)).buffer
             if buffer.writer and buffer not in taken and buffer.type.extent == output.type.extent:
                 return Operand(buffer, output.type, 0)
-        copier = self._new_group(output, max(RUN, self._grouping.phase[output]))
+        copier = self._copier(output, RUN)
         self.written[copier].append(Buffer(output, output.type, copier))
         return Operand(self.written[copier][0], output.type, 0)
 
@@ -198,16 +155,16 @@ class Storage:
         self._buffers[node].append(buffer)
         self.written[writer].append(buffer)
 
-    def _new_group(self, node: Node, phase: int) -> Group:
+    def _copier(self, node: Node, earliest: int = CONSTANT) -> Group:
         """A kernel that only computes `node`, or copies it if it is in memory already."""
-        group = Group("pointwise", [node], phase, rank=-1)
+        group = Group("pointwise", [node], max(earliest, self._grouping.phase[node]))
         self._unread.append(group)
         return group
 
     def _place_reads(self, group: Group) -> None:
         """Make sure that all else a group reads is in memory, or can be computed from what is."""
         seen: set[tuple[Node, bool]] = set()
-        pending = [(group.anchors[0], True)] if group.rank < 0 else []
+        pending = [(group.anchors[0], True)] if group.is_copier else []
         for member in (*group.inner, *group.homes):
             outside = [operand for operand in member.operands if operand not in group]
             pending += [
@@ -233,14 +190,13 @@ class Storage:
             return False
         if operand is member.source:
             return True
-        base = list(view_chain(operand))[-1][0]
+        base = view_base(operand)  # The keys, which each block of queries would compute again.
         is_computed = base not in self._grouping.group_of and base.op != "input"
-        return (
-            is_computed and max(member.shape[-2], operand.shape[-2]) <= _SHORT_SEQUENCE and self._switches.use("rotary")
-        )
+        is_short = max(member.shape[-2], operand.shape[-2]) <= _SHORT_SEQUENCE
+        return is_computed and is_short and self._switches.use("rotary")
 
     def _inlines(self, node: Node, reader: Group, once: bool) -> bool:
-        if reader.rank < 0 and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
+        if reader.is_copier and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
             return True
         cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
         same_phase = self._grouping.phase[node] == reader.phase
@@ -258,25 +214,3 @@ class Storage:
 
 def _is_trivial(node: Node) -> bool:
     return LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar"
-
-
-def _with_aligned(node: Node, dim: int) -> list[int]:
-    """The shape with one size rounded up to whole 32-byte sectors."""
-    grain = 2 * ALIGNMENT // node.dtype.itemsize
-    return resized(node.shape, dim, -(-node.shape[dim] // grain) * grain)
-
-
-def _is_matrix(node: Node) -> Accept:
-    def accept(strides: Strides, offset: int) -> bool:
-        (rows, columns), (row_step, column_step) = node.shape[-2:], strides[-2:]
-        return (column_step == 1 and row_step >= columns) or (row_step == 1 and column_step >= rows)
-
-    return accept
-
-
-def _is_laid_out(node: Node, wanted: Strides) -> Accept:
-    def accept(strides: Strides, offset: int) -> bool:
-        aligned = offset * node.dtype.itemsize % ALIGNMENT == 0
-        return aligned and same_layout(node.shape, strides, wanted)
-
-    return accept

@@ -9,8 +9,6 @@ from compiler.layout import Strides, channels_last, dense_strides, densified
 from compiler.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
 from compiler.options import Switches
 
-_FEW_CHANNELS = 8  # Below this, channels-last offers no wide load.
-
 
 def view_chain(node: Node) -> Iterator[tuple[Node, Position]]:
     """The node and each tensor that it is a view of, with the position there of any of its elements."""
@@ -21,6 +19,10 @@ def view_chain(node: Node) -> Iterator[tuple[Node, Position]]:
         if pull is None:
             return
         node, position = node.source, pull(node, position)
+
+
+def view_base(node: Node) -> Node:
+    return list(view_chain(node))[-1][0]
 
 
 def strided_view(shape: tuple[int, ...], position: Position, base: Strides) -> tuple[Strides, int] | None:
@@ -48,10 +50,6 @@ def _with_unit_dims(shape: tuple[int, ...], strides: Strides) -> Strides:
     return tuple(filled)
 
 
-def wants_channels_last(convolution: Node, switches: Switches) -> bool:
-    return convolution.args["input"].shape[1] >= _FEW_CHANNELS and switches.use("channels_last")
-
-
 def natural_layouts(graph: Graph, device: str, switches: Switches) -> dict[Node, Strides]:
     """Much as eager passes layouts on, but starting from the ones that our anchors write best."""
     layouts = {node: node.type.strides for node in graph.inputs}
@@ -59,9 +57,8 @@ def natural_layouts(graph: Graph, device: str, switches: Switches) -> dict[Node,
         if node.is_tensor:
             is_ours = node.op != "getitem" and not refusal(node, device)
             strides = _natural_layout(node, layouts, switches) if is_ours else node.type.strides
-            layouts[node] = _with_unit_dims(
-                node.shape, strides if kind_of(node) == "view" else densified(node.shape, strides)
-            )
+            strides = strides if kind_of(node) == "view" else densified(node.shape, strides)
+            layouts[node] = _with_unit_dims(node.shape, strides)
     return layouts
 
 

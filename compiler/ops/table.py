@@ -11,7 +11,7 @@ from compiler.ops.pointwise import POINTWISE
 from compiler.ops.reductions import REDUCTIONS
 from compiler.ops.windows import WINDOWS
 
-ATTENTION = "nbtune.attention.default"
+ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
 LARGEST_HEAD = 256
 
 
@@ -39,7 +39,7 @@ LOWERINGS: dict[str, Lowering] = {
     "aten.mm.default": Lowering("matmul", refusal=_product_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_product_refusal),
     "aten.addmm.default": Lowering("matmul", refusal=_product_refusal),
-    "aten.convolution.default": Lowering("convolution", refusal=_product_refusal),
+    CONVOLUTION: Lowering("convolution", refusal=_product_refusal),
     ATTENTION: Lowering("attention", refusal=_attention_refusal),
 }
 
@@ -61,3 +61,10 @@ def refusal(node: Node, device: str) -> str | None:
 def kind_of(node: Node) -> str | None:
     lowering = LOWERINGS.get(node.op)
     return lowering.kind if lowering else None
+
+
+def row_dims(reduction: Node) -> list[int]:
+    """The dimensions of a reduction's source that make up a row."""
+    find = LOWERINGS[reduction.op].row_dims
+    assert find is not None
+    return find(reduction)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from compiler.graph import Graph, Node, Origin, TensorType
-from compiler.layout import dense_strides
+from compiler.layout import collapsed, dense_strides, resized
 from compiler.ops.aten import parameters
 from compiler.options import Switches
 from compiler.passes.phases import has_effect
@@ -19,10 +18,14 @@ Rewrite = Callable[["Builder", Node], Node | None]
 
 
 class Builder:
+    """`rewrites` lists them by op, and under `*` those for every op. They also apply to what a rewrite makes."""
+
     def __init__(self, device: str, switches: Switches, rewrites: Mapping[str, Sequence[Rewrite]]) -> None:
         self.device, self.switches, self._rewrites = device, switches, rewrites
         self._origin = Origin()
         self._nodes: dict[Any, Node] = {}
+        self._rebuilt: dict[Node, Node] = {}
+        self._replacements: Mapping[Node, Rewrite] = {}
 
     def rebuild(self, graph: Graph, replacements: Mapping[Node, Rewrite] | None = None) -> Graph:
         """`replacements` are rewrites for single nodes, chosen by a look at the whole graph."""
@@ -42,6 +45,7 @@ class Builder:
         return self._rebuilt[node]
 
     def add(self, node: Node) -> Node:
+        """What stands for the node in the new graph: its rewritten form, an equal one, or itself."""
         for rewrite in (*self._rewrites.get("*", ()), *self._rewrites.get(node.op, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return replacement
@@ -80,6 +84,10 @@ class Builder:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if node.dtype == dtype else self.make("nbtune.cast", node.shape, dtype, source=node, dtype=dtype)
 
+    def widen(self, node: Node) -> Node:
+        """In float32 at least."""
+        return self.cast(node, torch.promote_types(node.dtype, torch.float32))
+
     def full(self, like: TensorType, value: Any) -> Node:
         where = {"dtype": like.dtype, "device": torch.device(like.device)}
         return self.make("aten.full.default", like.shape, like.dtype, list(like.shape), value, **where)
@@ -90,16 +98,7 @@ class Builder:
 
     def reduce(self, op: str, node: Node, dims: Sequence[int], **options: Any) -> Node:
         """A reduction that keeps its source's rank and type."""
-        shape = [1 if dim in dims else size for dim, size in enumerate(node.shape)]
-        return self.make(op, shape, node.dtype, node, list(dims), keepdim=True, **options)
-
-
-def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
-    return [size if position == dim % len(shape) else old for position, old in enumerate(shape)]
-
-
-def product(shape: Sequence[int], dims: Sequence[int]) -> int:
-    return math.prod(shape[dim] for dim in dims)
+        return self.make(op, collapsed(node.shape, dims), node.dtype, node, list(dims), keepdim=True, **options)
 
 
 def _hashable(value: Any) -> Any:

@@ -3,11 +3,12 @@
 import torch
 
 from compiler.graph import Graph, Node
+from compiler.ops.table import CONVOLUTION
+from compiler.ops.windows import DEPTHWISE
 from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
 
-_CONVOLUTIONS = ("aten.convolution.default", "nbtune.depthwise_convolution")
 _MANY_ELEMENTS, _REUSE = 1 << 22, 16
 
 
@@ -16,7 +17,7 @@ def fold_batch_norms(graph: Graph, switches: Switches, frozen: bool) -> dict[Nod
     rewrites: dict[Node, Rewrite] = {}
     for norm in (node for node in graph.nodes if node.op == "nbtune.normalize"):
         convolution, bias = _without_bias(norm.source)
-        if convolution.op not in _CONVOLUTIONS or convolution.args["transposed"]:
+        if convolution.op not in (CONVOLUTION, DEPTHWISE) or convolution.args["transposed"]:
             continue
         per_channel = (norm.shape[1], *[1] * (len(norm.shape) - 2))
         vectors = [*norm.operands[1:], *([bias] if bias else [])]
@@ -39,11 +40,8 @@ def _without_bias(node: Node) -> tuple[Node, Node | None]:
 
 def _fold(build: Builder, norm: Node) -> Node:
     convolution, bias = _without_bias(norm.source)
-    precision, channels, filters = (
-        torch.promote_types(norm.dtype, torch.float32),
-        norm.shape[1],
-        convolution.args["weight"],
-    )
+    precision = torch.promote_types(norm.dtype, torch.float32)
+    channels, filters = norm.shape[1], convolution.args["weight"]
 
     def vector(node: Node) -> Node:
         return build.reshape(build.cast(node, precision), [channels])

@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable, Iterator
 
 from compiler.graph import Graph, Node
+from compiler.layout import resized, round_up
 from compiler.ops.table import ATTENTION, LARGEST_HEAD, kind_of
 from compiler.options import Switches
-from compiler.passes.builder import Builder, Rewrite, resized
+from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
+from compiler.passes.projections import PROJECTIONS
+from compiler.passes.views import PERMUTE, RESHAPE
 
-_BMM, _RESHAPE = "aten.bmm.default", "aten.reshape.default"
-_PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
-_GRAIN = 8
+_BMM = "aten.bmm.default"
+_GRAIN = 8  # Elements of 16 bits in one aligned load.
 
 Widen = Callable[[Builder], Node]
 """Builds a tensor again, with zeros after each head."""
@@ -23,11 +25,11 @@ def align_heads(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
     phase = phases_of(graph)
     finder, rewrites = _Finder(phase), {}
     for node in graph.nodes:
-        if node.op in _PROJECTIONS and phase[node.operands[-1]] < RUN and (rewrite := finder.output_projection(node)):
+        if node.op in PROJECTIONS and phase[node.operands[-1]] < RUN and (rewrite := finder.output_projection(node)):
             rewrites[node] = rewrite
     if not rewrites or not switches.use("aligned_heads"):
         return {}
-    for node in (node for node in graph.nodes if node.op == _BMM):
+    for node in (node for node in graph.nodes if node.op == _BMM):  # The scores of attention written by hand.
         query, key = finder.widen(node.source, 2), finder.widen(node.operands[1], 1)
         if query and key:
             rewrites[node] = _product_of(query, key)
@@ -39,7 +41,7 @@ def _product_of(left: Widen, right: Widen) -> Rewrite:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _GRAIN) * _GRAIN
+    return round_up(size, _GRAIN)
 
 
 class _Finder:
@@ -49,27 +51,28 @@ class _Finder:
         self._phase = phase
 
     def output_projection(self, node: Node) -> Rewrite | None:
+        """For the product after an attention: the same on wider heads, whose zeros meet zeros in its weight."""
         *bias, joined, weight = node.operands
-        heads = joined.source if joined.op == _RESHAPE else None
+        heads = joined.source if joined.op == RESHAPE else None
         size = heads.shape[-1] if heads and heads.shape else 0
         if not heads or not size or joined.shape[1] % size or not any(map(_is_attention, _sources(heads))):
             return None
-        widen = self.widen(heads, len(heads.shape) - 1)
+        if (widen := self.widen(heads, len(heads.shape) - 1)) is None:
+            return None
 
         def rewrite(build: Builder, copy: Node) -> Node:
-            assert widen is not None
-            wide = build.permute(_pad_groups(build, build.permute(build.rebuilt(weight), (1, 0)), 1, size), (1, 0))
+            wide = _pad_weight(build, weight, 1, size)
             source = build.reshape(widen(build), (joined.shape[0], wide.shape[0]))
             return build.make(node.op, node.shape, node.dtype, *map(build.rebuilt, bias), source, wide)
 
-        return rewrite if widen else None
+        return rewrite
 
     def widen(self, node: Node, dim: int) -> Widen | None:
         size = node.shape[dim]
         if size % _GRAIN == 0 or not _GRAIN < size <= LARGEST_HEAD or not node.operands:
             return None
         shape, source = resized(node.shape, dim, _aligned(size)), node.source
-        if node.op == _RESHAPE and source.op in _PROJECTIONS and dim == len(node.shape) - 1:
+        if node.op == RESHAPE and source.op in PROJECTIONS and dim == len(node.shape) - 1:
             return self._projection(source, size, shape)
         args, inner = dict(node.args), self._operand_dims(node, dim)
         operands = {name: self.widen(args[name], at) for name, at in inner.items()}
@@ -90,9 +93,9 @@ class _Finder:
     def _operand_dims(node: Node, dim: int) -> dict[str, int]:
         """Which operands carry this dimension and where, if the op keeps it whole and keeps zeros zero."""
         is_last, source = dim == len(node.shape) - 1, node.source
-        if node.op == "aten.permute.default":
+        if node.op == PERMUTE:
             return {"self": node.args["dims"][dim]}
-        if node.op == _RESHAPE:
+        if node.op == RESHAPE:
             after = math.prod(node.shape[dim + 1 :])
             dims = range(len(source.shape))
             same = [
@@ -113,12 +116,10 @@ class _Finder:
             return None
 
         def widen(build: Builder) -> Node:
-            wide = build.permute(_pad_groups(build, build.permute(build.rebuilt(weight), (1, 0)), 0, size), (1, 0))
+            wide = _pad_weight(build, weight, 0, size)
             wide_bias = [_pad_groups(build, build.rebuilt(vector), 0, size) for vector in bias]
-            result = build.make(
-                node.op, (node.shape[0], wide.shape[1]), node.dtype, *wide_bias, build.rebuilt(source), wide
-            )
-            return build.reshape(result, shape)
+            operands = *wide_bias, build.rebuilt(source), wide
+            return build.reshape(build.make(node.op, (node.shape[0], wide.shape[1]), node.dtype, *operands), shape)
 
         return widen
 
@@ -131,6 +132,11 @@ def _sources(node: Node) -> Iterator[Node]:
     yield node
     while kind_of(node) == "view" or node.op == "nbtune.cast":
         yield (node := node.source)
+
+
+def _pad_weight(build: Builder, weight: Node, dim: int, size: int) -> Node:
+    """`dim` counts as in a linear layer, whose weight a product reads transposed."""
+    return build.permute(_pad_groups(build, build.permute(build.rebuilt(weight), (1, 0)), dim, size), (1, 0))
 
 
 def _pad_groups(build: Builder, node: Node, dim: int, size: int) -> Node:

@@ -28,9 +28,9 @@ def _made_from_sizes(mask: Node) -> Graph | None:
             pending += missing
         elif pending.pop() not in copies:
             copy = node.with_operands(copies.__getitem__)
-            copies[node] = (
-                replace(copy, args=copy.args | {"device": torch.device("cpu")}) if "device" in copy.args else copy
-            )
+            if "device" in copy.args:
+                copy.args["device"] = torch.device("cpu")
+            copies[node] = copy
     return Graph([], list(copies.values()), [copies[mask]])
 
 
@@ -51,9 +51,9 @@ def _drop_known_mask(build: Builder, node: Node) -> Node | None:
     if mask is None or node.args["is_causal"]:
         return None
     hidden = hidden_by(mask, node.shape[-2], node.args["key"].shape[-2])
-    return (
-        build.add(replace(node, args=node.args | {"mask": None, "is_causal": hidden == "future"})) if hidden else None
-    )
+    if hidden is None:
+        return None
+    return build.add(replace(node, args=node.args | {"mask": None, "is_causal": hidden == "future"}))
 
 
 MASK_REWRITES: dict[str, list[Rewrite]] = {ATTENTION: [_drop_known_mask]}

@@ -5,6 +5,7 @@ from compiler.ops.aten import is_random
 from compiler.ops.table import kind_of
 
 CONSTANT, PREPARE, RUN, BACKWARD = range(4)
+"""The places of their names in `compiler.plan.Phase`."""
 _PHASE_OF_ROLE = {"constant": CONSTANT, "weight": PREPARE, "state": RUN, "argument": RUN, "gradient": BACKWARD}
 
 

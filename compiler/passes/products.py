@@ -3,10 +3,9 @@
 import math
 
 from compiler.graph import Node
-from compiler.ops.windows import MOST_TAPS
+from compiler.ops.table import CONVOLUTION
+from compiler.ops.windows import DEPTHWISE, MOST_TAPS
 from compiler.passes.builder import Builder, Rewrite
-
-CONVOLUTION = "aten.convolution.default"
 
 
 def _general_addmm(build: Builder, node: Node) -> Node | None:
@@ -30,7 +29,7 @@ def _depthwise(build: Builder, node: Node) -> Node | None:
     _, channels, *window = node.args["weight"].shape
     if channels > 1 or node.args["groups"] == 1 or node.args["transposed"] or math.prod(window) > MOST_TAPS:
         return None
-    return build.make("nbtune.depthwise_convolution", node.shape, node.dtype, **node.args)
+    return build.make(DEPTHWISE, node.shape, node.dtype, **node.args)
 
 
 def _bias_to_epilogue(build: Builder, node: Node) -> Node | None:

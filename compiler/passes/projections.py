@@ -11,8 +11,9 @@ from compiler.ops.table import kind_of, refusal
 from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
+from compiler.passes.views import RESHAPE
 
-_PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
+PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
 _LONGEST_GATE = 8
 Users = Mapping[Node, list[Node]]
 
@@ -26,7 +27,7 @@ def _sole_uses(node: Node, users: Users) -> set[Node]:
     chain: set[Node] = set()
     while len(chain) < _LONGEST_GATE and len(users[node]) == 1:
         [node] = users[node]
-        if kind_of(node) != "pointwise" and node.op != "aten.reshape.default":
+        if kind_of(node) != "pointwise" and node.op != RESHAPE:
             break
         chain.add(node)
     return chain
@@ -37,7 +38,7 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
     siblings: dict[tuple[str, Node], list[Node]] = defaultdict(list)
     rewrites: dict[Node, Rewrite] = {}
     for node in graph.nodes:
-        if node.op not in _PROJECTIONS or refusal(node, device):
+        if node.op not in PROJECTIONS or refusal(node, device):
             continue
         *bias, source, weight = node.operands
         if phase[source] < RUN or any(phase[operand] == RUN for operand in (*bias, weight)):
@@ -59,7 +60,7 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
 def _gated_halves(product: Node, users: Users) -> list[Node]:
     """The two halves of a result's last dimension, if one gates the other."""
     whole, parts = product, users[product]
-    if len(parts) == 1 and parts[0].op == "aten.reshape.default" and parts[0].shape[-1] == product.shape[-1]:
+    if len(parts) == 1 and parts[0].op == RESHAPE and parts[0].shape[-1] == product.shape[-1]:
         whole, parts = parts[0], users[parts[0]]
     half = product.shape[1] // 2
     wanted = [[len(whole.shape) - 1, start, start + half, 1] for start in (0, half)]
@@ -87,11 +88,12 @@ def _half_of(product: Node, start: int) -> Rewrite:
 
 
 def _part_of(merged: list[Node], start: int) -> Rewrite:
+    """Its columns of one product with all their weights. The builder makes that product only once."""
+
     def rewrite(build: Builder, node: Node) -> Node:
         weights = build.cat([build.permute(build.rebuilt(part.operands[-1]), (1, 0)) for part in merged], 0)
         bias = [build.cat([build.rebuilt(part.source) for part in merged], 0)] if len(node.operands) == 3 else []
-        return build.slice(
-            _project(build, merged[0], bias, build.permute(weights, (1, 0))), 1, start, start + node.shape[1]
-        )
+        whole = _project(build, merged[0], bias, build.permute(weights, (1, 0)))
+        return build.slice(whole, 1, start, start + node.shape[1])
 
     return rewrite

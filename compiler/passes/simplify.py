@@ -1,4 +1,4 @@
-"""Runs the rewrites."""
+"""Runs the rewrites: first those of single ops, then the passes that look at the whole graph."""
 
 from dataclasses import replace
 
@@ -12,12 +12,13 @@ from compiler.options import Switches
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.heads import align_heads
-from compiler.passes.images import IMAGE_REWRITES
 from compiler.passes.masks import MASK_REWRITES
-from compiler.passes.norms import NORM_REWRITES
+from compiler.passes.parts import PART_REWRITES
 from compiler.passes.products import PRODUCT_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
+from compiler.passes.training_layouts import TRAINING_LAYOUT_REWRITES
+from compiler.passes.training_norms import TRAINING_NORM_REWRITES
 from compiler.passes.views import VIEW_REWRITES
 
 
@@ -25,8 +26,8 @@ def _merged(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
     return {op: [rewrite for table in tables for rewrite in table.get(op, ())] for op in set().union(*tables)}
 
 
-REWRITES = _merged(VIEW_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES)
-_TRAINING_REWRITES = _merged(NORM_REWRITES, IMAGE_REWRITES, REWRITES)
+REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES)
+_TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 
 def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Graph:

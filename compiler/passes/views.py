@@ -5,9 +5,10 @@ import itertools
 import torch
 
 from compiler.graph import Node
+from compiler.layout import resized
 from compiler.ops.lookups import indices_of
 from compiler.ops.table import LOWERINGS
-from compiler.passes.builder import Builder, Rewrite, resized
+from compiler.passes.builder import Builder, Rewrite
 
 RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"
 
@@ -93,9 +94,8 @@ def _simplify_slice_scatter(build: Builder, node: Node) -> Node | None:
 def _select_scatter(build: Builder, node: Node) -> Node:
     dim = node.args["dim"] % len(node.shape)
     index = node.args["index"] % node.shape[dim]
-    return _scatter(
-        build, node, build.reshape(node.args["src"], resized(node.shape, dim, 1)), (dim, index, index + 1, 1)
-    )
+    part = build.reshape(node.args["src"], resized(node.shape, dim, 1))
+    return _scatter(build, node, part, (dim, index, index + 1, 1))
 
 
 def _simplify_cat(build: Builder, node: Node) -> Node | None:
@@ -144,6 +144,8 @@ def _masked_assignment(build: Builder, node: Node) -> Node | None:
 
 
 def _constant(value: int | None) -> Rewrite:
+    """None stands for the value that the op is given."""
+
     def rewrite(build: Builder, node: Node) -> Node:
         given = [node.args[name] for name in ("fill_value", "value", "s") if name in node.args]
         return build.full(node.type, given[0] if value is None else value)

@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from compiler.graph import TensorType
+from compiler.layout import round_up
 from compiler.plan import Step
 
 _GRAIN = 512  # Bytes, as torch's allocator aligns them.
 
 
 def padded_bytes(tensor: TensorType) -> int:
-    return -(-tensor.nbytes // _GRAIN) * _GRAIN
+    return round_up(tensor.nbytes, _GRAIN)
 
 
 def last_uses(steps: Sequence[Step], kept: Collection[int], ends: Sequence[int] | None = None) -> list[list[int]]:

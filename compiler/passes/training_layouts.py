@@ -6,11 +6,8 @@ from compiler.graph import Node, TensorType
 from compiler.layout import channels_last
 from compiler.passes.builder import Builder, Rewrite
 
-_FOLLOW_LAYOUT = (
-    "aten.convolution_backward.default",
-    "aten.max_pool2d_with_indices_backward.default",
-    "aten.max_pool2d_with_indices.default",
-)
+_POOL, _POOL_BACKWARD = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
+_FOLLOW_LAYOUT = ("aten.convolution_backward.default", _POOL, _POOL_BACKWARD)
 
 
 def _last(tensor: TensorType) -> TensorType:
@@ -27,7 +24,7 @@ def _in_channels_last(build: Builder, part: Node) -> Node | None:
     whole = part.source if part.op == "getitem" else part
     if whole.op not in _FOLLOW_LAYOUT or not part.is_tensor or whole.source.op == "nbtune.restride":
         return None
-    is_pooled_value = whole.op == _FOLLOW_LAYOUT[-1] and part.args["index"] == 0  # We have a kernel for that.
+    is_pooled_value = whole.op == _POOL and part.args["index"] == 0  # We have a kernel for that.
     if is_pooled_value or len(whole.source.shape) < 4 or whole.args.get("transposed"):
         return None
     if not build.switches.use("channels_last"):
@@ -40,4 +37,7 @@ def _in_channels_last(build: Builder, part: Node) -> Node | None:
     return build.add(replace(part, args=part.args | {"source": source}, result=_last(part.type)))
 
 
-IMAGE_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_in_channels_last], _FOLLOW_LAYOUT[1]: [_in_channels_last]}
+TRAINING_LAYOUT_REWRITES: dict[str, list[Rewrite]] = {
+    "getitem": [_in_channels_last],
+    _POOL_BACKWARD: [_in_channels_last],
+}

@@ -4,13 +4,15 @@ These reduce over the batch, so that there are few results and their inputs lie 
 short pieces first, which one kernel does for all that is summed over the same elements, then the pieces' results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from compiler.graph import Node
-from compiler.passes.builder import Builder, Rewrite, product
-from compiler.passes.reductions import MEAN, SUM, VARIANCE, normalize, wide
+from compiler.layout import collapsed, size_along
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.parts import PartRewrite, normalize
+from compiler.passes.reductions import MEAN, SUM, VARIANCE
 
 _PIECE, _SHORTEST_PIECE = 128, 16
 _LONGEST_WHOLE = 256
@@ -19,7 +21,7 @@ _LONGEST_WHOLE = 256
 def _in_pieces(build: Builder, tensors: Sequence[Node], dims: Sequence[int]) -> tuple[list[Node], list[int], list[int]]:
     """The tensors with one dimension cut in two, the dimensions within a piece, and those across pieces."""
     shape, length = tensors[0].shape, 1
-    if product(shape, dims) > _LONGEST_WHOLE:
+    if size_along(shape, dims) > _LONGEST_WHOLE:
         for cut in reversed(dims):
             if length * shape[cut] > _PIECE:
                 break
@@ -28,32 +30,28 @@ def _in_pieces(build: Builder, tensors: Sequence[Node], dims: Sequence[int]) -> 
         size = max(size for size in sizes if length * size <= _PIECE)
         if length * size < _SHORTEST_PIECE:
             size = min(size for size in sizes if length * size > _PIECE)
-        if length * size < product(shape, dims) and build.switches.use("split_reduction"):
+        if length * size < size_along(shape, dims) and build.switches.use("split_reduction"):
             cut_shape = [*shape[:cut], shape[cut] // size, size, *shape[cut + 1 :]]
             within, across = [dim + 1 for dim in dims if dim >= cut], [dim for dim in dims if dim <= cut]
             return [build.reshape(tensor, cut_shape) for tensor in tensors], within, across
     return list(tensors), list(dims), []
 
 
-def _kept(shape: Sequence[int], dims: Sequence[int]) -> list[int]:
-    return [1 if dim in dims else size for dim, size in enumerate(shape)]
-
-
 def _sums(build: Builder, tensors: Sequence[Node], dims: Sequence[int]) -> list[Node]:
     pieces, within, across = _in_pieces(build, tensors, dims)
     sums = [build.reduce(SUM, piece, within) for piece in pieces]
     sums = [build.reduce(SUM, partial, across) for partial in sums] if across else sums
-    return [build.reshape(total, _kept(tensors[0].shape, dims)) for total in sums]
+    return [build.reshape(total, collapsed(tensors[0].shape, dims)) for total in sums]
 
 
 def _moments(build: Builder, x: Node, dims: Sequence[int]) -> tuple[Node, Node]:
-    [pieces], within, across = _in_pieces(build, [wide(build, x)], dims)
+    [pieces], within, across = _in_pieces(build, [build.widen(x)], dims)
     mean, variance = build.reduce(MEAN, pieces, within), build.reduce(VARIANCE, pieces, within, correction=0)
     if across:
         between = build.reduce(VARIANCE, mean, across, correction=0)
         mean, variance = build.reduce(MEAN, mean, across), build.reduce(MEAN, variance, across)
         variance = build.binary("add", between, variance)
-    return build.reshape(mean, _kept(x.shape, dims)), build.reshape(variance, _kept(x.shape, dims))
+    return build.reshape(mean, collapsed(x.shape, dims)), build.reshape(variance, collapsed(x.shape, dims))
 
 
 def _inverse_spread(build: Builder, variance: Node, eps: float) -> Node:
@@ -66,7 +64,7 @@ def _as_part(build: Builder, node: Node, part: Node) -> Node:
 
 def _unrounded(build: Builder, statistic: Node, shape: Sequence[int]) -> Node:
     is_rounded = statistic.op == "nbtune.cast" and statistic.source.dtype.itemsize > statistic.dtype.itemsize
-    return build.reshape(statistic.source if is_rounded else wide(build, statistic), shape)
+    return build.reshape(statistic.source if is_rounded else build.widen(statistic), shape)
 
 
 def _batch_dims(x: Node) -> list[int]:
@@ -74,6 +72,7 @@ def _batch_dims(x: Node) -> list[int]:
 
 
 def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
+    """Its parts are the result, the batch's mean and inverse spread, and the new running mean and variance."""
     x, args, index = norm.source, norm.args, part.args["index"]
     if not args["training"]:
         return None
@@ -82,22 +81,23 @@ def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
         return normalize(build, x, mean, variance, list(mean.shape[1:]), args)
     if index < 3:
         return _as_part(build, mean if index == 1 else _inverse_spread(build, variance, args["eps"]), part)
-    count, momentum = product(x.shape, _batch_dims(x)), args["momentum"]
+    count, momentum = size_along(x.shape, _batch_dims(x)), args["momentum"]
     name, new, weight = (
         ("running_mean", mean, momentum) if index == 3 else ("running_var", variance, momentum * count / (count - 1))
     )
-    old = build.binary("mul", wide(build, args[name]), 1 - momentum)
+    old = build.binary("mul", build.widen(args[name]), 1 - momentum)
     return _as_part(build, build.binary("add", old, build.reshape(new, old.shape), alpha=weight), part)
 
 
 def _batch_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
+    """Its parts, as those of a layer norm's, are the gradients of the input, the weight and the bias."""
     args = norm.args
-    gradient, x, dims = wide(build, args["grad_out"]), wide(build, args["input"]), _batch_dims(args["input"])
-    shape, count = _kept(x.shape, dims), product(x.shape, dims)
+    gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), _batch_dims(args["input"])
+    shape, count = collapsed(x.shape, dims), size_along(x.shape, dims)
     if args["train"]:
         mean, inverse = (_unrounded(build, args[name], shape) for name in ("save_mean", "save_invstd"))
     else:
-        mean, variance = (build.reshape(wide(build, args[name]), shape) for name in ("running_mean", "running_var"))
+        mean, variance = (build.reshape(build.widen(args[name]), shape) for name in ("running_mean", "running_var"))
         inverse = _inverse_spread(build, variance, args["eps"])
     total, moment = _sums(build, [gradient, build.binary("mul", gradient, build.binary("sub", x, mean))], dims)
     if part.args["index"]:
@@ -112,7 +112,7 @@ def _batch_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
 
 
 def _row_statistic(build: Builder, x: Node, dims: list[int], eps: float, part: Node) -> Node:
-    x = wide(build, x)
+    x = build.widen(x)
     if part.args["index"] == 1:
         return _as_part(build, build.reduce(MEAN, x, dims), part)
     return _as_part(build, _inverse_spread(build, build.reduce(VARIANCE, x, dims, correction=0), eps), part)
@@ -135,8 +135,8 @@ def _group_norm(build: Builder, norm: Node, part: Node) -> Node | None:
 
 def _layer_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     args = norm.args
-    gradient, x, dims = wide(build, args["grad_out"]), wide(build, args["input"]), _row_dims(args["input"], norm)
-    mean, inverse = (_unrounded(build, args[name], _kept(x.shape, dims)) for name in ("mean", "rstd"))
+    gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), _row_dims(args["input"], norm)
+    mean, inverse = (_unrounded(build, args[name], collapsed(x.shape, dims)) for name in ("mean", "rstd"))
     if part.args["index"]:
         terms = [build.binary("mul", gradient, build.binary("mul", build.binary("sub", x, mean), inverse)), gradient]
         sums = _sums(build, terms, range(dims[0])) if dims[0] else terms
@@ -148,7 +148,7 @@ def _layer_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     return _as_part(build, build.binary("mul", rest, inverse), part)
 
 
-_PARTS: dict[str, Callable[[Builder, Node, Node], Node | None]] = {
+_PARTS: dict[str, PartRewrite] = {
     "aten._native_batch_norm_legit_functional.default": _batch_norm,
     "aten._native_batch_norm_legit.no_stats": _batch_norm,
     "aten.native_batch_norm_backward.default": _batch_norm_backward,
@@ -169,10 +169,10 @@ def _sum_over_batch(build: Builder, node: Node) -> Node | None:
     dims = sorted(dim % len(shape) for dim in node.args["dim"] or ())
     if not dims or dims[0] or node.source.op == SUM or not node.dtype.is_floating_point or node.type.numel < 2:
         return None
-    if product(shape, dims) <= _LONGEST_WHOLE or not _in_pieces(build, [node.source], dims)[2]:
+    if size_along(shape, dims) <= _LONGEST_WHOLE or not _in_pieces(build, [node.source], dims)[2]:
         return None
     source = build.cast(node.source, torch.promote_types(node.dtype, torch.float32))
     return _as_part(build, _sums(build, [source], dims)[0], node)
 
 
-NORM_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_part], SUM: [_sum_over_batch]}
+TRAINING_NORM_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_part], SUM: [_sum_over_batch]}
