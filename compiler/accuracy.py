@@ -19,8 +19,9 @@ __all__ = ["FEW_VALUES", "Upcasting", "Verdict", "judge", "judge_gradients", "re
 
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
 _FLOAT64_ERROR = 16 * torch.finfo(torch.float64).eps
-FEW_VALUES = 32
-_KINK, _NOISE = 2**-6, 1e-4
+FEW_VALUES = 32  # In fewer, eager's error may be small by luck.
+_KINK = 2**-6  # The share of a gradient that tipped activations may change.
+_NOISE = 1e-4  # A gradient below this share of all is only noise.
 _NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
 
 

@@ -97,9 +97,8 @@ def _domains_of(spec: KernelSpec) -> dict[Node, Domain]:
         own = _demands(node, spec)
         for operand in node.operands:
             # What is asked of a result is asked of the operands that it is made from.
-            alike = (
-                operand.is_tensor and node.is_tensor and operand.dtype.is_floating_point == node.dtype.is_floating_point
-            )
+            are_tensors = operand.is_tensor and node.is_tensor
+            alike = are_tensors and operand.dtype.is_floating_point == node.dtype.is_floating_point
             inherited = demands.get(node) if alike else None
             found = [domain for domain in (demands.get(operand), own.get(operand, inherited)) if domain]
             if found:
@@ -112,11 +111,9 @@ def _valid(domain: Domain | None, dtype: torch.dtype) -> Domain:
         return Domain(0, 2)
     if dtype.is_floating_point:
         return Domain(domain.low, max(domain.high, 2 * domain.low)) if domain else Domain(0, 1)
-    return (
-        Domain(0, 4)
-        if not domain
-        else Domain(min(domain.low, domain.high - 1), min(domain.high, torch.iinfo(dtype).max))
-    )
+    if domain is None:
+        return Domain(0, 4)
+    return Domain(min(domain.low, domain.high - 1), min(domain.high, torch.iinfo(dtype).max))
 
 
 def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:

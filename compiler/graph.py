@@ -149,8 +149,6 @@ def _nodes_in(values: Iterable[Any]) -> list[Node]:
     for value in values:
         if type(value) is Node:
             nodes.append(value)
-        elif (
-            type(value) is list and value and type(value[0]) is not int
-        ):  # Most lists are sizes, and planning asks often.
+        elif type(value) is list and value and type(value[0]) is not int:  # Most lists are sizes.
             nodes += _nodes_in(value)
     return nodes

@@ -54,15 +54,13 @@ def _suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
     ranked = []
     for variant, _ in _variants(spec, device).values():
         proposals = sorted(variant.proposals(), key=lambda proposal: proposal[0])
-        feasible = (
-            (cost, Candidate.of(variant.name, **knobs)) for cost, knobs in proposals if not variant.objection(knobs)
-        )
-        # Each further one of a variant counts as dearer, so that all variants are tried early.
-        ranked += [
-            (cost * 1.03**place, row) for place, (cost, row) in enumerate(itertools.islice(feasible, _MOST_SUGGESTIONS))
-        ]
+        feasible = ((cost, knobs) for cost, knobs in proposals if not variant.objection(knobs))
+        for place, (cost, knobs) in enumerate(itertools.islice(feasible, _MOST_SUGGESTIONS)):
+            # Each further one of a variant counts as dearer, so that all variants are tried early.
+            ranked.append((cost * 1.03**place, Candidate.of(variant.name, **knobs)))
     candidates = list(dict.fromkeys(candidate for _, candidate in sorted(ranked)))
-    return tuple(row for place, row in enumerate(candidates) if place < _MOST_SUGGESTIONS or not row.settings)
+    # Those without knobs call torch, and are always on offer.
+    return tuple(each for place, each in enumerate(candidates) if place < _MOST_SUGGESTIONS or not each.settings)
 
 
 def objection(spec: KernelSpec, candidate: Candidate, device: Device) -> str | None:

@@ -35,6 +35,10 @@ class Step:
     def buffers(self) -> list[int]:
         return [*(slot.buffer for slot in self.inputs), *self.outputs]
 
+    @property
+    def where(self) -> str:
+        return str(self.origins[0]) if self.origins else ""
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -36,7 +36,7 @@ class Upcasting(TorchDispatchMode):
         super().__init__()
         spare_dynamo_import(self)
         self.dtype = dtype
-        self._narrow = dtype
+        self._eager_dtype = dtype
         """The dtype most lately widened: the best guess at the one that eager is computing in."""
         self._unfreeable = 0.0
         """Reserved bytes that no tensor uses but that stay, such as the pools of CUDA graphs."""
@@ -72,7 +72,7 @@ class Upcasting(TorchDispatchMode):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)  # A view must alias its base.
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
-        new_args, new_kwargs = pytree.tree_map(self.narrowed if is_random else self.widen, (args, kwargs))
+        new_args, new_kwargs = pytree.tree_map(self.narrow if is_random else self.widen, (args, kwargs))
         if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
             new_args = (*new_args[:2], False)
         try:
@@ -80,7 +80,7 @@ class Upcasting(TorchDispatchMode):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
-            new_args, new_kwargs = pytree.tree_map(self.narrowed, (args, kwargs))
+            new_args, new_kwargs = pytree.tree_map(self.narrow, (args, kwargs))
             result = func(*new_args, **new_kwargs)
         self._limit_cached_memory(result)
         written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
@@ -97,15 +97,15 @@ class Upcasting(TorchDispatchMode):
     def widen(self, value: Any) -> Any:
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
         if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
-            self._narrow = dtype
+            self._eager_dtype = dtype
             return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
         return value
 
-    def narrowed(self, value: Any) -> Any:
+    def narrow(self, value: Any) -> Any:
         """Back to eager's dtype, on which random draws depend."""
         if isinstance(value, torch.Tensor):
-            return value.to(self._narrow) if value.dtype == self.dtype else value
-        return self._narrow if value is self.dtype else value
+            return value.to(self._eager_dtype) if value.dtype == self.dtype else value
+        return self._eager_dtype if value is self.dtype else value
 
 
 class _WideningComposites(TorchFunctionMode):
@@ -136,7 +136,7 @@ class _WideningComposites(TorchFunctionMode):
         """Each backend of attention draws its own dropout masks, and the dtype chooses the backend."""
         self._upcasting.is_suspended = True
         try:
-            args, kwargs = pytree.tree_map(self._upcasting.narrowed, (args, kwargs))
+            args, kwargs = pytree.tree_map(self._upcasting.narrow, (args, kwargs))
             return func(*args, **kwargs)
         finally:
             self._upcasting.is_suspended = False

@@ -52,7 +52,7 @@ def graph_to_json(graph: Graph, with_devices: bool = True) -> dict[str, Any]:
         if isinstance(value, TensorType):
             return {"tensor": type_to_json(value, with_devices)}
         if isinstance(value, _NAMED):
-            return {"torch": str(value).removeprefix("torch.")}
+            return {"torch": dtype_name(value)}
         if isinstance(value, torch.device):
             return {"device": value.type if with_devices else ""}
         if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):

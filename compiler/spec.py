@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from compiler.graph import Graph, Node, TensorType
-from compiler.ops.table import LOWERINGS, kind_of
+from compiler.layout import size_along
+from compiler.ops.table import kind_of, row_dims
 from compiler.serialization import (
     digest,
     dtype_name,
@@ -42,10 +43,12 @@ class KernelSpec:
 
     @cached_property
     def signature(self) -> str:
+        """Equal for kernels that can share their tuning. Stored files are keyed by it."""
         return f"{self.kind}-{digest(self.to_json(with_devices=False), 12)}"
 
     @cached_property
     def family(self) -> str:
+        """Equal for kernels that do the same, whatever their sizes and layouts."""
         return f"{self.kind}-{digest([self.dtype, self.tf32, self.op_names], 8)}"
 
     @property
@@ -77,8 +80,8 @@ class KernelSpec:
             keys = first.args["key"].shape[-2] if first is last else first.shape[-1]
             batch, (queries, width) = math.prod(last.shape[:-2]), last.shape[-2:]
             return {"batch": batch, "m": queries, "n": keys, "k": first.source.shape[-1], "width": width}
-        if row_dims := self.kind == "reduction" and LOWERINGS[last.op].row_dims:
-            length = math.prod(last.source.shape[dim] for dim in row_dims(last))
+        if self.kind == "reduction":
+            length = size_along(last.source.shape, row_dims(last))
             return {"rows": last.source.type.numel // length, "length": length}
         return {"elements": first.type.numel}
 

@@ -1,1 +1,11 @@
-"""One file for each kind of kernel: its knobs, its cost and its source."""
+"""The ways to run each kind of kernel. Each is a `variant` with its knobs, its cost and its source.
+
+| Kind                | Variants in                                                                     |
+|---------------------|---------------------------------------------------------------------------------|
+| pointwise           | `pointwise`, and `strips` for depthwise convolutions                            |
+| reduction           | `reduction`                                                                     |
+| matmul, convolution | `pointers`, `descriptors` and `patches`, which tile a `problem` as a `product`  |
+| attention           | `attention`                                                                     |
+
+`library` has the two that call torch. `compiler.kernels` lists them all.
+"""

@@ -21,7 +21,7 @@ _LOG2_E = math.log2(math.e)
 _FLOPS_PER_US = 3.2e6  # One processor's, with the softmax in between.
 
 
-def head_pieces(size: int) -> list[tuple[int, int]]:
+def _head_pieces(size: int) -> list[tuple[int, int]]:
     """The start and block width of one or two pieces that cover a head with little padding: 40 is 32 and 16."""
     whole = max(16, next_power_of_two(size))
     rest = max(16, next_power_of_two(size - whole // 2))
@@ -43,7 +43,7 @@ class Flash(Variant):
         }
 
     def _padded(self, name: str) -> int:
-        return sum(width for _, width in head_pieces(self.spec.sizes[name]))
+        return sum(width for _, width in _head_pieces(self.spec.sizes[name]))
 
     def objection(self, knobs: Knobs) -> str | None:
         block_m, block_n, itemsize = knobs["block_m"], knobs["block_n"], self.spec.anchors[-1].dtype.itemsize
@@ -70,9 +70,8 @@ class Flash(Variant):
             crowding = 1 + 0.25 * (block_m * block_n > 64 * 32 * warps) + 0.1 * (warps != 4)
             cost = LAUNCH_US + max(queue * (work * crowding + 0.1 * steps + 0.3), self.memory_us + 0.1 * queue * work)
             for stages in (3, 2, 1):
-                if not self.objection(
-                    knobs := {"block_m": block_m, "block_n": block_n, "warps": warps, "stages": stages}
-                ):
+                knobs = {"block_m": block_m, "block_n": block_n, "warps": warps, "stages": stages}
+                if not self.objection(knobs):
                     yield cost, knobs
                     break
 
@@ -97,11 +96,11 @@ class _Kernel:
         self.widths = self._pieces("d_value", "width", ROW)
 
     def _pieces(self, name: str, size: str, orientation: str) -> list[tuple[Axis, Index, int]]:
+        """For each piece of a head: its axis, its place in the head, and its block's width."""
         pieces = []
-        for number, (start, block) in enumerate(head_pieces(self.sizes[size])):
-            axis = self.writer.block_axis(
-                f"{name}{number}", min(block, self.sizes[size] - start), block, None, orientation
-            )
+        for number, (start, block) in enumerate(_head_pieces(self.sizes[size])):
+            length = min(block, self.sizes[size] - start)
+            axis = self.writer.block_axis(f"{name}{number}", length, block, None, orientation)
             pieces.append((axis, along(axis) + start, block))
         return pieces
 
@@ -193,13 +192,13 @@ class _Kernel:
         return scores, scale
 
     def _update_softmax(self, scores: str, factor: float) -> None:
+        """`raised` are this block's weights, `weight` the sum of all so far, and `fade` rescales the earlier ones."""
         line, mask = self.writer.line, self.result.args.get("mask")
         line(f"new_peak = tl.maximum(peak, tl.max({scores}, 1, keep_dims=True))")
         line('shift = tl.where(new_peak == float("-inf"), 0, new_peak)')
         if self.result.dtype not in HALVES:
-            line(
-                f"raised, fade = libdevice.exp(({scores} - shift) * {factor}), libdevice.exp((peak - shift) * {factor})"
-            )
+            exponent = f"({scores} - shift) * {factor}"
+            line(f"raised, fade = libdevice.exp({exponent}), libdevice.exp((peak - shift) * {factor})")
         else:
             factor *= _LOG2_E
             # One multiply-add is quicker, but would overflow on a mask made of the lowest float.

@@ -29,6 +29,8 @@ def suits_copy_engine(strides: Sequence[int] | None, dtype: torch.dtype) -> bool
 
 
 class Descriptors(Product):
+    """`resident` programs on each processor loop over the tiles. With 0, each tile has a program of its own."""
+
     name = "descriptors"
 
     def operands(self) -> list[Node]:
@@ -124,10 +126,8 @@ class Descriptors(Product):
             assert strides is not None
             is_transposed = strides[1] != 1
             sides = ("kn" if loaded else "mk")[:: -1 if is_transposed else 1]
-            shape, block = (
-                tuple(self.spec.sizes[side] for side in sides),
-                tuple(knobs[f"block_{side}"] for side in sides),
-            )
+            shape = tuple(self.spec.sizes[side] for side in sides)
+            block = tuple(knobs[f"block_{side}"] for side in sides)
             name = writer.describe(writer.evaluator.pointers[operand], Descriptor(shape, (max(strides), 1), block))
             text = f"{name}.load([{', '.join(starts[side] for side in sides)}])"
             loaded.append(Value(f"tl.trans({text})" if is_transposed else text, (), operand.dtype))
@@ -145,6 +145,5 @@ def _store(writer: Writer, output: Output, tile: Tile) -> Value:
     block = tuple(side.block for side in sides)
     name = writer.describe(output.pointer, Descriptor(tuple(axis.size for axis in axes), strides, block))
     value = "{0}" if len(sides) == 2 else f"tl.reshape({{0}}, {block})"
-    return statement(
-        f"{name}.store([{', '.join(side.start for side in sides)}], {value})", output.value.to(output.dtype)
-    )
+    starts = ", ".join(side.start for side in sides)
+    return statement(f"{name}.store([{starts}], {value})", output.value.to(output.dtype))

@@ -21,7 +21,7 @@ _LIBRARY_FLOPS_PER_US = {"matmul": 660e6, "convolution": 520e6, "attention": 480
 _LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "attention": 6.0}
 
 
-def library_us(spec: KernelSpec) -> float:
+def _library_us(spec: KernelSpec) -> float:
     slowdown = 1 if spec.anchors[-1].dtype.itemsize == 2 else 2.5 if spec.tf32 else 12
     is_aligned = spec.sizes["k"] % 8 == 0 and (spec.kind == "attention" or spec.sizes["n"] % 8 == 0)
     arithmetic = spec.flops * slowdown / _LIBRARY_FLOPS_PER_US[spec.kind]
@@ -52,9 +52,8 @@ class Library(Variant):
     def epilogue(self) -> KernelSpec | None:
         """A pointwise kernel whose inputs are this one's and then the products. None if there is nothing to do."""
         spec, result = self.spec, self.result_type
-        if spec.graph.outputs == list(spec.anchors) and same_layout(
-            result.shape, result.strides, spec.outputs[0].strides
-        ):
+        is_bare = spec.graph.outputs == list(spec.anchors)
+        if is_bare and same_layout(result.shape, result.strides, spec.outputs[0].strides):
             return None
         products = {anchor: operand_node(result, ALIGNMENT) for anchor in spec.anchors}
         copies: dict[Node, Node] = {node: node for node in spec.graph.inputs} | products
@@ -63,16 +62,15 @@ class Library(Variant):
                 copies[node] = node.with_operands(copies.__getitem__)
         nodes = [copies[node] for node in spec.graph.nodes if node not in products]
         graph = Graph([*spec.graph.inputs, *products.values()], nodes, [copies[node] for node in spec.graph.outputs])
-        return KernelSpec(
-            "pointwise", graph, tuple(products.values()), spec.outputs, tuple(memory_order(result.strides))
-        )
+        order = tuple(memory_order(result.strides))
+        return KernelSpec("pointwise", graph, tuple(products.values()), spec.outputs, order)
 
     def space(self) -> Space:
         return {}
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         traffic = 2 * self.result_type.nbytes * len(self.spec.anchors) / MEMORY_BYTES_PER_US
-        cost = library_us(self.spec) + (LAUNCH_US + traffic if self.epilogue else 0)
+        cost = _library_us(self.spec) + (LAUNCH_US + traffic if self.epilogue else 0)
         # Without the matrix units, a plain loop sums less accurately than the library does.
         is_exact = self.result_type.dtype == torch.float32 and not self.spec.tf32
         yield cost * (0.5 if is_exact else 1), {}
@@ -95,9 +93,9 @@ class Aten(Variant):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         ops = [node for node in self.spec.graph.nodes if kind_of(node) != "view"]
         if self.spec.kind == "attention" and self.spec.anchors[0].op == ATTENTION:
-            yield library_us(self.spec) + (len(ops) - 1) * (2 * LAUNCH_US + self.memory_us), {}
+            yield _library_us(self.spec) + (len(ops) - 1) * (2 * LAUNCH_US + self.memory_us), {}
         else:
-            yield 1e9, {}
+            yield 1e9, {}  # The last resort.
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         return []

@@ -38,9 +38,8 @@ class Patches(Descriptors):
             return False
         has_plain_taps = weight.strides[2] == weight.shape[3] * weight.strides[3]
         is_channels_last = image.strides[1] == weight.strides[1] == 1 and image.shape[1] >= 16
-        return (
-            has_plain_taps and is_channels_last and all(suits_copy_engine(t.strides, t.dtype) for t in (image, weight))
-        )
+        is_aligned = all(suits_copy_engine(tensor.strides, tensor.dtype) for tensor in (image, weight))
+        return has_plain_taps and is_channels_last and is_aligned
 
     def space(self) -> Space | None:
         space = super().space()
@@ -76,10 +75,8 @@ class Patches(Descriptors):
         shape, strides = (tuple(of[dim] for dim in (*_PIXEL_DIMS, 1)) for of in (image.shape, image.type.strides))
         box = (*(side.block for side in tile.rows), block_k)
         pixels = writer.describe(pointers[image], Descriptor(shape, strides, box))
-        shape, strides = (
-            (weight.shape[2] * width, *weight.shape[:2]),
-            (weight.type.strides[3], *weight.type.strides[:2]),
-        )
+        shape = weight.shape[2] * width, *weight.shape[:2]
+        strides = weight.type.strides[3], *weight.type.strides[:2]
         taps = writer.describe(pointers[weight], Descriptor(shape, strides, (1, block_n, block_k)))
         writer.line(f"transposed = tl.zeros(({block_n}, {block_m}), tl.float32)")
         with writer.block(f"for step in range({self.steps(knobs)}):"):

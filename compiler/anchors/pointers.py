@@ -22,6 +22,8 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 24, 32)
 
 
 class Pointers(Product):
+    """`split` programs share the sum of one tile."""
+
     name = "pointers"
 
     def space(self) -> Space | None:

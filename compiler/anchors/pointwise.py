@@ -11,7 +11,7 @@ from compiler.candidate import Space
 from compiler.codegen.index import Position, along, unflatten
 from compiler.codegen.source import KernelSource
 from compiler.codegen.writer import COLUMN, ROW, Writer
-from compiler.layout import memory_order
+from compiler.layout import ALIGNMENT, memory_order, size_along
 from compiler.ops.table import kind_of
 
 _MOST_PER_THREAD = 64
@@ -31,7 +31,7 @@ class _Pointwise(Variant):
     def per_thread(self) -> int:
         """Enough for one 16-byte access to the narrowest tensor."""
         tensors = [*(node.type for node in self.spec.graph.inputs), *self.spec.outputs]
-        return min(8, 16 // min(tensor.dtype.itemsize for tensor in tensors))
+        return min(8, ALIGNMENT // min(tensor.dtype.itemsize for tensor in tensors))
 
     def finish(self, writer: Writer, position: Position, programs: int, warps: int) -> list[KernelSource]:
         writer.wait_for_inputs()
@@ -59,10 +59,9 @@ class Flat(_Pointwise):
         elements = math.prod(self.shape)
         # Wide loads where there is work for every processor, and more programs where there is not.
         ideal = max(256, min(128 * self.per_thread, next_power_of_two(elements // (2 * self.device.processors))))
+        counts = self.per_thread, self.per_thread // 2 or 1
         for block in self.space()["block"]:
-            for warps in {
-                max(1, min(8, block // (32 * count))) for count in (self.per_thread, self.per_thread // 2 or 1)
-            }:
+            for warps in {max(1, min(8, block // (32 * count))) for count in counts}:
                 distance = abs(math.log2(block / ideal)) + 0.4 * abs(math.log2(block / (32 * warps * self.per_thread)))
                 yield (LAUNCH_US + self.memory_us) * (1 + 0.05 * distance), {"block": block, "warps": warps}
 
@@ -103,7 +102,7 @@ class Tiled(_Pointwise):
         return fixed, rest[len(fixed) :], [last]
 
     def _count(self, dims: list[int]) -> int:
-        return math.prod(self.shape[dim] for dim in dims)
+        return size_along(self.shape, dims)
 
     def space(self) -> Space | None:
         if len(self.dims) < 2 or math.prod(self.shape) < 4096:
@@ -115,11 +114,9 @@ class Tiled(_Pointwise):
         space = self.space()
         assert space is not None
         _, height, width = map(self._count, self.sides)
-        has_column_work = any(
-            node.op == "nbtune.normalize" or kind_of(node) == "window" for node in self.spec.graph.nodes
-        )
-        preferred = self.crosswise is not None or (has_column_work and width >= 32 and height >= 2048)
         is_window = any(kind_of(node) == "window" for node in self.spec.graph.nodes)
+        has_column_work = is_window or any(node.op == "nbtune.normalize" for node in self.spec.graph.nodes)
+        preferred = self.crosswise is not None or (has_column_work and width >= 32 and height >= 2048)
         ideal = 128 * self.per_thread * (1 if is_window or height * width < 1 << 19 else 4)
         for rows in space["rows"]:
             for columns in space["columns"]:

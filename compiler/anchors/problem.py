@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from compiler.codegen.index import Index, Position, along, unflatten, weighted_sum
-from compiler.codegen.memory import Guard, Guards
+from compiler.codegen.memory import Guards
 from compiler.codegen.value import Axis
 from compiler.graph import Node
 from compiler.layout import memory_order
+from compiler.ops.windows import tap_guards
 from compiler.spec import KernelSpec
 
 
@@ -85,10 +86,9 @@ class Convolution(Problem):
     def left(self, batch: Index, m: Index, k: Index) -> Access:
         args = self.anchors[0].args
         image, pixel, tap = args["input"], self._pixel(m), self._tap(k)
-        geometry = zip(pixel[2:], tap[2:], args["stride"], args["dilation"], args["padding"], strict=True)
-        places = [at * stride + step * dilation - padding for at, step, stride, dilation, padding in geometry]
-        guards = tuple(map(Guard, places, image.shape[2:]))
-        return Access.at(image, (pixel[0], batch * args["weight"].shape[1] + tap[1], *places), guards)
+        guards = tap_guards(self.anchors[0], pixel[2:], tap[2:])
+        channel = batch * args["weight"].shape[1] + tap[1]
+        return Access.at(image, (pixel[0], channel, *(guard.index for guard in guards)), guards)
 
     def right(self, anchor: Node, batch: Index, k: Index, n: Index) -> Access:
         return Access.at(anchor.args["weight"], (batch * self.n + n, *self._tap(k)[1:]))

@@ -39,6 +39,11 @@ class Tile(NamedTuple):
 
 
 class Product(Variant):
+    """A tile is `block_m` by `block_n`, and a step of its loop `block_k` deep, with `stages` of them in flight.
+
+    With `early_loads`, the epilogue's operands are loaded before that loop.
+    """
+
     @cached_property
     def problem(self) -> Problem:
         return Problem.of(self.spec)

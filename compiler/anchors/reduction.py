@@ -17,7 +17,7 @@ from compiler.codegen.source import KernelSource
 from compiler.codegen.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 from compiler.codegen.writer import COLUMN, ROW, Writer
 from compiler.ops.reductions import FOLDS, LONGEST_TILE, Row
-from compiler.ops.table import LOWERINGS, kind_of
+from compiler.ops.table import LOWERINGS, kind_of, row_dims
 
 _MOST_PER_THREAD = 128
 _COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})"}
@@ -27,12 +27,6 @@ class Rows(Variant):
     """A program takes `rows` rows. If `columns` covers a row it is read once, and otherwise once a pass."""
 
     name = "rows"
-
-    def _dims(self) -> list[int]:
-        last = self.spec.anchors[-1]
-        row_dims = LOWERINGS[last.op].row_dims
-        assert row_dims is not None
-        return row_dims(last)
 
     def space(self) -> Space:
         rows, length = self.spec.sizes["rows"], self.spec.sizes["length"]
@@ -45,7 +39,7 @@ class Rows(Variant):
         count, length, space = self.spec.sizes["rows"], self.spec.sizes["length"], self.space()
         shape = self.spec.anchors[-1].source.shape
         innermost = [dim for dim in self.spec.order if shape[dim] > 1][-1:]
-        rows_are_adjacent = bool(innermost) and innermost[0] not in self._dims()
+        rows_are_adjacent = bool(innermost) and innermost[0] not in row_dims(self.spec.anchors[-1])
         for rows in space["rows"]:
             for columns in space["columns"]:
                 tile, programs = rows * columns, ceil_div(count, rows)
@@ -67,19 +61,15 @@ class Rows(Variant):
     def write(self, knobs: Knobs) -> list[KernelSource]:
         spec, writer = self.spec, Writer(self.spec, self.device)
         count, length = spec.sizes["rows"], spec.sizes["length"]
-        shape, dims = spec.anchors[-1].source.shape, self._dims()
+        shape, dims = spec.anchors[-1].source.shape, row_dims(self.spec.anchors[-1])
         row_axis = writer.block_axis("row", count, knobs["rows"], f"program * {knobs['rows']}", COLUMN)
         column_axis = Axis("column", length, is_ragged=length % knobs["columns"] != 0)
         kept = unflatten(along(row_axis), shape, [dim for dim in spec.order if dim not in dims])
         reduced = unflatten(along(column_axis), shape, [dim for dim in spec.order if dim in dims])
         position = tuple(outer + inner for outer, inner in zip(kept, reduced, strict=True))
         row = writer.evaluator.row = Row(position, shape, tuple(dims), row_axis)
-        writer.place(
-            {
-                anchor: (follow(anchor, {}, row) or ()) if kind_of(anchor) == "reduction" else position
-                for anchor in spec.anchors
-            }
-        )
+        homes = {anchor: follow(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
+        writer.place(dict.fromkeys(spec.anchors, position) | homes)
         stores = [output.stored() for output in writer.outputs()]
         writer.wait_for_inputs()
         writer.let_next_kernel_start()
@@ -106,14 +96,14 @@ class _Passes:
             writer.emit(store)
 
     def write_looped(self, stores: list[Value]) -> None:
+        """One loop for the folds that need no other, one for those that need only these, and so on."""
         writer = self._writer
         depth: dict[Value, int] = {}
         for value in walk(stores):
             depth[value] = max((depth[arg] for arg in value.args), default=0) + (value.role in FOLDS)
         for level in range(1, max(depth.values()) + 1):
-            folds = {
-                fold: writer.fresh_name("partial") for fold in depth if fold.role in FOLDS and depth[fold] == level
-            }
+            due = [value for value in depth if value.role in FOLDS and depth[value] == level]
+            folds = {fold: writer.fresh_name("partial") for fold in due}
             for fold, name in folds.items():
                 start = writer.emit(_identity(fold))
                 writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[fold.dtype]}) + {start}")

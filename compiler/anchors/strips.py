@@ -13,12 +13,12 @@ from compiler.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, powers
 from compiler.candidate import Space
 from compiler.codegen import functions as fn
 from compiler.codegen.index import ZERO, Index, Position, along, from_value, unflatten
-from compiler.codegen.memory import Guard, holds
+from compiler.codegen.memory import holds
 from compiler.codegen.source import KernelSource
 from compiler.codegen.value import HALVES, Axis, Value, variable, where
 from compiler.codegen.writer import COLUMN, ROW, Writer
 from compiler.graph import Node
-from compiler.ops.windows import DEPTHWISE
+from compiler.ops.windows import DEPTHWISE, tap_guards
 
 _LONGEST = 8
 _MOST_UNROLLED = 9  # Taps. The rows of a larger filter are a loop, which builds many times sooner.
@@ -121,9 +121,7 @@ class Strips(Variant):
 
     def _pixel(self, writer: Writer, home: Position, tap: tuple[Index, ...]) -> Value | None:
         """What a tap sees from there, or None if that is always padding."""
-        args, source = self.anchor.args, self.anchor.source
-        geometry = zip(home[2:], tap, args["stride"], args["dilation"], args["padding"], source.shape[2:], strict=True)
-        guards = [Guard(at * stride + step * gap - margin, size) for at, step, stride, gap, margin, size in geometry]
+        source, guards = self.anchor.source, tap_guards(self.anchor, home[2:], tap)
         if any(guard.never_holds for guard in guards):
             return None
         channel = home[1] // (self.anchor.shape[1] // source.shape[1])

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from compiler.codegen.index import Index, Position, broadcast, from_value, weighted_sum
-from compiler.codegen.memory import Guard, Guards, load, mask_for, statement
-from compiler.codegen.value import HALVES, Value, apply, walk, where
+from compiler.codegen.memory import Guard, Guards, holds, load, mask_for, statement
+from compiler.codegen.value import HALVES, Number, Value, apply, walk, where
 from compiler.graph import Graph, Node
 from compiler.ops.reductions import Row
 from compiler.ops.table import LOWERINGS
@@ -18,6 +18,8 @@ _Key = tuple[Node, Position, Guards]
 
 
 class Evaluator:
+    """Builds each value once, from the lowerings of the op table."""
+
     def __init__(self, graph: Graph, index_type: torch.dtype) -> None:
         self.index_type = index_type
         self.pointers = {node: f"in{number}" for number, node in enumerate(graph.inputs)}
@@ -68,9 +70,7 @@ class Evaluator:
         coarse = node.dtype in HALVES
         if value.coarse == coarse:
             return value
-        return (
-            replace(value, coarse=coarse) if value.number is not None else replace(apply("{0}", value), coarse=coarse)
-        )
+        return replace(apply("{0}", value) if value.number is None else value, coarse=coarse)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,13 @@ class Site:
         converted = value.to(dtype).widened()
         return replace(apply("{0}", converted), coarse=False) if converted.coarse and dtype not in HALVES else converted
 
+    def read_or(self, operand: Node, position: Position, guards: Sequence[Guard], outside: Number) -> Value:
+        """An operand's value, and `outside` where a guard fails."""
+        value, inside = self.read(operand, position, guards), holds(guards)
+        return value if inside is None else where(inside, value, outside)
+
     def operand(self, operand: Node, dtype: torch.dtype | None = None) -> Value:
+        """An operand's value at this position, broadcast."""
         return self.read(operand, broadcast(self.position, operand.shape), dtype=dtype)
 
     def index(self, value: Value, size: int) -> Index:

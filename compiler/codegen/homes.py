@@ -1,4 +1,7 @@
-"""Follows an anchor's position forward through the ops of its epilogue."""
+"""Follows an anchor's position forward through the ops of its epilogue.
+
+A node's *home* is the position in it whose value the kernel has at hand, as after a transposed product `(n, m)`.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache

@@ -14,7 +14,7 @@ from functools import lru_cache
 
 import torch
 
-from compiler.codegen.value import Axis, Value, apply, variable
+from compiler.codegen.value import Axis, Value, apply, counter
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Atom:
 
     def value(self) -> Value:
         if self.axis:
-            return variable(self.axis.name, torch.int32, [self.axis])
+            return counter(self.axis)
         if self.numerator is not None:
             return _arithmetic(self.operator, self.numerator.value(), self.divisor)
         assert self.loaded is not None
@@ -44,6 +44,8 @@ class Atom:
 
 @dataclass(frozen=True)
 class Index:
+    """A weighted sum of atoms, plus an offset."""
+
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
 
@@ -185,12 +187,11 @@ def _divide(index: Index, divisor: int) -> tuple[Index, Index]:
     if len(rest.terms) == 1 and not rest.offset and rest.terms[0][1] == 1:
         atom = rest.terms[0][0]
         if atom.numerator is not None and atom.operator == "//":
-            return quotient + atom.numerator // (atom.divisor * divisor), _remainder(rest, divisor)
+            return quotient + atom.numerator // (atom.divisor * divisor), _division(rest, "%", divisor)
         if atom.numerator is not None and atom.divisor % divisor == 0:
             carried, left = _divide(atom.numerator, divisor)
             return quotient + carried % (atom.divisor // divisor), left
-    floor = Atom(f"({rest})//{divisor}", rest.low // divisor, rest.high // divisor, None, None, "//", rest, divisor)
-    return quotient + Index(((floor, 1),)), _remainder(rest, divisor)
+    return quotient + _division(rest, "//", divisor), _division(rest, "%", divisor)
 
 
 def _split_multiples(index: Index, divisor: int) -> tuple[Index, Index]:
@@ -201,8 +202,11 @@ def _split_multiples(index: Index, divisor: int) -> tuple[Index, Index]:
     return Index(multiples, carry), rest - carry * divisor
 
 
-def _remainder(index: Index, divisor: int) -> Index:
-    return Index(((Atom(f"({index})%{divisor}", 0, divisor - 1, None, None, "%", index, divisor), 1),))
+def _division(index: Index, operator: str, divisor: int) -> Index:
+    """A quotient or remainder that cannot be simplified."""
+    low, high = (index.low // divisor, index.high // divisor) if operator == "//" else (0, divisor - 1)
+    atom = Atom(f"({index}){operator}{divisor}", low, high, operator=operator, numerator=index, divisor=divisor)
+    return Index(((atom, 1),))
 
 
 def _literal(number: int) -> Value:

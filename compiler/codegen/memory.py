@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from compiler.codegen.index import Index
-from compiler.codegen.value import Axis, Value, all_of, apply, variable
+from compiler.codegen.value import Axis, Value, all_of, apply, counter
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def mask_for(guards: Guards, axes: frozenset[Axis]) -> Value | None:
     """The guards, and the bounds of every ragged axis that they or the access depend on."""
     conditions = [condition for guard in guards for condition in guard.conditions()]
     involved = sorted(axes.union(*(condition.axes for condition in conditions)), key=lambda axis: axis.name)
-    return all_of([*(_below(_counter(axis), axis.size) for axis in involved if axis.is_ragged), *conditions])
+    return all_of([*(_below(counter(axis), axis.size) for axis in involved if axis.is_ragged), *conditions])
 
 
 def load(pointer: str, dtype: torch.dtype, offset: Index, guards: Guards = (), cover: Iterable[Axis] = ()) -> Value:
@@ -66,26 +66,22 @@ def statement(template: str, *args: Value) -> Value:
     return replace(apply(template, *args), role="statement")
 
 
-def spread(value: Value, axes: Iterable[Axis]) -> Value:
+def _spread(value: Value, axes: Iterable[Axis]) -> Value:
     """An integer broadcast over block axes that it does not depend on."""
     for axis in sorted(set(axes) - value.axes, key=lambda axis: axis.name):
         if axis.is_block:
-            value = replace(apply("{0} + 0 * {1}", value, _counter(axis)), role="index")
+            value = replace(apply("{0} + 0 * {1}", value, counter(axis)), role="index")
     return value
 
 
 def _access(offset: Index, guards: Guards, cover: frozenset[Axis]) -> tuple[Value, Value | None]:
     address = offset.value()
     mask = mask_for(guards, address.axes | cover)
-    return spread(address, cover | (mask.axes if mask else frozenset())), mask
+    return _spread(address, cover | (mask.axes if mask else frozenset())), mask
 
 
 def _storage_type(dtype: torch.dtype) -> torch.dtype:
     return torch.uint8 if dtype == torch.bool else dtype
-
-
-def _counter(axis: Axis) -> Value:
-    return variable(axis.name, torch.int32, [axis])
 
 
 def _below(index: Value, size: int) -> Value:

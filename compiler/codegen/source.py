@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from compiler.codegen.value import TRITON_TYPES
+from compiler.layout import ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Parameter:
     number: int
     """Which input or output it is, or how many elements the others have."""
     dtype: torch.dtype
-    alignment: int = 16
+    alignment: int = ALIGNMENT
     descriptor: Descriptor | None = None
 
     @property

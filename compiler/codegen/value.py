@@ -21,6 +21,8 @@ TRITON_TYPES = {
     torch.float64: "float64",
 }
 HALVES = (torch.float16, torch.bfloat16)
+_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # From here on, a number rounds to infinity.
 
 Number = bool | int | float
 
@@ -43,11 +45,13 @@ class Value:
     args: tuple[Value, ...]
     dtype: torch.dtype
     axes: frozenset[Axis] = field(default_factory=frozenset)
+    """Those that it varies along."""
     coarse: bool = False
     """A float32 that stands for a 16-bit float, so the GPU's fast float32 functions are exact enough."""
     role: str = "value"
     """`value`, `index`, `load`, `cast`, `statement`, or a kind of fold."""
     number: Number | None = None
+    """Set for a bare literal."""
 
     def __add__(self, other: Operand) -> Value:
         return apply("{0} + {1}", self, other)
@@ -165,10 +169,6 @@ def constant(number: Number, dtype: torch.dtype) -> Value:
     return _typed_constant(number, dtype)
 
 
-_FLOAT32 = torch.finfo(torch.float32)
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
-
-
 def _typed_constant(number: Number, dtype: torch.dtype) -> Value:
     text = repr(number) if math.isfinite(number) else f'float("{number}")'
     return Value(f"tl.full((), {text}, tl.{TRITON_TYPES[dtype]})", (), dtype)
@@ -182,6 +182,10 @@ def typed(value: Value) -> Value:
 def variable(name: str, dtype: torch.dtype, axes: Iterable[Axis], coarse: bool = False) -> Value:
     """A name that the kernel's own code defines."""
     return Value(name, (), dtype, frozenset(axes), coarse)
+
+
+def counter(axis: Axis) -> Value:
+    return variable(axis.name, torch.int32, [axis])
 
 
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:

@@ -42,7 +42,9 @@ def _strided(
 OWN_OPS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
     "nbtune.cast": lambda source, dtype: source.to(dtype),
+    # The same values in a layout that fusion must keep.
     "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
+    # A forward value as the backward pass reads it: what follows from this is computed there.
     "nbtune.recall": lambda source: source,
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,

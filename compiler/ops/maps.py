@@ -92,8 +92,7 @@ def _constant_pad(site: Site) -> Value:
     source = site.node.source
     position = _unpadded(site, site.node.args["pad"])
     guards = [Guard(index, size) for index, size in zip(position, source.shape, strict=True)]
-    value, inside = site.read(source, position, guards), holds(guards)
-    return value if inside is None else where(inside, value, site.node.args["value"])
+    return site.read_or(source, position, guards, site.node.args["value"])
 
 
 def _edge_pad(fold: Callable[[Value, int], Value]) -> Lowering:

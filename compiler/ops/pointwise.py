@@ -32,15 +32,19 @@ def _promoted(node: Node) -> torch.dtype:
     return torch.result_type(*stand_ins) if len(stand_ins) == 2 else node.source.dtype
 
 
-def _evaluate(site: Site, function: Callable[..., Value], dtype: torch.dtype, step: bool, bitwise: bool) -> Value:
+def _evaluate(
+    site: Site, function: Callable[..., Value], dtype: torch.dtype, *, compares: bool = False, bitwise: bool = False
+) -> Value:
+    """Calls `function` with the op's arguments, of which tensors and numbers have become values of `dtype`."""
+
     def convert(name: str, arg: Any) -> Any:
         if isinstance(arg, Node):
             # A scalar held in a tensor keeps its range and precision, as a Python number does.
-            keeps_precision = dtype in HALVES and not (step or arg.shape or arg.dtype == dtype)
+            keeps_precision = dtype in HALVES and not (compares or arg.shape or arg.dtype == dtype)
             wanted = torch.bool if name in _CONDITIONS else torch.float32 if keeps_precision else dtype
             value = site.operand(arg, wanted)
         elif isinstance(arg, Number) and name not in _SETTINGS:
-            value = constant(_rounded(arg, dtype) if step else arg, dtype)
+            value = constant(_rounded(arg, dtype) if compares else arg, dtype)
         else:
             return arg
         return value.to(torch.int32) if dtype == torch.bool and not bitwise and name not in _CONDITIONS else value
@@ -56,10 +60,10 @@ def _rounded(number: Number, dtype: torch.dtype) -> Number:
 
 
 def arithmetic(function: Callable[..., Value], cost: int = 1, *, step: bool = False, bitwise: bool = False) -> Lowering:
-    """Computed in the result's type."""
+    """Computed in the result's type. A `step` jumps with its operands. Only if `bitwise` do booleans stay such."""
     return Lowering(
         "pointwise",
-        lambda site: _evaluate(site, function, site.node.dtype, False, bitwise),
+        lambda site: _evaluate(site, function, site.node.dtype, bitwise=bitwise),
         is_step=lambda node: step,
         cost=cost,
     )
@@ -68,20 +72,20 @@ def arithmetic(function: Callable[..., Value], cost: int = 1, *, step: bool = Fa
 def comparison(function: Callable[..., Value]) -> Lowering:
     return Lowering(
         "pointwise",
-        lambda site: _evaluate(site, function, _promoted(site.node), True, False),
+        lambda site: _evaluate(site, function, _promoted(site.node), compares=True),
         is_step=lambda node: True,
     )
 
 
 def logical(function: Callable[..., Value]) -> Lowering:
-    return Lowering("pointwise", lambda site: _evaluate(site, function, torch.bool, False, True))
+    return Lowering("pointwise", lambda site: _evaluate(site, function, torch.bool, bitwise=True))
 
 
 def _hard_gate(sixfold: Callable[[Value], Value], cost: int) -> Lowering:
     def emit(site: Site) -> Value:
         if site.node.type.device == "cuda":  # There eager multiplies by a float32 sixth, even in float64.
-            return _evaluate(site, lambda x: sixfold(x) * _FLOAT32_SIXTH, site.node.dtype, False, False)
-        return _evaluate(site, lambda x: sixfold(x) / 6, site.node.dtype, False, False)
+            return _evaluate(site, lambda x: sixfold(x) * _FLOAT32_SIXTH, site.node.dtype)
+        return _evaluate(site, lambda x: sixfold(x) / 6, site.node.dtype)
 
     return Lowering("pointwise", emit, cost=cost)
 
@@ -92,7 +96,7 @@ def _true_divide(site: Site) -> Value:
         # Eager on a GPU multiplies by the reciprocal, and a later `floor` can tell the difference.
         wide = torch.tensor(float(divisor), dtype=torch.promote_types(dtype, torch.float32), device="cpu")
         return site.operand(site.node.source, dtype) * wide.reciprocal().item()
-    return _evaluate(site, lambda a, b: a / b, dtype, False, False)
+    return _evaluate(site, lambda a, b: a / b, dtype)
 
 
 def _add(a: Value, b: Value, alpha: Value) -> Value:
@@ -151,8 +155,10 @@ def _overloads(name: str, lowering: Lowering, overloads: str = "Tensor Scalar") 
     return {f"aten.{name}.{overload}": lowering for overload in overloads.split()}
 
 
-_LIBRARY = "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc exp2 expm1 log log2 log10 log1p atan2"
-_LIBRARY += " erfinv hypot"
+_LIBRARY = (
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh atan2 hypot "
+    "erf erfc erfinv exp2 expm1 log log2 log10 log1p"
+)
 
 POINTWISE: dict[str, Lowering] = {
     **_overloads("add", arithmetic(_add)),
@@ -173,14 +179,10 @@ POINTWISE: dict[str, Lowering] = {
     **_overloads("bitwise_and", arithmetic(lambda a, b: a & b, bitwise=True)),
     **_overloads("bitwise_or", arithmetic(lambda a, b: a | b, bitwise=True)),
     **_overloads("bitwise_xor", arithmetic(lambda a, b: a ^ b, bitwise=True)),
-    **{
-        f"aten.{name}": arithmetic(shift, 2)
-        for shift, short, long in ((fn.shift_left, "l", "left"), (fn.shift_right, "r", "right"))
-        for name in (
-            *(f"__{short}shift__.{overload}" for overload in ("Tensor", "Scalar")),
-            *(f"bitwise_{long}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar")),
-        )
-    },
+    **_overloads("__lshift__", arithmetic(fn.shift_left, 2)),
+    **_overloads("__rshift__", arithmetic(fn.shift_right, 2)),
+    **_overloads("bitwise_left_shift", arithmetic(fn.shift_left, 2), "Tensor Tensor_Scalar"),
+    **_overloads("bitwise_right_shift", arithmetic(fn.shift_right, 2), "Tensor Tensor_Scalar"),
     **_overloads("clamp", arithmetic(fn.clamp), "default Tensor"),
     **_overloads("clamp_min", arithmetic(fn.maximum), "default Tensor"),
     **_overloads("clamp_max", arithmetic(fn.minimum), "default Tensor"),

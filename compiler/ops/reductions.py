@@ -13,6 +13,7 @@ from compiler.codegen import functions as fn
 from compiler.codegen.index import Position, flatten
 from compiler.codegen.value import HALVES, Axis, Value, apply, where
 from compiler.graph import Node
+from compiler.layout import size_along
 from compiler.ops.lowering import Lowering
 
 if TYPE_CHECKING:
@@ -30,15 +31,17 @@ class Row:
     position: Position
     shape: tuple[int, ...]
     dims: tuple[int, ...]
+    """Those that are reduced."""
     across: Axis
+    """The axis that counts rows."""
 
     @property
     def length(self) -> int:
-        return math.prod(self.shape[dim] for dim in self.dims)
+        return size_along(self.shape, self.dims)
 
     @property
-    def count(self) -> Value:
-        """The place in the row."""
+    def place(self) -> Value:
+        """An element's number within its row."""
         return flatten([self.position[dim] for dim in self.dims], [self.shape[dim] for dim in self.dims]).value()
 
     def fold(self, kind: str, value: Value) -> Value:
@@ -55,11 +58,11 @@ class Row:
 
     def first_extreme(self, kind: str, value: Value) -> Value:
         found = value.equals(self.extreme(kind, value)) | fn.is_nan(value)
-        return self.fold("min", where(found, self.count.to(torch.int64), self.length))
+        return self.fold("min", where(found, self.place.to(torch.int64), self.length))
 
     def scan(self, name: str, value: Value) -> Value:
         """`cumsum` or `cumprod`. The `where` spreads a value that is the same all along the row."""
-        return apply(f"tl.{name}({{0}}, 1)", where(self.count >= 0, value, 0)) if self.length > 1 else value
+        return apply(f"tl.{name}({{0}}, 1)", where(self.place >= 0, value, 0)) if self.length > 1 else value
 
 
 def _named_dims(node: Node) -> list[int]:
@@ -100,7 +103,7 @@ def _addend(x: Value, in_float64: bool) -> Value:
 
 def _running(function: Callable[[Value, Row], Value]) -> Lowering:
     def refusal(node: Node) -> str | None:
-        length = math.prod(node.source.shape[dim] for dim in _named_dims(node))
+        length = size_along(node.source.shape, _named_dims(node))
         return f"its rows have over {LONGEST_TILE} elements" if length > LONGEST_TILE else None
 
     lowering = reduction(lambda x, row, site: function(_addend(x, site.node.dtype == torch.float32), row))
@@ -108,7 +111,7 @@ def _running(function: Callable[[Value, Row], Value]) -> Lowering:
 
 
 def _product(x: Value, row: Row) -> Value:
-    return row.fold("sum", where(row.count.equals(row.length - 1), row.scan("cumprod", x), 0))
+    return row.fold("sum", where(row.place.equals(row.length - 1), row.scan("cumprod", x), 0))
 
 
 def _variance(x: Value, row: Row, site: Site) -> Value:

@@ -12,8 +12,8 @@ import torch
 
 from compiler.codegen import functions as fn
 from compiler.codegen.index import ZERO, Index, unflatten
-from compiler.codegen.memory import Guard, holds
-from compiler.codegen.value import Value, constant, where
+from compiler.codegen.memory import Guard, Guards
+from compiler.codegen.value import Value, constant
 from compiler.graph import Node
 from compiler.ops.lowering import Lowering
 
@@ -32,24 +32,25 @@ def _per_dim(node: Node, name: str, rank: int) -> list[int]:
     return values * rank if len(values) == 1 else values
 
 
-def _taps(site: Site, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[Guard]]]:
-    """Each place in the window that can touch the source, with its position there as one guard a dimension."""
-    node, rank = site.node, len(window)
-    strides, paddings, dilations = (_per_dim(node, name, rank) for name in ("stride", "padding", "dilation"))
+def tap_guards(node: Node, pixel: Sequence[Index], tap: Sequence[Index | int]) -> Guards:
+    """Where in its source one tap of a pixel's window lies, as one guard for each of the window's dimensions."""
+    rank = len(tap)
+    strides, dilations, paddings = (_per_dim(node, name, rank) for name in ("stride", "dilation", "padding"))
+    geometry = zip(pixel, tap, strides, dilations, paddings, node.source.shape[-rank:], strict=True)
+    return tuple(Guard(at * stride + step * gap - margin, size) for at, step, stride, gap, margin, size in geometry)
+
+
+def _taps(site: Site, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Guards]]:
+    """Each place in the window that can touch the source."""
     for tap in itertools.product(*map(range, window)):
-        guards = [
-            Guard(site.position[dim] * strides[dim] + (tap[dim] * dilations[dim] - paddings[dim]), size)
-            for dim, size in zip(range(-rank, 0), node.source.shape[-rank:], strict=True)
-        ]
+        guards = tap_guards(site.node, site.position[-len(window) :], tap)
         if not any(guard.never_holds for guard in guards):
             yield tap, guards
 
 
-def _read(site: Site, guards: list[Guard], outside: float, leading: Sequence[Index] | None = None) -> Value:
+def _read(site: Site, guards: Guards, outside: float, leading: Sequence[Index] | None = None) -> Value:
     leading = site.position[: -len(guards)] if leading is None else leading
-    value = site.read(site.node.source, (*leading, *(guard.index for guard in guards)), guards)
-    inside = holds(guards)
-    return value if inside is None else where(inside, value, outside)
+    return site.read_or(site.node.source, (*leading, *(guard.index for guard in guards)), guards, outside)
 
 
 def _total(values: Sequence[Value], dtype: torch.dtype) -> Value:
@@ -95,8 +96,7 @@ def _adaptive_taps(site: Site, rank: int, outside: float) -> tuple[list[Value], 
     for tap in itertools.product(*map(range, _adaptive_window(node, rank))):
         guards = [Guard(length - (step + 1), 1 << 30) for length, step in zip(lengths, tap, strict=True)]
         position = (*site.position[:-rank], *(start + step for start, step in zip(starts, tap, strict=True)))
-        value, inside = site.read(node.source, position, guards), holds(guards)
-        values.append(value if inside is None else where(inside, value, outside))
+        values.append(site.read_or(node.source, position, guards, outside))
     return values, lengths
 
 
@@ -150,16 +150,16 @@ def _interpolation(taps_at: Callable[[Value], list[tuple[Value, Value]]]) -> Low
     return _window(lambda site: blend(site, site.position[:2]), lambda node: ())
 
 
-def _patches(site: Site) -> Value:
-    """`im2col`: the rows count channels and taps, and the columns count windows."""
-    node, sizes = site.node, site.node.source.shape[-2:]
-    window, *geometry = (_per_dim(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation"))
-    strides, paddings, dilations = geometry
-    across = (sizes[1] + 2 * paddings[1] - dilations[1] * (window[1] - 1) - 1) // strides[1] + 1
+def _im2col(site: Site) -> Value:
+    """The rows count channels and taps, and the columns count windows."""
+    node, width = site.node, site.node.source.shape[-1]
+    window, strides, paddings, dilations = (
+        _per_dim(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation")
+    )
+    across = (width + 2 * paddings[1] - dilations[1] * (window[1] - 1) - 1) // strides[1] + 1
     channel, *tap = unflatten(site.position[-2], [node.source.shape[-3], *window])
     place = unflatten(site.position[-1], [node.shape[-1] // across, across])
-    guards = [Guard(place[d] * strides[d] + tap[d] * dilations[d] - paddings[d], sizes[d]) for d in range(2)]
-    return _read(site, guards, 0, (*site.position[:-2], channel))
+    return _read(site, tap_guards(node, place, tap), 0, (*site.position[:-2], channel))
 
 
 def _depthwise(site: Site) -> Value:
@@ -200,6 +200,6 @@ WINDOWS: dict[str, Lowering] = {
     "aten.upsample_bilinear2d.default": _interpolation(_linear_taps),
     "aten.upsample_trilinear3d.default": _interpolation(_linear_taps),
     "aten.upsample_bicubic2d.default": _interpolation(_cubic_taps),
-    "aten.im2col.default": Lowering("map", _patches),
+    "aten.im2col.default": Lowering("map", _im2col),
     DEPTHWISE: _window(_depthwise, lambda node: node.args["weight"].shape[2:]),
 }

@@ -22,6 +22,7 @@ from compiler.runtime.launch import Kernel
 _ROUNDING_EPSILONS = 16  # In float32, a miss this small comes from the order of additions, not from a fault.
 _TF32_EPSILON = 2.0**-10
 _LARGE_TENSOR = 1 << 24  # Elements.
+_POISON = 93  # An unlikely integer that fits every type.
 
 
 def same_draws(device: torch.device) -> AbstractContextManager[None]:
@@ -33,20 +34,13 @@ class Expectation:
     """What a graph gives in eager and in higher precision."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], device: torch.device, tf32: bool) -> None:
-        dtypes = [node.dtype for node in (*graph.inputs, *graph.nodes) if node.is_tensor]
-        # What only reads 16-bit floats, and computes in float32, would otherwise be its own reference.
-        computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]
-        # So would a norm's float32 statistics beside its 16-bit result.
-        kinds = {kind_of(node) for node in graph.nodes}
-        reduces = kinds - {"view", "map", "pointwise"} == {"reduction"}
-        has_wide_sums = reduces and any(output.dtype == torch.float32 for output in graph.outputs)
-        precision = torch.float64 if has_wide_sums else reference_dtype(computed or dtypes)
+        precision = _reference_precision(graph)
         is_large = any(node.type.numel >= _LARGE_TENSOR for node in graph.nodes if node.is_tensor)
         with _on_fresh_memory(device, is_large), same_draws(device), Upcasting(precision):
             self._reference = run_graph(graph, inputs)
         with _on_fresh_memory(device, is_large), same_draws(device):
             self._eager = run_graph(graph, inputs)
-        floats = [torch.finfo(dtype) for dtype in dtypes if dtype.is_floating_point]
+        floats = [torch.finfo(dtype) for dtype in _dtypes_in(graph) if dtype.is_floating_point]
         self._rounding = max([0.0, *(info.eps * (_ROUNDING_EPSILONS if info.bits > 16 else 4) for info in floats)])
         self._tf32_error = _TF32_EPSILON * tf32
 
@@ -57,6 +51,19 @@ class Expectation:
         if not verdict.right and not (alone and verdict.error < self._tf32_error):
             is_rounding = verdict.error <= self._rounding + 8 * (verdict.eager_error + self._tf32_error)
             raise (UnsuitableError if is_rounding else KernelError)(verdict.problem)
+
+
+def _dtypes_in(graph: Graph) -> list[torch.dtype]:
+    return [node.dtype for node in (*graph.inputs, *graph.nodes) if node.is_tensor]
+
+
+def _reference_precision(graph: Graph) -> torch.dtype:
+    """Wider than whatever the graph computes in, or the graph would be its own reference."""
+    only_reduces = {kind_of(node) for node in graph.nodes} - {"view", "map", "pointwise"} == {"reduction"}
+    if only_reduces and any(output.dtype == torch.float32 for output in graph.outputs):
+        return torch.float64  # As for a norm's float32 statistics beside its 16-bit result.
+    computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]  # Not what it only reads.
+    return reference_dtype(computed or _dtypes_in(graph))
 
 
 def release_cached_memory(device: torch.device) -> None:
@@ -86,7 +93,6 @@ def run_poisoned(kernel: Kernel, inputs: Sequence[Tensor], device: torch.device)
     if kernel.allocates:
         return kernel(inputs)
     outputs = [allocate(tensor, device) for tensor in kernel.spec.outputs]
-    return kernel(
-        inputs,
-        [out.fill_(torch.nan if out.is_floating_point() else 1 if out.dtype == torch.bool else 93) for out in outputs],
-    )
+    for output in outputs:
+        output.fill_(torch.nan if output.is_floating_point() else 1 if output.dtype == torch.bool else _POISON)
+    return kernel(inputs, outputs)

@@ -43,7 +43,10 @@ class Executable:
     def __init__(
         self, selection: Selection, example: list[Tensor], settle: Settler, disabled: frozenset[str], shown_for: Device
     ) -> None:
-        """`example` is the program's own list of inputs, which it keeps up to date."""
+        """`example` is the program's own list of inputs, which it keeps up to date.
+
+        Without a GPU, the sources that it lists are those for the device `shown_for`.
+        """
         self.plan, self.disabled = selection.plan, disabled
         self._kernels, self._machine, self._shown_for = selection.kernels, selection.machine, shown_for
         self._example = example
@@ -184,7 +187,7 @@ class Binding:
 
 def _unsupported(plan: Plan) -> list[Fallback]:
     found = [
-        Fallback("unsupported", step.spec.anchors[0].op, str(step.origins[0]) if step.origins else "", step.unsupported)
+        Fallback("unsupported", step.spec.anchors[0].op, step.where, step.unsupported)
         for step in plan.call_steps
         if step.unsupported and any(tensor.numel for tensor in step.spec.outputs)
     ]

@@ -19,7 +19,6 @@ from compiler.device import Device
 from compiler.graph import Graph, map_operands
 from compiler.layout import allocate, conform
 from compiler.ops.aten import call, run_graph
-from compiler.ops.table import kind_of
 from compiler.spec import KernelSpec
 from compiler.torch_private import convolve_without_tf32, current_stream_id
 
@@ -33,6 +32,7 @@ class Machine:
     """What they are generated for."""
     interprets: bool = False
     starts_early: bool = False
+    """Whether a kernel may start while the one before it drains."""
 
 
 class Kernel:
@@ -58,7 +58,7 @@ class Kernel:
     @property
     def library_calls(self) -> int:
         if self.candidate == ATEN:
-            return max(1, sum(kind_of(node) != "view" and node.op != "getitem" for node in self.spec.graph.nodes))
+            return len(self.spec.op_names)
         return len(self.spec.anchors) if self._library else 0
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
@@ -69,10 +69,8 @@ class Kernel:
             self._multiply_into(self._library, inputs, outputs)
         elif self._library:
             strides = self._library.result_type.strides
-            inputs = [
-                *inputs,
-                *(conform(product, strides) for product in self._in_aten(self._library.products, inputs)),
-            ]
+            products = self._in_aten(self._library.products, inputs)
+            inputs = [*inputs, *(conform(product, strides) for product in products)]
         for generated in self._generated:
             generated(inputs, outputs)
         return outputs
@@ -110,6 +108,8 @@ def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:
 
 
 class _Generated:
+    """One Triton kernel. Triton is imported only here, and late: many machines lack it."""
+
     def __init__(self, source: KernelSource, machine: Machine) -> None:
         self._source, self._machine = source, machine
         self._launch = None if machine.interprets else _launcher(source, machine)

@@ -24,7 +24,9 @@ class Schedule:
     waits: dict[int, int]
     """For a main step, the side step that must have ended first."""
     dying: list[list[int]]
+    """For each step, the buffers that nothing needs after it."""
     offsets: dict[int, int]
+    """Where each placed buffer lies in the arena."""
     arena_bytes: int
 
 

@@ -29,8 +29,9 @@ def defaults(spec: KernelSpec, machine: Machine) -> list[Candidate]:
     ranked = kernels.suggestions(spec, machine.device)
     if machine.interprets:
         ranked.sort(key=lambda candidate: not candidate.settings)
-    generated = [candidate for candidate in ranked[:_MOST_DEFAULTS] if candidate != ATEN or candidate is ranked[0]]
-    return list(dict.fromkeys([*generated, *(candidate for candidate in ranked if not candidate.settings)]))
+    best = [candidate for candidate in ranked[:_MOST_DEFAULTS] if candidate != ATEN or candidate is ranked[0]]
+    in_torch = [candidate for candidate in ranked if not candidate.settings]
+    return list(dict.fromkeys([*best, *in_torch]))
 
 
 def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list[Future[Any]]:
@@ -42,13 +43,12 @@ def start_builds(spec: KernelSpec, candidate: Candidate, device: Device) -> list
         return [failed]
 
 
-def failure(step: Step, error: BaseException, strict: bool) -> Fallback:
-    where = str(step.origins[0]) if step.origins else ""
+def _failure(step: Step, error: BaseException, strict: bool) -> Fallback:
     if strict:
-        place = f" at {where}" if where else ""
+        place = f" at {step.where}" if step.where else ""
         cure = "Without strict=True it runs in ATen instead."
         raise KernelError(f"The kernel for {step.spec.label}{place} failed: {summarize(error)}.\n{cure}") from error
-    return Fallback("failed", step.spec.label, where, summarize(error))
+    return Fallback("failed", step.spec.label, step.where, summarize(error))
 
 
 @dataclass
@@ -80,7 +80,8 @@ class Selection:
         expectation, unsuitable = None, None
         for candidate in self._contenders(spec):
             if candidate == ATEN:
-                self.notes += [f"{spec.label} runs in ATen, since as our kernel {unsuitable}."] if unsuitable else []
+                if unsuitable:
+                    self.notes.append(f"{spec.label} runs in ATen, since as our kernel {unsuitable}.")
                 break
             try:
                 for future in self._building(spec, candidate):
@@ -96,7 +97,7 @@ class Selection:
             except UnsuitableError as error:
                 unsuitable = str(error)
             except Exception as error:
-                self.fallbacks.append(failure(step, error, self.strict))
+                self.fallbacks.append(_failure(step, error, self.strict))
                 break
             else:
                 self.proven.add((spec.signature, candidate))
@@ -115,12 +116,11 @@ class Selection:
 
     def _contenders(self, spec: KernelSpec) -> Iterator[Candidate]:
         pick = None if spec.kind == "aten" else self.choices.pick(spec)
-        is_for_interpreter = not (self.machine.interprets and pick == ATEN)
-        if pick and is_for_interpreter and not kernels.objection(spec, pick, self.machine.device):
+        if pick == ATEN and self.machine.interprets:
+            pick = None
+        if pick and not kernels.objection(spec, pick, self.machine.device):
             yield pick
-        yield from (
-            candidate for candidate in defaults(spec, self.machine) if candidate != pick or not is_for_interpreter
-        )
+        yield from (candidate for candidate in defaults(spec, self.machine) if candidate != pick)
 
     def _building(self, spec: KernelSpec, candidate: Candidate) -> list[Future[Any]]:
         if (spec, candidate) not in self._builds and not self.machine.interprets:
@@ -138,6 +138,6 @@ def build_for_target(plan: Plan, target: Device, strict: bool) -> list[Fallback]
             errors = [future.exception() for future in (start_builds(spec, candidate, target) if place else futures)]
             error = next((error for error in errors if error), None)
             if not isinstance(error, UnsuitableError):
-                fallbacks += [failure(steps[spec], error, strict)] if error else []
+                fallbacks += [_failure(steps[spec], error, strict)] if error else []
                 break
     return fallbacks
