@@ -44,7 +44,7 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "nbtune.cast": lambda source, dtype: source.to(dtype),
     # The same values in a layout that fusion must keep.
     "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
-    # A forward value as the backward pass reads it: what follows from this is computed there.
+    # Marks where a backward pass starts to compute again what its forward pass did.
     "nbtune.recall": lambda source: source,
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,

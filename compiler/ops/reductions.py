@@ -114,10 +114,14 @@ def _product(x: Value, row: Row) -> Value:
     return row.fold("sum", where(row.place.equals(row.length - 1), row.scan("cumprod", x), 0))
 
 
+def degrees_of_freedom(variance: Node, length: int) -> float:
+    correction = variance.args["correction"]
+    return max(length - (1 if correction is None else correction), 0)
+
+
 def _variance(x: Value, row: Row, site: Site) -> Value:
-    correction = site.node.args["correction"]
     centred = x - row.mean(x)  # Two passes: the mean of squares cancels when the mean is large.
-    return row.fold("sum", centred * centred) / max(row.length - (1 if correction is None else correction), 0)
+    return row.fold("sum", centred * centred) / degrees_of_freedom(site.node, row.length)
 
 
 def _vector_norm(x: Value, row: Row, site: Site) -> Value:

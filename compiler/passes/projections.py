@@ -60,7 +60,7 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
 def _gated_halves(product: Node, users: Users) -> list[Node]:
     """The two halves of a result's last dimension, if one gates the other."""
     whole, parts = product, users[product]
-    if len(parts) == 1 and parts[0].op == RESHAPE and parts[0].shape[-1] == product.shape[-1]:
+    if len(parts) == 1 and parts[0].op == RESHAPE and parts[0].shape[-1:] == product.shape[-1:]:
         whole, parts = parts[0], users[parts[0]]
     half = product.shape[1] // 2
     wanted = [[len(whole.shape) - 1, start, start + half, 1] for start in (0, half)]

@@ -6,7 +6,7 @@ import torch
 
 from compiler.graph import Node
 from compiler.layout import size_along
-from compiler.ops.reductions import may_cancel
+from compiler.ops.reductions import degrees_of_freedom, may_cancel
 from compiler.ops.table import refusal, row_dims
 from compiler.passes.builder import Builder, Rewrite
 
@@ -54,8 +54,8 @@ def _split_long_rows(build: Builder, node: Node) -> Node | None:
         means, spreads = build.reduce(MEAN, pieces, inner), build.reduce(VARIANCE, pieces, inner, correction=0)
         between = build.reduce(VARIANCE, means, outer, correction=0)
         result = build.binary("add", between, build.reduce(MEAN, spreads, outer))
-        correction = 1 if node.args["correction"] is None else node.args["correction"]
-        result = build.binary("mul", result, length / (length - correction)) if correction else result
+        if (freedom := degrees_of_freedom(node, length)) != length:
+            result = build.binary("mul", result, length / freedom if freedom else math.inf)
     else:
         result = build.reduce(node.op, build.reduce(node.op, pieces, inner), outer)
     return build.reshape(build.cast(result, node.dtype), node.shape)

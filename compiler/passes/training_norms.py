@@ -10,6 +10,7 @@ import torch
 
 from compiler.graph import Node
 from compiler.layout import collapsed, size_along
+from compiler.ops.table import row_dims
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.parts import PartRewrite, normalize
 from compiler.passes.reductions import MEAN, SUM, VARIANCE
@@ -118,13 +119,13 @@ def _row_statistic(build: Builder, x: Node, dims: list[int], eps: float, part: N
     return _as_part(build, _inverse_spread(build, build.reduce(VARIANCE, x, dims, correction=0), eps), part)
 
 
-def _row_dims(x: Node, norm: Node) -> list[int]:
+def _normalized_dims(x: Node, norm: Node) -> list[int]:
     return list(range(len(x.shape)))[-len(norm.args["normalized_shape"]) :]
 
 
 def _layer_norm(build: Builder, norm: Node, part: Node) -> Node | None:
     x = norm.source
-    return _row_statistic(build, x, _row_dims(x, norm), norm.args["eps"], part) if part.args["index"] else None
+    return _row_statistic(build, x, _normalized_dims(x, norm), norm.args["eps"], part) if part.args["index"] else None
 
 
 def _group_norm(build: Builder, norm: Node, part: Node) -> Node | None:
@@ -135,7 +136,7 @@ def _group_norm(build: Builder, norm: Node, part: Node) -> Node | None:
 
 def _layer_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     args = norm.args
-    gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), _row_dims(args["input"], norm)
+    gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), _normalized_dims(args["input"], norm)
     mean, inverse = (_unrounded(build, args[name], collapsed(x.shape, dims)) for name in ("mean", "rstd"))
     if part.args["index"]:
         terms = [build.binary("mul", gradient, build.binary("mul", build.binary("sub", x, mean), inverse)), gradient]
@@ -165,9 +166,8 @@ def _part(build: Builder, part: Node) -> Node | None:
 
 def _sum_over_batch(build: Builder, node: Node) -> Node | None:
     """As for the gradient of a bias. A sum of sums is a second step already."""
-    shape = node.source.shape
-    dims = sorted(dim % len(shape) for dim in node.args["dim"] or ())
-    if not dims or dims[0] or node.source.op == SUM or not node.dtype.is_floating_point or node.type.numel < 2:
+    shape, dims = node.source.shape, row_dims(node)
+    if node.type.numel < 2 or dims[0] or node.source.op == SUM or not node.dtype.is_floating_point:
         return None
     if size_along(shape, dims) <= _LONGEST_WHOLE or not _in_pieces(build, [node.source], dims)[2]:
         return None

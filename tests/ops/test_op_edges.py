@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import nbtune
 from compiler.errors import UnsupportedGraphError
+from tests.models.support import executor_for
 from tests.support import capture, check, random
 
 
@@ -19,6 +21,31 @@ def test_empty_tensors_beside_full_ones(device):
 
 def test_a_group_of_one_element(device):
     check(lambda x: F.group_norm(x, 4) + x, lambda: [random((3, 4), torch.float32, device)], device)
+
+
+def test_a_linear_layer_squeezed_to_one_number(device):
+    def inputs():
+        return [random((1, 8), torch.float32, device), weight]
+
+    weight = random((1, 8), torch.float32, device)
+    check(lambda x, weight: F.linear(x, weight).squeeze(), inputs, device, weights=[1])
+
+
+def test_a_sum_over_a_dimension_of_one_number_in_training(device):
+    class Loss(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).mean().sum(0)
+
+    model, x = Loss(4, 4, device=device), random((3, 4), torch.float32, device)
+    fast = nbtune.compile(model, strict=True, executor=executor_for(device))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x), model.weight) for each in (fast, model)))
+    assert fast.report.triton_kernels > 0
+
+
+@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.parametrize("correction", [20_000, 30_000])
+def test_a_split_variance_with_no_degree_of_freedom(device, correction):
+    check(lambda x: x.var(correction=correction), lambda: [random(20_000, torch.float32, device)], device)
 
 
 @pytest.mark.parametrize("length", [1000, 20_000])
