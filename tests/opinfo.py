@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 
 from compiler.accuracy import judge
 from compiler.errors import UnsupportedGraphError, summarize
-from compiler.fusion.planner import make_plan
 from compiler.ops.aten import is_random
+from tests.plans import default_plan
 from tests.support import Compiled, capture, expected, problems
 
 _UNREPEATABLE = ("empty", "jiterator", "resize")
@@ -48,7 +48,7 @@ def run_sample(op, sample, device):
         return "skipped"
     if any(map(is_random, graph.nodes)):  # These samples seed the generator themselves, outside the graph.
         return "skipped"
-    plan = make_plan(graph, device, frozenset(), False, frozenset())
+    plan = default_plan(graph, device)
     if plan.steps and all(step.spec.kind == "aten" for step in plan.steps):
         return "in ATen"
     compiled = Compiled(function, inputs, device)

@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from compiler import kernels
-from compiler.build.pool import build
-from compiler.candidate import Candidate
-from compiler.device import TARGETS, describe
 from compiler.errors import UnsuitableError
-from compiler.fusion.planner import make_plan
 from compiler.runtime.arena import last_uses
 from compiler.runtime.checking import Expectation, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
 from compiler.runtime.runner import run_steps
-from tests.support import capture
+from compiler.runtime.selection import start_builds
+from tests.plans import gpu_for, plan_of, random_candidate
 
 
 def by_hand(q, k, v, bias):
@@ -85,9 +82,7 @@ def drawn(spec, device, count):
     """Each variant's best guess and some random settings, splits and resident grids among them."""
     rng, ranked = random.Random(0), kernels.suggestions(spec, device)
     for variant, space in kernels.spaces(spec, device).items():
-        draws = [
-            Candidate.of(variant, **{name: rng.choice(values) for name, values in space.items()}) for _ in range(300)
-        ]
+        draws = [random_candidate(rng, variant, space) for _ in range(300)]
         feasible = [draw for draw in dict.fromkeys(draws) if not kernels.objection(spec, draw, device)]
         feasible.sort(key=lambda draw: sum(source.programs for source in kernels.sources(spec, draw, device)) > 40)
         special = [draw for draw in feasible if draw.knobs.get("split", 1) > 1 or draw.knobs.get("resident")]
@@ -97,35 +92,34 @@ def drawn(spec, device, count):
 
 @pytest.mark.parametrize("name", CASES)
 def test_candidates_agree_with_eager(name, device):
-    function, shapes, offered = CASES[name]
+    function, shapes, variants = CASES[name]
+    offered = set(variants.split())
     torch.manual_seed(0)
     dtype = torch.bfloat16 if list(CASES).index(name) % 3 == 0 else torch.float16
     dtype = torch.float32 if name == "float32" else dtype
     inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
     place = inputs[0].device
     # With few processors, small problems have enough tiles for a resident grid.
-    gpu = replace(describe(place) if device == "cuda" else TARGETS["sm90"], processors=3)
+    gpu = replace(gpu_for(device), processors=3)
     machine = Machine(place, gpu, interprets=device == "cpu", starts_early=gpu.capability >= 90)
-    plan = make_plan(capture(function, inputs, range(1, len(inputs))).graph, device, frozenset(), False, frozenset())
+    plan = plan_of(function, inputs, range(1, len(inputs)))
     ran = set()
 
     def try_all(step, operands):
         expectation = Expectation(step.spec.graph, operands, place, False)
-        is_tested = set(offered.split()) & set(kernels.spaces(step.spec, gpu))
+        is_tested = offered & set(kernels.spaces(step.spec, gpu))
         candidates = list(drawn(step.spec, gpu, DRAWS[device] if is_tested else 1))
-        builds = {
-            c: [build(s, gpu) for s in kernels.sources(step.spec, c, gpu) if device == "cuda"] for c in candidates
-        }
+        to_build = candidates if device == "cuda" else []
+        builds = {candidate: start_builds(step.spec, candidate, gpu) for candidate in to_build}
         for candidate in candidates:
-            if not any(isinstance(future.exception(), UnsuitableError) for future in builds[candidate]):
+            if not any(isinstance(future.exception(), UnsuitableError) for future in builds.get(candidate, ())):
                 kernel = Kernel(step.spec, candidate, machine)
-                for _ in range(
-                    2 if candidate.knobs.get("split", 1) > 1 else 1
-                ):  # A split must leave its counters clean.
+                runs = 2 if candidate.knobs.get("split", 1) > 1 else 1  # A split must leave its counters clean.
+                for _ in range(runs):
                     expectation.check(outputs := run_poisoned(kernel, operands, place))
                 ran.add(candidate.variant)
         return outputs
 
     run_steps(plan.steps, last_uses(plan.steps, ()), dict(enumerate(inputs)), try_all)
-    expected = {"library", "flat", "tiled", "rows"} | ({"pointers", "flash"} if gpu.has_matrix_units else set())
-    assert set(offered.split()) & (set(offered.split()) if gpu.capability >= 90 else expected) <= ran
+    before_hopper = {"library", "flat", "tiled", "rows"} | ({"pointers", "flash"} if gpu.has_matrix_units else set())
+    assert (offered if gpu.capability >= 90 else offered & before_hopper) <= ran

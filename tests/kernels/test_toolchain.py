@@ -8,16 +8,15 @@ from compiler import kernels
 from compiler.build.triton_private import compile_request
 from compiler.candidate import Candidate, Choices
 from compiler.device import TARGETS
-from compiler.fusion.planner import make_plan
 from tests.kernels.machine_code import unwritten_registers
-from tests.support import capture, check
+from tests.plans import plan_of
+from tests.support import check
 
 HOPPER = TARGETS["sm90"]
 
 
 def built(function, inputs, candidate):
-    plan = make_plan(capture(function, inputs).graph, "cpu", frozenset(), False, frozenset())
-    [spec] = [step.spec for step in plan.steps if step.spec.flops]
+    [spec] = [step.spec for step in plan_of(function, inputs).steps if step.spec.flops]
     assert kernels.objection(spec, candidate, HOPPER) is None
     [source] = kernels.sources(spec, candidate, HOPPER)
     return compile_request(source.request("sm90"))

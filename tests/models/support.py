@@ -5,9 +5,10 @@ from unittest import mock
 import torch
 from torch import nn
 
-from compiler.accuracy import Upcasting, judge, reference_dtype
+from compiler.accuracy import judge, reference_dtype
 from compiler.capture.structure import flatten, tensors_in
 from compiler.program import Program
+from compiler.reference import Upcasting
 from compiler.torch_private import pytree
 
 

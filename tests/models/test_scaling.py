@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.fusion.planner import make_plan
-from compiler.runtime.schedule import make_schedule
+from tests.plans import default_plan, schedule_of
 from tests.support import capture
 
 
@@ -29,9 +28,8 @@ def planned(depth, frozen):
     graph = capture(blocks, inputs, range(1, len(inputs))).graph
     tracemalloc.start()
     with cProfile.Profile() as profile:
-        plan = make_plan(graph, "cpu", frozenset(), frozen, frozenset())
-        written = {buffer for step in plan.call_steps for buffer in step.outputs}
-        make_schedule(plan, written - {buffer for buffer, _ in plan.outputs}, in_parallel=True)
+        plan = default_plan(graph, frozen=frozen)
+        schedule_of(plan)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return pstats.Stats(profile).total_calls, peak, {spec.signature for spec, _ in plan.tunable()}

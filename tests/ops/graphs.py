@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from hypothesis import reject
 
 from compiler import kernels
-from compiler.candidate import ATEN, Candidate, Choices
-from compiler.device import TARGETS, describe
+from compiler.candidate import ATEN, Choices
 from compiler.layout import dense_strides
 from compiler.options import OPTIONS
+from tests.plans import gpu_for, random_candidate
 from tests.support import FLOATS, Compiled, expected, problems, random
 
 _SIZES = (1, 2, 3, 4, 4, 5, 6, 8, 8, 12, 17, 33, 67)
@@ -222,17 +222,17 @@ def _strided(shape, strides, offset, dtype, device):
 
 def _any_candidate(spec, device, seed):
     """Any knobs that the tuner could try, the same whenever it is asked."""
-    described = TARGETS["sm90"] if device == "cpu" else describe(torch.device(device))
+    described = gpu_for(device)
     rng, spaces = Random(f"{seed} {spec.signature}"), kernels.spaces(spec, described)
     for _ in range(20):
         variant = rng.choice(list(spaces))
-        candidate = Candidate.of(variant, **{name: rng.choice(values) for name, values in spaces[variant].items()})
+        candidate = random_candidate(rng, variant, spaces[variant])
         if candidate != ATEN and not kernels.objection(spec, candidate, described):
             return candidate
     return None
 
 
-def check_drawing(drawing, device, **settings):
+def check_drawing(drawing, device):
     namespace = {"torch": torch, "F": F}
     exec(drawing.source, namespace)
     torch.manual_seed(0)
@@ -242,7 +242,7 @@ def check_drawing(drawing, device, **settings):
     except NotImplementedError:  # It was drawn on the CPU, and a GPU has no integer products.
         reject()
     choices = Choices(pick=lambda spec: _any_candidate(spec, device, drawing.tuning))
-    settings |= {"chooser": lambda key, device: choices} if drawing.tuning else {}
+    settings = {"chooser": lambda key, device: choices} if drawing.tuning else {}
     compiled = Compiled(namespace["program"], example, device, **drawing.settings, **settings)
     inputs = drawing.make_inputs(device)
     for place in drawing.weights:

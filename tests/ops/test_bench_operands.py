@@ -6,14 +6,12 @@ import pytest
 import torch
 
 from compiler import kernels
-from compiler.device import TARGETS, describe
 from compiler.domains import make_operands
-from compiler.fusion.planner import make_plan
 from compiler.ops.aten import run_graph
 from compiler.runtime.bench import Bench
 from compiler.spec import KernelSpec
 from tests.ops.cases import PRODUCTS, function_of, operands
-from tests.support import capture
+from tests.plans import gpu_for, plan_of
 
 CASES = [
     *PRODUCTS,
@@ -31,19 +29,17 @@ CASES = [
 
 
 def specs_of(case, device):
-    graph = capture(function_of(case), operands(torch.float16, device)).graph
-    specs = [spec for spec, _ in make_plan(graph, device, frozenset(), False, frozenset()).tunable()]
+    specs = [spec for spec, _ in plan_of(function_of(case), operands(torch.float16, device)).tunable()]
     return [KernelSpec.from_json(json.loads(json.dumps(spec.to_json(), allow_nan=False))) for spec in specs]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_variant_is_right_on_made_up_operands(device, case):
-    described = TARGETS["sm90"] if device == "cpu" else describe(torch.device(device))
     specs = specs_of(case, device)
     assert specs
     for spec in specs:
         bench = Bench(spec, torch.device(device))
-        for candidate in {row.variant: row for row in reversed(kernels.suggestions(spec, described))}.values():
+        for candidate in {row.variant: row for row in reversed(kernels.suggestions(spec, gpu_for(device)))}.values():
             bench.load(candidate)
 
 
@@ -55,8 +51,7 @@ def test_made_up_indices_reach_many_rows():
 
 def test_launches_take_turns_with_equal_copies_of_the_weights():
     inputs = [torch.randn(16, 64), torch.randn(128, 64)]
-    graph = capture(lambda x, weight: (x @ weight.T).relu(), inputs).graph
-    [step] = make_plan(graph, "cpu", frozenset(), False, frozenset()).steps
+    [step] = plan_of(lambda x, weight: (x @ weight.T).relu(), inputs).steps
     bench = Bench(step.spec, torch.device("cpu"))
     bench.period = 3
     rows, weights = zip(*bench._operand_sets(), strict=True)

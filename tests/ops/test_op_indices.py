@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from compiler import kernels
 from compiler.build.pool import build
 from compiler.device import TARGETS
-from compiler.fusion.planner import make_plan
-from tests.support import Compiled, capture, check, random
+from tests.plans import plan_of
+from tests.support import Compiled, check, random
 
 LOOKUPS = {
     "embedding": (lambda x, i: F.embedding(i, x) * 2, (-1, 5)),
@@ -33,7 +33,7 @@ def test_an_index_out_of_range_raises(name):
         for run in (function, compiled):
             with pytest.raises((IndexError, RuntimeError)):
                 run(x, torch.tensor([2, bad, 3]))
-    assert torch.equal(compiled(x, good)[0], compiled(x, good)[0])
+    torch.testing.assert_close(compiled(x, good), [function(x, good)])
 
 
 def test_an_index_that_padding_hides_is_not_checked(device):
@@ -65,8 +65,8 @@ def _huge(x, i, w):
 
 def test_a_huge_tensor_gets_64_bit_offsets():
     shapes = [((2**22 + 3, 512), torch.float16), ((9,), torch.int64), ((512, 16), torch.float16)]
-    graph = capture(_huge, [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes]).graph
-    specs = [spec for spec, _ in make_plan(graph, "meta", frozenset(), False, frozenset()).tunable()]
+    plan = plan_of(_huge, [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes])
+    specs = [spec for spec, _ in plan.tunable()]
     assert sorted(spec.kind for spec in specs) == ["matmul", "pointwise", "pointwise", "reduction"]
     device = TARGETS["sm80"]
     for spec in specs:

@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 
-from compiler.fusion.planner import make_plan
 from compiler.ops.table import LOWERINGS
 from tests.ops.batch import accepted, check_cases
 from tests.ops.cases import FAMILIES, PRODUCTS, function_of, operands
-from tests.support import DTYPES, FLOATS, capture
+from tests.plans import plan_of
+from tests.support import DTYPES, FLOATS
 
 EVERY_TARGET = os.environ.get("NBTUNE_TEST_TARGETS", "").split()
 """Set it to, say, "sm90 gfx942" to run every family in every dtype and build it for these. Slow."""
@@ -56,8 +56,7 @@ def test_every_row_has_a_case():
     for dtype in (torch.float32, torch.int64):
         inputs = operands(dtype, "cpu")
         cases = accepted(remaining, inputs)
-        graph = capture(lambda *tensors, cases=cases: [function_of(case)(*tensors) for case in cases], inputs).graph
-        plan = make_plan(graph, "cpu", frozenset(), False, frozenset())
+        plan = plan_of(lambda *tensors, cases=cases: [function_of(case)(*tensors) for case in cases], inputs)
         used |= {node.op for step in plan.steps if step.spec.kind != "aten" for node in step.spec.graph.nodes}
         remaining = [case for case in remaining if case not in cases]
     assert remaining == []

@@ -6,8 +6,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import nbtune
 from compiler.capture.host_inputs import with_arguments_on
-from compiler.fusion.planner import make_plan
 from compiler.module import controller_of
+from tests.plans import default_plan
 from tests.support import capture
 
 
@@ -25,7 +25,7 @@ def test_only_what_no_op_needs_on_the_cpu_is_moved(function, devices):
         inputs = [torch.empty(4, device="meta"), torch.empty((), dtype=torch.long), torch.empty(())]
     graph = with_arguments_on("meta", capture(function, inputs).graph)
     assert [node.type.device for node in graph.inputs] == devices
-    plan = make_plan(graph, "meta", frozenset(), False, frozenset())
+    plan = default_plan(graph, "meta")
     assert any(step.unsupported for step in plan.steps) == ("cpu" in devices)
 
 

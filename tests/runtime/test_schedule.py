@@ -7,18 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.fusion.planner import make_plan
-from compiler.runtime.schedule import make_schedule
-from tests.support import capture, check
-
-
-def plan_of(function, inputs, weights=()):
-    return make_plan(capture(function, inputs, weights).graph, "cpu", frozenset(), False, frozenset())
-
-
-def schedule_of(plan, in_parallel=True):
-    written = {buffer for step in plan.call_steps for buffer in step.outputs}
-    return make_schedule(plan, written - {buffer for buffer, _ in plan.outputs}, in_parallel)
+from tests.plans import plan_of, schedule_of
+from tests.support import check
 
 
 def tangle(seed):
