@@ -15,10 +15,10 @@ from compiler.paths import cache_dir
 
 _DEFAULT_MB = 1024
 _SLACK = 0.1  # The share of the limit that a trim frees, and that a process writes before its next one.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")  # An entry, or the draft of one.
 _CHECKSUM_BYTES = 32
 
-_room: dict[Path, float] = {}
+_room: dict[Path, float] = {}  # For each folder, the bytes that this process may still write before it trims.
 
 
 def limit_bytes() -> int:

@@ -20,9 +20,9 @@ from compiler.errors import KernelError, UnsuitableError, UsageError
 
 _IDLE_S = 20.0
 _LONGEST_BUILD_S = 120.0
-_START = "import sys; sys.path.insert(0, sys.argv[1]); from compiler.build.server import main; main()"
-
 _MOST_RECENT = 512
+# Our folder comes first for our own package alone. It may be site-packages, which must not hide the standard library.
+_START = "import sys; sys.path.insert(0, sys.argv[1]); import compiler.build.server as s; del sys.path[0]; s.main()"
 
 Binary = dict[str, Any]
 """A built kernel as JSON, which `triton_private` packs and unpacks."""
@@ -30,6 +30,7 @@ _Job = tuple[dict[str, Any], str, Device, "Future[Binary]"]
 
 
 def capacity() -> int:
+    """How many kernels are built at once."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(32, cores if cores <= 4 else cores - 1)
 
@@ -96,6 +97,8 @@ class _Pool:
 
 
 class _Server:
+    """Our end of one build process, which is started at the first request and again after any fault."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
         self._toolchain = ""

@@ -21,7 +21,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # No file holds the lines that it would point at.
-    os.nice(5)  # Builds fill every core, and must not hold up whatever times or checks their results.
+    if hasattr(os, "nice"):
+        os.nice(5)  # Builds fill every core, and must not hold up whatever times or checks their results.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever Triton prints must not pass for an answer.
     for line in sys.stdin:

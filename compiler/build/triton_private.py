@@ -80,7 +80,8 @@ def compile_request(request: dict[str, Any]) -> Any:
     """Build for any GPU, present or not. For a build process: Triton's own cache is set aside meanwhile."""
     arch = request["arch"]
     is_nvidia = arch.startswith("sm")
-    target = GPUTarget("cuda", int(arch[2:]), 32) if is_nvidia else GPUTarget("hip", arch, 64 if arch < "gfx:" else 32)
+    warp_size = 64 if arch.startswith("gfx9") else 32
+    target = GPUTarget("cuda", int(arch[2:]), warp_size) if is_nvidia else GPUTarget("hip", arch, warp_size)
     options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
     options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
     with _mending_ptx(), _throwaway_cache():

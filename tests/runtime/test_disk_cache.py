@@ -54,6 +54,13 @@ def test_a_kernel_is_built_again_only_if_the_result_could_differ(source, monkeyp
     assert is_built(source) and pool.build(source, HOPPER).result()["metadata"] != optimised
 
 
+@pytest.mark.parametrize(("arch", "warp_size"), [("gfx942", 64), ("gfx1100", 32)])
+def test_an_amd_gpu_is_built_for_with_its_own_warp_size(source, arch, warp_size):
+    portable = replace(source, text=source.text.replace("gdc_", "# gdc_"))
+    binary = pool.build(portable, replace(TARGETS["gfx942"], arch=arch)).result()
+    assert json.loads(binary["metadata"])["target"]["warp_size"] == warp_size
+
+
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]]
 )
