@@ -12,13 +12,18 @@ from typing import TYPE_CHECKING, Any
 from nbtune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
+    from autotune.api import autotune, compile
     from autotune.comparing import compare
     from autotune.profiling import profile
     from compiler.errors import NbtuneError
     from compiler.saved import load
-    from nbtune.api import autotune, compile
 
 check_not_shadowed()
+
+# This loads the light top of each of our packages, so that no file of the user's can take its name later.
+from notebook_ext.views import attach_views  # noqa: E402
+
+attach_views()
 
 __version__ = "0.1.0"
 __all__ = ["NbtuneError", "autotune", "compare", "compile", "load", "profile"]
@@ -26,9 +31,9 @@ __all__ = ["NbtuneError", "autotune", "compare", "compile", "load", "profile"]
 # Imported at first use, so that `import nbtune` costs next to nothing.
 _HOMES = {
     "NbtuneError": "compiler.errors",
-    "autotune": "nbtune.api",
+    "autotune": "autotune.api",
     "compare": "autotune.comparing",
-    "compile": "nbtune.api",
+    "compile": "autotune.api",
     "load": "compiler.saved",
     "profile": "autotune.profiling",
 }
@@ -37,9 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nbtune' has no attribute {name!r}")
-    from notebook_ext.views import attach_views
-
-    attach_views()
     return getattr(import_module(_HOMES[name]), name)
 
 
@@ -52,7 +54,5 @@ def load_ipython_extension(shell: Any) -> None:
     from notebook_ext.comparing.magics import CompareMagics
     from notebook_ext.magics import NbtuneMagics
     from notebook_ext.profiling.magics import ProfileMagics
-    from notebook_ext.views import attach_views
 
-    attach_views()
     shell.register_magics(NbtuneMagics, ProfileMagics, CompareMagics)

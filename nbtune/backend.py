@@ -9,11 +9,8 @@ from torch import fx
 
 from autotune.backend.compiled_graph import CompiledGraph
 from autotune.backend.telling import FallbackWarning, reports
-from notebook_ext.views import attach_views
 
 __all__ = ["FallbackWarning", "backend", "reports"]
-
-attach_views()
 
 
 def backend(

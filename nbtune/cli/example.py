@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from compiler.errors import UsageError, summarize
+from nbtune.shadowing import SIBLINGS
 
 
 def find_example(text: str) -> tuple[Path, str]:
@@ -81,4 +82,12 @@ def _blaming(file: Path) -> Iterator[None]:
         place = f"{file.name}, line {lines[-1]}" if lines else file.name
         if isinstance(error, SystemExit):
             raise UsageError(f"{place} exits. Put its script code under `if __name__ == '__main__':`.") from error
-        raise UsageError(f"{place}: {summarize(error, 400)}") from error
+        raise UsageError(f"{place}: {summarize(error, 400)}{_hidden_neighbours(file, error)}") from error
+
+
+def _hidden_neighbours(file: Path, error: Exception) -> str:
+    """Our packages are already imported, so the user's `import compiler` does not get the file beside theirs."""
+    if not isinstance(error, ImportError | AttributeError):
+        return ""
+    paths = (file.with_name(name + suffix) for name in SIBLINGS if f"'{name}" in str(error) for suffix in (".py", ""))
+    return "".join(f"\n{path} has the name of one of nbtune's packages. Rename it." for path in paths if path.exists())
