@@ -1,7 +1,5 @@
 """`nbtune demo`: tunes ResNet-18 on a GPU. Without one, shows its kernels and checks a small model's."""
 
-from importlib.util import find_spec
-
 import torch
 from rich.console import Console
 from rich.syntax import Syntax
@@ -9,6 +7,8 @@ from torch import nn
 
 import nbtune
 from autotune.report import Report
+from compiler.build import has_triton
+from compiler.errors import summarize
 
 _BUDGET_SECONDS = 60
 
@@ -28,7 +28,7 @@ class SmallNet(nn.Module):
         return self.head(features.mean((2, 3)))
 
 
-def main() -> int:
+def main() -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     torch.manual_seed(0)
     name, model = _main_model(console)
@@ -37,15 +37,14 @@ def main() -> int:
         _tune_on_gpu(console, name, model, image)
     else:
         _show_on_cpu(console, name, model, image)
-    return 0
 
 
 def _main_model(console: Console) -> tuple[str, nn.Module]:
-    if find_spec("torchvision") is None:
-        console.print("torchvision is not installed, so a small model stands in for ResNet-18: pip install torchvision")
+    try:
+        import torchvision
+    except Exception as error:  # One that was built for another torch raises a RuntimeError.
+        console.print(f"A small model stands in for ResNet-18 ({summarize(error)}). To fix: pip install torchvision")
         return "a small model", SmallNet().eval()
-    import torchvision
-
     return "ResNet-18", torchvision.models.resnet18().eval()
 
 
@@ -60,14 +59,17 @@ def _tune_on_gpu(console: Console, name: str, model: nn.Module, image: torch.Ten
 
 def _show_on_cpu(console: Console, name: str, model: nn.Module, image: torch.Tensor) -> None:
     console.rule(f"No GPU found: planning {name}, and generating its kernels for an H100")
-    report = nbtune.compile(model, image, freeze=True, strict=True, target="sm90").report
+    report = nbtune.compile(model, image, freeze=True, strict=True, target="sm90" if has_triton() else None).report
     console.print(repr(report))
     _show_kernel(console, report)
 
     console.rule("Checking a small model's kernels in Triton's interpreter")
-    small = nbtune.compile(SmallNet().eval(), torch.randn(1, 3, 16, 16), executor="interpreter", strict=True)
-    console.print(repr(small.report))
-    _show_kernel(console, small.report)
+    if has_triton():
+        small = nbtune.compile(SmallNet().eval(), torch.randn(1, 3, 16, 16), executor="interpreter", strict=True)
+        console.print(repr(small.report))
+        _show_kernel(console, small.report)
+    else:
+        console.print("Skipped: Triton is not installed, so no generated kernel was built or run.")
 
     console.rule("What needs a GPU")
     console.print(

@@ -1,4 +1,7 @@
-"""The `nbtune` command. Each command imports what it needs, so that `--help` and `doctor` work without torch."""
+"""The `nbtune` command: `tune` (which loads an `example`), `config` and `doctor`, all printing through `output`.
+
+Each command imports what it needs, so that `--help` and `doctor` work without torch.
+"""
 
 import io
 import sys
@@ -31,7 +34,7 @@ def demo() -> None:
     """Compile and tune an example model, and show the result."""
     from nbtune.demo import main as run_demo
 
-    raise typer.Exit(run_demo() or 0)
+    run_demo()
 
 
 def _show_version(asked: bool) -> None:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import typer
 
 import nbtune
+from compiler.build import has_triton
 from compiler.errors import summarize
 from compiler.paths import cache_dir
 from nbtune.cli.output import columns, counted, say
@@ -23,6 +24,7 @@ _OPTIONAL = {
     "ipython": "the notebook magics",
     "ipywidgets": "live progress in a notebook",
     "jupyterlab": "opening notebooks",
+    "ray": "tuning on a cluster's GPUs",
     "torchvision": "the demo's ResNet-18",
 }
 
@@ -74,7 +76,7 @@ def _required(name: str) -> Finding:
         if not isinstance(error, ModuleNotFoundError) or error.name != name:
             return Finding("problem", name, f"does not import ({summarize(error)}). Install it again.")
         if name == "triton" and platform.system() != "Linux":
-            return Finding("note", name, "not installed: it is made for Linux, and generated kernels need it")
+            return Finding("note", name, "not installed: it is made for Linux. Models run on ATen without it.")
         return Finding("problem", name, f"not installed: pip install {name}")
     if name in _SUPPORTED:
         oldest, newest = _SUPPORTED[name]
@@ -113,6 +115,8 @@ def _gpus() -> Iterator[Finding]:
 def _c_compiler() -> Iterator[Finding]:
     import torch
 
+    if not has_triton():
+        return
     status: Literal["note", "problem"] = "problem" if torch.cuda.is_available() else "note"
     why = "Triton needs that to launch kernels on a GPU"
     chosen = os.environ.get("CC")

@@ -28,16 +28,20 @@ def test_version_and_help(run):
     assert run("tnue").status == 2
 
 
-@pytest.mark.parametrize(("result", "status"), [(None, 0), (3, 3)])
-def test_demo_passes_on_its_status(run, monkeypatch, result, status):
-    monkeypatch.setattr("nbtune.demo.main", lambda: result)
-    assert run("demo").status == status
+@pytest.mark.parametrize("line", ["from compiler import make", "import compiler; compiler.make"])
+def test_tune_names_a_neighbour_that_our_package_hides(run, line):
+    Path("compiler.py").write_text("def make(): ...")
+    Path("uses_compiler.py").write_text(line)
+    status, _, err = run("tune", "uses_compiler.py:make")
+    assert status == 2
+    assert f"{Path('compiler.py').resolve()} has the name of one of nbtune's packages" in err
 
 
 def test_doctor_on_a_working_installation(run):
     status, out, _ = run("doctor")
     assert (status, out.splitlines()[-1]) == (0, "No problems found.")
     assert line_about("torch", out) == f"ok torch {torch.__version__}"
+    assert line_about("ray", out).startswith(("ok ray 2.", "note ray not installed"))
 
 
 @pytest.mark.gpu

@@ -1,16 +1,15 @@
-import re
+"""The whole demo runs in test_installed.py."""
+
 import sys
 
-import torch
+from rich.console import Console
 
 from nbtune import demo
 
 
-def test_without_a_gpu_or_torchvision_it_shows_and_checks_kernels_and_says_what_is_missing(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setitem(sys.modules, "torchvision", None)
-    assert demo.main() == 0
-    shown = capsys.readouterr().out
-    assert "pip install torchvision" in shown
-    assert "@triton.jit" in shown
-    assert re.search(r"interpreter.*Error.* [1-9]\d* generated kernels.*need a GPU", shown, re.DOTALL)
+def test_a_small_model_stands_in_if_torchvision_does_not_fit_torch(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchvision", raising=False)
+    assert isinstance(demo._main_model(Console(soft_wrap=True))[1], demo.SmallNet)
+    assert "nms does not exist). To fix: pip install torchvision" in capsys.readouterr().out
