@@ -61,6 +61,15 @@ def test_config_match_on_a_cpu(path, tuned_text):
     assert compiled(config=path).report.config_match == "other_device"
 
 
+@pytest.mark.parametrize(("freeze", "key"), [(True, "941d2376-4426027a2a1b"), (False, "afc49496-818941138511")])
+def test_a_graph_keeps_the_key_that_users_files_know_it_by(freeze, key):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU(), torch.nn.MaxPool2d(2)
+    )
+    fast = nbtune.compile(model.eval(), torch.ones(1, 8, 10, 10), freeze=freeze, strict=True)
+    assert [program.key for program in controller_of(fast).programs] == [key]
+
+
 def test_a_named_file_must_be_whole_but_the_default_need_not(tmp_path, monkeypatch):
     monkeypatch.setenv("NBTUNE_CACHE_DIR", str(tmp_path))
     with pytest.raises(ConfigError, match="does not exist"):
