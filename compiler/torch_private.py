@@ -217,12 +217,6 @@ def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def is_plain_tensor(tensor: torch.Tensor) -> bool:
-    """Whether shape, strides and dtype say all there is to say about it. Fake tensors count."""
-    special = tensor.is_nested or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__")
-    return tensor.layout == torch.strided and not (special or tensor.is_conj() or tensor.is_neg())
-
-
 def current_stream_id(device_index: int) -> int:
     """Many times quicker than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)

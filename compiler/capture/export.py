@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from compiler.capture.flat import Flat
 from compiler.capture.origins import users_frame
 from compiler.capture.quiet import quietly
 from compiler.capture.runner import GraphRunner, Record
@@ -22,18 +23,6 @@ from compiler.tracing_private import choose_traced_frames
 
 class NotExportableError(Exception):
     """The model needs Dynamo. The message is a clause that says why."""
-
-
-class _Flat(nn.Module):
-    """The model as a function from tensors to tensors, since export knows few containers."""
-
-    def __init__(self, roots: Sequence[nn.Module], run: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
-        super().__init__()
-        self.roots = nn.ModuleList(roots)
-        self._run = run
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._run(tensors))
 
 
 class ExportCapture:
@@ -95,16 +84,15 @@ def export(
 def _export(
     forward: Callable[..., Any], roots: Sequence[nn.Module], structure: Structure, tensors: list[Tensor]
 ) -> tuple[fx.GraphModule, list[Tensor], Structure]:
-    build_arguments, results = builder(structure), []
+    results = []
 
-    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(*args: Any, **kwargs: Any) -> list[Tensor]:
         choose_traced_frames(lambda stack: users_frame(stack, below=__file__))
-        args, kwargs = build_arguments(inputs)
         result, outputs = flatten(forward(*args, **kwargs))
         results.append(result)
         return outputs
 
-    flat = _Flat(roots, run)
+    flat = Flat(run, roots, structure)
     # Fresh tensors, so that the graph does not come to rely on which of the example's overlap.
     inputs = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors)
     with quietly(), leaving_no_buffer_hook():

@@ -15,7 +15,8 @@ from compiler.errors import UnsupportedGraphError
 from compiler.graph import Graph, Node, TensorType, input_node
 from compiler.layout import densified, is_dense
 from compiler.ops.aten import OWN_OPS, parameters
-from compiler.torch_private import is_plain_tensor, schema_of
+from compiler.tensors import is_plain_tensor
+from compiler.torch_private import schema_of
 
 _DROPPED = ("aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default")
 _BY_STRIDES = ("aten.as_strided.default", "aten.unfold.default", "aten.diagonal.default")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,12 +18,8 @@ from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError, summarize
 from compiler.tracing_private import Functionalized, Joint, functionalize, trace_joint
 
-_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
-_INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
-_STEP = re.compile(r"\['?([^\]']*)'?\]")
 
-
-class _Interpreter(fx.Interpreter):
+class _SpellingOut(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
@@ -34,7 +29,7 @@ class _Interpreted(nn.Module):
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
-        self._run = _Interpreter(graph).run
+        self._run = _SpellingOut(graph).run
 
     def forward(self, *tensors: Tensor) -> Any:
         with preserve_node_meta():
@@ -45,23 +40,22 @@ def lower(
     graph: fx.GraphModule, tensors: Sequence[Any], run: Callable[[list[Tensor]], Sequence[Any]]
 ) -> Functionalized:
     """Trace under the caller's autocast state. `run` will be called in place of the ATen graph."""
-    with _tracing(graph, tensors), torch.no_grad():
+    with _tracing(tensors), torch.no_grad():
         return functionalize(_Interpreted(graph), tensors, decompositions(), run)
 
 
 def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
     """None if no gradient flows through the graph."""
-    with _tracing(graph, tensors), torch.enable_grad():
+    with _tracing(tensors), torch.enable_grad():
         drop_known_masks(graph)
         return trace_joint(_Interpreted(graph), tensors, training_decompositions())
 
 
 @contextlib.contextmanager
-def _tracing(graph: fx.GraphModule, tensors: Sequence[Any]) -> Iterator[None]:
+def _tracing(tensors: Sequence[Any]) -> Iterator[None]:
     for tensor in tensors:
         if problem := _objection(tensor):
             raise UnsupportedGraphError(f"it reads {problem}")
-    _simplify_module_paths(graph)
     try:
         with compile_lock, quietly(), keeping_ops_whole():
             yield
@@ -79,16 +73,5 @@ def _objection(tensor: Any) -> str | None:
     if tensor.is_conj() or tensor.is_neg():
         return "a lazily conjugated tensor"
     if tensor.device.type not in ("cpu", "cuda"):
-        return f"a tensor on the {tensor.device.type} device"
+        return f"a tensor on the {tensor.device.type} device, and nbtune compiles for CUDA and the CPU only"
     return None
-
-
-def _simplify_module_paths(graph: fx.GraphModule) -> None:
-    """Spell each path as `named_modules()` does, whichever tracer recorded it."""
-    for node in graph.graph.nodes:
-        if stack := node.meta.get("nn_module_stack"):
-            node.meta["nn_module_stack"] = {key: (_plain(path), kind) for key, (path, kind) in stack.items()}
-
-
-def _plain(path: str) -> str:
-    return _STEP.sub(r".\1", _INTERNALS.sub("", _ROOT.sub("", path))).lstrip(".")

@@ -14,8 +14,9 @@ from compiler.graph import Origin
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_PATH_NOISE = re.compile(r"^L\['[^']*'\]|^G\['[^']*'\]|\._modules")
-_PATH_KEY = re.compile(r"\['([^']*)'\]|\[(\d+)\]")
+_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
+_INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
+_STEP = re.compile(r"\['?([^\]']*)'?\]")
 
 
 def is_users(file: str) -> bool:
@@ -32,10 +33,14 @@ def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]
 def origin_of(meta: Mapping[str, Any]) -> Origin:
     """The innermost frame outside torch and nbtune, or failing that the module's path, or the innermost frame."""
     modules = list((meta.get("nn_module_stack") or {}).values())
-    path = _PATH_NOISE.sub("", str(modules[-1][0])) if modules else ""
-    module = _PATH_KEY.sub(lambda key: f".{key[1] or key[2]}", path).lstrip(".")
+    module = _module_path(str(modules[-1][0])) if modules else ""
     frames = list(_FRAME.finditer(meta.get("stack_trace") or ""))
     frames = [frame for frame in frames if is_users(frame["file"])] or ([] if module else frames)
     if not frames:
         return Origin(module=module)
     return Origin(frames[-1]["file"], int(frames[-1]["line"]), (frames[-1]["code"] or "").strip(), module)
+
+
+def _module_path(traced: str) -> str:
+    """As `named_modules()` spells it, whichever tracer recorded it."""
+    return _STEP.sub(r".\1", _INTERNALS.sub("", _ROOT.sub("", traced))).lstrip(".")

@@ -17,6 +17,7 @@ from compiler.errors import KernelError, NbtuneError, UnsupportedGraphError, sum
 from compiler.layout import overlap
 from compiler.program import Program
 from compiler.settings import Fallback, Settings
+from compiler.tensors import storage_address
 from compiler.torch_private import enables_gradients, final_grad_mode
 from compiler.tracing_private import Joint
 from compiler.training.function import Differentiable
@@ -59,6 +60,7 @@ class GraphRunner:
         self._is_direct = False
         self._mutated: list[int] = []
         self._watched: list[int] = []
+        """The inputs that could overlap one of `_mutated`."""
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
         if self._mutated and _writes_show_through(tensors, self._mutated, self._watched):
@@ -100,9 +102,9 @@ class GraphRunner:
             self._compile_forward(tensors, with_gradients)
         if with_gradients and not final_grad_mode(self._graph.graph, True):
             self._run = _disabling_gradients(self._run)
-        written = {_address(tensors[index]) for index in self._mutated}
+        written = {storage_address(tensors[index]) for index in self._mutated}
         arguments = set(range(len(tensors))).difference(self._weights)
-        self._watched = [i for i, tensor in enumerate(tensors) if i in arguments or _address(tensor) in written]
+        self._watched = [i for i, tensor in enumerate(tensors) if i in arguments or storage_address(tensor) in written]
 
     def _joint(self, tensors: Sequence[Tensor]) -> Joint | None:
         needed = any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
@@ -146,11 +148,7 @@ def _disabling_gradients(run: Run) -> Run:
     return run_and_disable
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _writes_show_through(tensors: Sequence[Tensor], mutated: list[int], watched: list[int]) -> bool:
-    if len({_address(tensors[index]) for index in watched}) == len(watched):
+    if len({storage_address(tensors[index]) for index in watched}) == len(watched):
         return False
     return any(overlap(tensors[one], tensors[other]) for one in mutated for other in watched if one != other)

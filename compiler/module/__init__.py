@@ -1,4 +1,10 @@
-"""The compiled module: a drop-in for the user's model, and the controller behind it."""
+"""The compiled module: a drop-in for the user's model, and the controller behind it.
+
+`dropin` hands each call to the `controller`, which looks up its `key`. Once `admission` lets a new kind of call in, it
+is copied to an `example` and compiled to a `specialization`, which `check` compares with eager. Each such run is a
+`rehearsal`, after which all that is `reachable` from the model is put back. With gradients enabled, a call either is
+`training`, or has forgotten `no_grad()` and goes through `gradients`.
+"""
 
 from typing import Any
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from compiler.capture.structure import flatten
-from compiler.module.training import CROWDED, is_crowded
 from compiler.settings import Settings
 
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
@@ -17,6 +16,18 @@ _GROWING = (
     "Calls that enlarge one of their arguments, such as a cache of keys and values, run eagerly: each has new shapes. "
     'Give the cache a fixed size, as generate(cache_implementation="static") does.'
 )
+_CROWDED = (
+    "Further shapes are trained eagerly: each compiled one keeps its activations' memory, "
+    "and half of the GPU's is in use. Pad the inputs to fewer sizes."
+)
+
+
+def is_crowded(device: torch.device) -> bool:
+    """A step needs no more than is in use already, so there is room for another while half is free."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return 2 * free < total
 
 
 class Admission:
@@ -38,7 +49,7 @@ class Admission:
             )
             return False
         if trained_on and is_crowded(trained_on):
-            self._tell(CROWDED)
+            self._tell(_CROWDED)
             return False
         return True
 

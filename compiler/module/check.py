@@ -44,6 +44,7 @@ class Baseline:
         self.result_structure = flatten(result)[0]
         self._reference: list[Tensor] | None = None
         self.caveat: str | None = None
+        """Why the check is looser than usual."""
 
     def compute_reference(self) -> None:
         dtype = reference_dtype(list(self.rehearsal.journal.dtypes))
@@ -83,14 +84,14 @@ class Baseline:
         return function(self._example.args, self._example.kwargs)
 
     def _answers(self, result: Any, upcasting: Upcasting | None = None) -> list[Tensor]:
-        """The outputs, and what was written to inputs and buffers."""
+        """The outputs, and what was written to inputs and buffers. `upcasting` is given for the reference's run."""
         written = [tensor for tensor, _ in self.rehearsal.journal.saved.values()]
         outputs = [_comparable(tensor) for tensor in tensors_in(result)]
         if not written:
             return outputs
         if sum(tensor.nbytes for tensor in written) > _MAX_WRITTEN_BYTES:
             written = []
-        return [tensor.clone() for tensor in outputs + written]
+        return [tensor.clone() for tensor in outputs + written]  # Before the rehearsal undoes the writes.
 
 
 def _comparable(tensor: Tensor) -> Tensor:

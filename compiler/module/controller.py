@@ -23,18 +23,26 @@ from compiler.module.example import Example, as_forward_sees
 from compiler.module.key import call_key
 from compiler.module.reachable import Reachable
 from compiler.module.specialization import Specialization
-from compiler.module.training import CHECKPOINTED, TRAIN_MODE, TRAINING, baseline_of, is_trained
-from compiler.module.trials import Trials, repeatable
+from compiler.module.timed_calls import TimedCalls, repeatable
+from compiler.module.training import CHECKPOINTED, baseline_of, is_trained
 from compiler.module.validation import check_ready, is_uninitialized, rejection
 from compiler.program import Program
 from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
+
+_TRAIN_MODE = "The model is in train mode. For inference, .eval() would be faster."
+_TRAINING = (
+    "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
+    "For inference, .eval() would be faster."
+)
 
 # Not `is_compiling`, which also holds while another thread compiles.
 _is_traced_by_dynamo, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 
 
 class Controller:
+    """The example is the call that was compiled first. Reports, tuning and saving are about that one."""
+
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.forward: Callable[..., Any] = model.forward if isinstance(model, nn.Module) else model
@@ -45,6 +53,7 @@ class Controller:
         self.needs_refresh = False
         """Set when the weights are changed through the compiled model itself."""
         self.report: Any = None
+        """Only kept here: `autotune` writes it, and sets the three callbacks below."""
         self.on_prepared: Callable[[], None] = lambda: None
         self.around_compiling: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         """Entered while a call of the user's waits for its compilation."""
@@ -155,7 +164,7 @@ class Controller:
             yield example, found, len(self._specializations) - 1
 
     @contextlib.contextmanager
-    def trial_calls(self) -> Iterator[Trials]:
+    def trial_calls(self) -> Iterator[TimedCalls]:
         """An eager and a compiled call on the example, as a user would make them, for timing."""
         example, _ = self._prepared()
         eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
@@ -185,6 +194,7 @@ class Controller:
 
     @contextlib.contextmanager
     def _converted(self) -> Iterator[None]:
+        """The model as it was compiled, if the user's first call has yet to convert it."""
         conversions, self._conversions = self._conversions, None
         try:
             if conversions:
@@ -252,13 +262,13 @@ class Controller:
 
     def _is_due(self, key: Hashable, trains: bool) -> bool:
         if self._owner is not None and self._owner.training and not (self._example and self._example.trains):
-            self._notes[TRAIN_MODE] = None
+            self._notes[_TRAIN_MODE] = None
         return self._admission.admits(key, len(self._specializations), self.torch_device if trains else None)
 
     def _adopt(self, example: Example, baseline: Baseline, given: Example | None) -> None:
         reachable = Reachable(self.forward)
         if any(root.training for root in reachable.roots):
-            self._notes[TRAINING if example.trains else TRAIN_MODE] = None
+            self._notes[_TRAINING if example.trains else _TRAIN_MODE] = None
         self.torch_device = main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
         key, _ = self._key(example.args, example.kwargs, example.trains)
         self._compile(key, example, baseline)

@@ -14,6 +14,7 @@ from compiler.capture.autocast import autocasting, current_autocast
 from compiler.capture.structure import flatten
 from compiler.graph import TensorType
 from compiler.module.rehearsal import Rehearsal
+from compiler.tensors import is_plain_tensor, storage_address
 from compiler.torch_private import has_pre_hooks
 
 
@@ -35,7 +36,7 @@ class Example:
 
 def _copied(value: Any) -> Any:
     """Tensors that share memory, or lie within another kind of object, stay the user's: a rehearsal protects them."""
-    sharers = Counter(_address(tensor) for tensor in flatten(value)[1] if _is_plain(tensor))
+    sharers = Counter(storage_address(tensor) for tensor in flatten(value)[1] if _is_copyable(tensor))
     enclosed = {id(tensor) for leaf in _leaves(value) if not isinstance(leaf, Tensor) for tensor in flatten(leaf)[1]}
     copies: dict[int, Tensor] = {}
 
@@ -44,7 +45,7 @@ def _copied(value: Any) -> Any:
             return type(item)(map(visit, item))
         if type(item) is dict:
             return {name: visit(part) for name, part in item.items()}
-        if type(item) is not Tensor or not _is_plain(item) or sharers[_address(item)] > 1 or id(item) in enclosed:
+        if not _is_copyable(item) or sharers[storage_address(item)] > 1 or id(item) in enclosed:
             return item
         if id(item) not in copies:
             copies[id(item)] = _copy(item)
@@ -53,13 +54,8 @@ def _copied(value: Any) -> Any:
     return visit(value)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not is_special
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _is_copyable(value: Any) -> bool:
+    return type(value) is Tensor and is_plain_tensor(value)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -77,7 +73,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 class _Reached(BaseException):
-    pass
+    """Carries the arguments out of `forward`, past any `except Exception` of the model's."""
 
 
 def as_forward_sees(

@@ -79,10 +79,13 @@ class _Probe:
 
 
 class WithGradients:
+    """Wraps a compiled call. One eager probe tells which results need gradients, and whether recomputing is right."""
+
     def __init__(self, forward: Callable[..., Any], compiled: Callable[..., Any], record: Record) -> None:
         self.forward, self._compiled, self._record = forward, compiled, record
         self._roots: list[nn.Module] | None = None
         self._loose: list[Tensor] = []
+        """The tensors that the model reaches and that are no parameters."""
         self._census: _Census | None = None
         self._probes: dict[Hashable, _Probe] = {}
         self._builders: dict[Structure, Callable[[Sequence[Tensor]], Any]] = {}
@@ -158,13 +161,13 @@ def _run_probe(forward: Callable[..., Any], census: _Census, args: tuple[Any, ..
     with rehearsal.run(), torch.enable_grad(), forgetting, rehearsal.journal:
         result = forward(*args, **kwargs)
     differentiable = tuple(tensor.requires_grad for tensor in tensors_in(result))
-    if not any(differentiable) and not census.is_hooked:
-        return _Probe(differentiable)
     if census.is_hooked:
         return _eagerly("has hooks")
+    if not any(differentiable):
+        return _Probe(differentiable)
     if rehearsal.had_python_effects or rehearsal.journal.saved or rehearsal.torch_drew:
         return _eagerly("changes its state or its inputs, or draws random numbers")
-    builder(flatten(result)[0])
+    builder(flatten(result)[0])  # Raises if the result cannot be made anew around other tensors.
     with rehearsal.run(), torch.enable_grad(), forgetting:
         stand_ins = [tensor.detach() for tensor in (*inputs, *census.parameters)]
         outputs = _Call(forward, structure, census, differentiable).run(stand_ins)

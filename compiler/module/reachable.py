@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -22,7 +23,6 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MISSING = object()
 _CONTAINERS = (dict, list, set, deque, CellType)
 _TRAINERS = (optim.Optimizer, optim.lr_scheduler.LRScheduler, amp.GradScaler)  # Torch's own, yet a step changes them.
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
 class Reachable:
@@ -203,7 +203,11 @@ def _is_library(module_name: str | None) -> bool:
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
     if module_name == "__main__":
         return False
-    return module_name in sys.builtin_module_names or (file is not None and file.startswith(_INSTALLED))
+    if file is None:
+        return module_name in sys.builtin_module_names
+    installed = {sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()}
+    # Windows also lists the environment's root, which may be the user's project.
+    return any(map(Path(file).is_relative_to, installed - set(site.PREFIXES)))
 
 
 @functools.lru_cache(maxsize=4096)

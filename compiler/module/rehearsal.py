@@ -14,6 +14,7 @@ from torch import Tensor
 
 from compiler.capture.quiet import muting
 from compiler.module.reachable import Changes, Reachable
+from compiler.tensors import storage_address
 from compiler.torch_private import TorchDispatchMode, pytree, written_by
 
 
@@ -36,20 +37,20 @@ class Journal(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.aten.lift_fresh.default:
-            self._fresh.add(_storage(args[0]))
+            self._fresh.add(storage_address(args[0]))
         operands = _strided_tensors((args, kwargs))
         self.dtypes.update(tensor.dtype for tensor in operands)
         for tensor in _strided_tensors(written_by(func, args, kwargs)):
-            if _storage(tensor) in self._fresh:
+            if storage_address(tensor) in self._fresh:
                 continue
             layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
             if torch.Tag.inplace_view in func.tags:
                 self._layouts.setdefault(id(tensor), (tensor, layout))
-            elif (place := (_storage(tensor), tensor.dtype, layout)) not in self.saved:
+            elif (place := (storage_address(tensor), tensor.dtype, layout)) not in self.saved:
                 self.saved[place] = (tensor.detach(), tensor.clone())
         result = func(*args, **kwargs)
         self.saw_nested |= isinstance(result, Tensor) and result.is_nested
-        self._fresh |= set(map(_storage, _strided_tensors(result))) - set(map(_storage, operands))
+        self._fresh |= set(map(storage_address, _strided_tensors(result))) - set(map(storage_address, operands))
         return result
 
     @property
@@ -90,10 +91,6 @@ def rewound(call: Callable[[], Any], rewind: Callable[[], None] | None) -> Calla
 def _strided_tensors(values: Any) -> list[Tensor]:
     plain = [leaf for leaf in pytree.tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter)]
     return [tensor for tensor in plain if tensor.layout == torch.strided and not tensor.is_nested]
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class RandomState:

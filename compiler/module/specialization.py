@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -71,19 +71,15 @@ class Specialization:
         if example.trains:  # Its weights change with every step, whatever was promised.
             self.record.settings = replace(self.record.settings, freeze=False)
         if baseline.rehearsal.journal.saw_nested:
-            self.record.add_fallback(Fallback("unsupported", "nested tensors", definition_of(self._forward), _NESTED))
-            self.verdict = Verdict()
-            return
+            return self._give_up("unsupported", _NESTED, op="nested tensors")
         if baseline.obstacle:
-            self.record.add_fallback(Fallback("unsupported", "model", definition_of(self._forward), baseline.obstacle))
-            self.verdict = Verdict()
-            return
+            return self._give_up("unsupported", baseline.obstacle)
         baseline.compute_reference()  # First, so that its memory and the programs' are not needed at once.
         self.record.settings.on_phase("capture")
         self.capture = self._export(example, baseline) or DynamoCapture(
             self._forward, self._held(baseline), self.record
         )
-        verdict = self.check(baseline)
+        verdict = self._check(baseline)
         if verdict.problem is not None and baseline.rehearsal.torch_drew and self._is_right_as_traced(example):
             verdict = Verdict()
         if verdict.problem is not None and self.capture is not None:
@@ -101,7 +97,7 @@ class Specialization:
         with as_if_compiling() if self._draws_as_traced else contextlib.nullcontext():
             baseline = baseline_of(self._forward, example)
             baseline.compute_reference()
-        return self.check(baseline)
+        return self._check(baseline)
 
     def _is_right_as_traced(self, example: Example) -> bool:
         """A model may take another way while it is traced, on which the same seed gives other draws."""
@@ -112,7 +108,7 @@ class Specialization:
                 return True
         return False
 
-    def check(self, baseline: Baseline) -> Verdict:
+    def _check(self, baseline: Baseline) -> Verdict:
         self.verdict = Verdict()
         if self.capture is None:
             return self.verdict
@@ -123,8 +119,7 @@ class Specialization:
             self.record.settings.on_phase("check")
             self.verdict = baseline.judge(ours)
         except torch.OutOfMemoryError:
-            self.record.add_fallback(Fallback("unsupported", "model", definition_of(self._forward), SHORT_OF_MEMORY))
-            self.use_eager()
+            self._give_up("unsupported", SHORT_OF_MEMORY)
         except Exception as error:
             if isinstance(error, NbtuneError) and self.record.settings.strict:
                 raise
@@ -146,7 +141,10 @@ class Specialization:
     def _fail(self, reason: str, cause: Exception | None = None) -> None:
         if self.record.settings.strict:
             raise KernelError(f"{reason.rstrip('.')}. Leave out strict=True to run it eagerly.") from cause
-        self.record.add_fallback(Fallback("failed", "model", definition_of(self._forward), reason))
+        self._give_up("failed", reason)
+
+    def _give_up(self, kind: Literal["unsupported", "failed"], reason: str, op: str = "model") -> None:
+        self.record.add_fallback(Fallback(kind, op, definition_of(self._forward), reason))
         self.verdict = Verdict()  # What runs from now on is eager itself.
         self.use_eager()
 
@@ -179,6 +177,7 @@ class Specialization:
         return None
 
     def _held(self, baseline: Baseline) -> Callable[[], Collection[int]]:
+        """What gives the ids of the model's weights, as they are then."""
         forward, lasting = self._forward, baseline.lasting
         if baseline.changes:  # A tensor that each call replaces is no weight.
             return lambda: {

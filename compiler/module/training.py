@@ -21,27 +21,10 @@ from compiler.module.reachable import Reachable
 from compiler.torch_private import without_gradient_hooks
 from compiler.training.program import fill_with_noise
 
-TRAIN_MODE = "The model is in train mode. For inference, .eval() would be faster."
-TRAINING = (
-    "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
-    "For inference, .eval() would be faster."
-)
 CHECKPOINTED = (
     "A training call ran eagerly because it was made under checkpoint() or other saved-tensor hooks. "
     "Compile the module that calls checkpoint() instead."
 )
-CROWDED = (
-    "Further shapes are trained eagerly: each compiled one keeps its activations' memory, "
-    "and half of the GPU's is in use. Pad the inputs to fewer sizes."
-)
-
-
-def is_crowded(device: torch.device) -> bool:
-    """A step needs no more than is in use already, so there is room for another while half is free."""
-    if device.type != "cuda":
-        return False
-    free, total = torch.cuda.mem_get_info(device)
-    return 2 * free < total
 
 
 def is_trained(owner: nn.Module | None, forward: Callable[..., Any]) -> bool:

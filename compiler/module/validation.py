@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from compiler.capture.structure import tensors_in
 from compiler.errors import UsageError, summarize
 from compiler.module.reachable import Reachable
+from compiler.serialization import dtype_name
 
 
 def check_model(model: Any) -> None:
@@ -48,7 +49,7 @@ def rejection(error: Exception, reachable: Reachable, arguments: Any) -> UsageEr
     if isinstance(error, RuntimeError) and (mismatch := _device_mismatch(weights, arguments)):
         return mismatch
     tensors = tensors_in(arguments)
-    shown = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors[:4]]
+    shown = [f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors[:4]]
     described = ", ".join([*shown, "..."] if len(tensors) > 4 else shown) or "no tensors"
     return UsageError(
         f"The model rejects these inputs ({described}): {summarize(error)}\n"

@@ -13,7 +13,7 @@ from compiler.graph import TensorType
 from compiler.saved.errors import quoted
 from compiler.saved.values import Description, constant, describe_constant
 from compiler.serialization import dtype_name
-from compiler.torch_private import is_plain_tensor
+from compiler.tensors import is_plain_tensor
 
 _CURE = "Pass what it was saved for, or compile and save the model for this call."
 _MISSING = object()

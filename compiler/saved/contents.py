@@ -53,9 +53,9 @@ class Tuning:
     @staticmethod
     def from_json(data: dict[str, Any]) -> Tuning:
         """The knobs' values are checked against each kernel's own ranges when it is built."""
-        picks = {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in data["picks"].items()}
+        stored = data["picks"] if data["version"] == TEMPLATE_VERSION else {}  # Another may lay them out otherwise.
+        picks = {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in stored.items()}
         _texts([data["arch"], data["device"], *(pick.variant for pick in picks.values())])
-        picks = picks if data["version"] == TEMPLATE_VERSION else {}
         return Tuning(data["arch"], data["device"], _options(data["disabled"]), picks)
 
 

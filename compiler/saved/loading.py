@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,18 +11,19 @@ from torch import Tensor
 
 from compiler.build.pool import builds_so_far
 from compiler.candidate import ATEN, Choices
-from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.device import Device
 from compiler.errors import KernelError, NbtuneError, UsageError, summarize
 from compiler.options import OPTIONS
 from compiler.phases import PhaseClock
 from compiler.program import Program
 from compiler.runtime.checking import Expectation, same_draws
-from compiler.saved import container, proofs
+from compiler.saved import container, known_good
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError, check_types
-from compiler.saved.model import LoadedModel, LoadReport, Runner
+from compiler.saved.model import LoadedModel
+from compiler.saved.report import LoadReport
+from compiler.saved.runner import FileRunner, lasting
 from compiler.settings import Fallback, Settings
 
 
@@ -58,19 +57,6 @@ def load(
         raise SavedModelError(f"The model in {file} does not run here: {summarize(error)}") from error
 
 
-@contextlib.contextmanager
-def lasting(device: torch.device) -> Iterator[None]:
-    """For making what outlives the caller's modes."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), autocasting(NO_AUTOCAST), on_device:
-        yield
-
-
-def is_faultless(program: Program) -> bool:
-    """A record of a fault would keep a kernel in ATen for good, and with no word of why."""
-    return not any(fallback.kind == "failed" for fallback in program.executable.fallbacks)
-
-
 def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clock: PhaseClock) -> LoadedModel:
     description, stored, checksum = container.read(file)
     contents, builds, notes = Contents.from_json(description), builds_so_far(), []
@@ -83,27 +69,27 @@ def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clo
         tensors = contents.tensors(stored, device)
         del stored
         clock.begin("lookup")
-        proof = proofs.find(checksum, device, settings.executor)
+        known = known_good.find(checksum, device, settings.executor)
 
         def choose(graph_key: str, device: Device) -> Choices:
-            return replace(proof.choices(device), proven=True) if proof else contents.tuning.choices(device)
+            return replace(known.choices(device), proven=True) if known else contents.tuning.choices(device)
 
         settings = replace(settings, disable=contents.disable, chooser=choose)
-        if proof:
-            runner, is_new_proof = Runner(contents, tensors, settings), False
+        if known:
+            runner = FileRunner(contents, tensors, settings)
         else:
-            runner, is_new_proof = _checked(contents, tensors, device, settings)
+            runner, is_right = _checked(contents, tensors, device, settings)
+            if is_right:
+                known_good.record(checksum, device, settings.executor, runner.program)
     program, executable = runner.program, runner.program.executable
-    if is_new_proof:
-        proofs.record(checksum, device, settings.executor, Tuning.of(executable, program.device))
-    clock.begin("")
+    clock.begin("done")
     report = LoadReport(
         model=contents.name,
         device=program.device.name,
         triton_kernels=executable.triton_kernels,
         library_calls=executable.library_calls,
         config_match=_match(contents.tuning, program),
-        checked=proof is None,
+        checked=known is None,
         builds=builds_so_far() - builds,
         fallbacks=executable.fallbacks,
         notes=[*notes, *executable.notes],
@@ -114,12 +100,12 @@ def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clo
 
 def _checked(
     contents: Contents, tensors: list[Tensor], device: torch.device, settings: Settings
-) -> tuple[Runner, bool]:
-    """And whether it is proven. A program checks its kernels, but leaves a near miss to a check of the whole."""
+) -> tuple[FileRunner, bool]:
+    """And whether it passed. A program checks its kernels, but leaves a near miss to a check of the whole."""
     settings.on_phase("check")
     with same_draws(device):
         check_types(contents.graph, tensors)
-    runner = Runner(contents, tensors, settings)
+    runner = FileRunner(contents, tensors, settings)
     try:
         Expectation(contents.graph, tensors, device, tf32=False).check(runner.outputs_on(tensors, device), alone=False)
     except torch.OutOfMemoryError:
@@ -130,10 +116,10 @@ def _checked(
             raise KernelError(f"The loaded model is wrong: {error}. Without strict=True it runs in ATen.") from None
         fallback = Fallback("failed", "model", "", f"with our kernels {error}")
     else:
-        return runner, is_faultless(runner.program)
+        return runner, True
     del runner
     in_aten = Choices(frozenset(OPTIONS), lambda spec: ATEN)
-    runner = Runner(contents, tensors, replace(settings, chooser=lambda key, found: in_aten))
+    runner = FileRunner(contents, tensors, replace(settings, chooser=lambda key, found: in_aten))
     runner.program.executable.fallbacks.append(fallback)
     return runner, False
 

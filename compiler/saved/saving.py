@@ -29,16 +29,18 @@ from compiler.module.example import Example
 from compiler.module.reachable import Reachable
 from compiler.module.specialization import Specialization
 from compiler.program import Program
-from compiler.saved import container, proofs
+from compiler.saved import container, known_good
 from compiler.saved.arguments import by_name
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.graphs import UnknownOpError, check_op
-from compiler.saved.loading import find_device, is_faultless, lasting
-from compiler.saved.model import Runner
+from compiler.saved.loading import find_device
+from compiler.saved.refusals import refuse_breaks, refuse_effects, refuse_hooks
+from compiler.saved.runner import FileRunner, lasting
 from compiler.saved.values import describe
 from compiler.settings import Settings
-from compiler.torch_private import has_global_hooks, has_hooks, is_plain_tensor, pytree
+from compiler.tensors import is_plain_tensor
+from compiler.torch_private import pytree
 
 _INSTEAD = "Change that, or save only its weights with torch.save(model.state_dict(), ...)."
 
@@ -48,9 +50,9 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
     if not controller.prepared:
         raise UsageError("The model is not compiled yet. Call it once, or pass example inputs, and then save it.")
     with controller.on_example() as (example, found, others):
-        _refuse_breaks(found)
+        refuse_breaks(found)
         try:
-            _refuse_hooks(controller.model, Reachable(controller.forward))
+            refuse_hooks(controller.model, Reachable(controller.forward))
             baseline = _baseline(controller.forward, example)
             contents, tensors, build_result = _capture(controller, example, baseline)
             # What is tried is what a load will read, so a file that it would refuse is never written.
@@ -70,36 +72,12 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
             raise SavedModelError(f"Cannot save the model, since its graph failed: {summarize(error)}") from error
         contents = replace(contents, tuning=Tuning.of(program.executable, program.device))
         checksum = container.write(file, contents.to_json(), dict(zip(contents.inputs, tensors, strict=True)))
-    if is_faultless(program):
-        proofs.record(checksum, device, controller.settings.executor, contents.tuning)
+    known_good.record(checksum, device, controller.settings.executor, program)
     if others:
         warnings.warn(
             f"{file} holds the model for its example alone, not for the {others} other kinds of call that it has met. "
             "Compile and save it once for each that you need.",
             stacklevel=3,
-        )
-
-
-def _refuse_breaks(found: Specialization) -> None:
-    if breaks := [fallback for fallback in found.record.fallbacks if fallback.kind == "graph_break"]:
-        more = f" The report lists {len(breaks) - 1} more." if len(breaks) > 1 else ""
-        raise SavedModelError(
-            f"Cannot save a model with a graph break, since a file holds no Python. It breaks at {breaks[0].where}:\n"
-            f"{breaks[0].reason}\nRewrite that line with tensor ops, or move it out of the model.{more}"
-        )
-
-
-def _refuse_hooks(model: Any, reachable: Reachable) -> None:
-    require(not has_global_hooks(), "a hook is registered for all modules, and a file cannot hold hooks")
-    is_module = isinstance(model, nn.Module)
-    paths = {id(module): path for path, module in model.named_modules()} if is_module else {}
-    for module in ([model] if is_module else []) + reachable.modules:
-        name = paths.get(id(module)) or type(module).__name__
-        require(not has_hooks(module), f"the module {name} has a hook, which a file cannot hold")
-    if is_module and type(model).__call__ is not nn.Module.__call__:
-        raise SavedModelError(
-            "Cannot save the model, because its class has its own __call__, and only forward is compiled.\n"
-            "Compile and save a function that calls it: nbtune.compile(lambda x: model(x), x)."
         )
 
 
@@ -113,11 +91,7 @@ def _baseline(forward: Callable[..., Any], example: Example) -> Baseline:
             f"Cannot save the model, since it no longer takes its example: {summarize(error)}\n"
             "Compile it again as it is now, and save that."
         ) from error
-    rehearsal = baseline.rehearsal
-    require(not rehearsal.printed, "it prints, which a file cannot do")
-    require(not rehearsal.python_drew, "it draws Python's or NumPy's random numbers, which a file cannot do")
-    require(not baseline.changes, "it changes an attribute, a list or another Python object, which a file cannot do")
-    require(not rehearsal.journal.saw_nested, "it uses nested tensors, whose sizes depend on values")
+    refuse_effects(baseline)
     baseline.compute_reference()
     return baseline
 
@@ -214,7 +188,7 @@ def _try_out(
             _dense(tensor) if node.args["role"] == "weight" else allocate(node.type, device).copy_(tensor)
             for node, tensor in zip(contents.graph.inputs, tensors, strict=True)
         ]
-        runner = Runner(contents, own, settings)
+        runner = FileRunner(contents, own, settings)
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         results = runner(flatten((args, kwargs))[1])

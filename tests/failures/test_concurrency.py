@@ -18,13 +18,7 @@ from compiler.module import controller_of
 from tests.models.support import assert_right
 
 
-@pytest.fixture(params=[False, True], ids=["guarded", "frozen"])
-def freeze(request):
-    return request.param
-
-
 def compiled_with_answers(device, freeze):
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.LayerNorm(64)).eval().to(device)
     inputs = list(torch.randn(16, 32, 64, device=device))
     fast = nbtune.compile(model, inputs[0], strict=True, freeze=freeze)
@@ -85,7 +79,7 @@ def test_a_shape_is_compiled_only_when_no_other_thread_is_in_the_model(freeze):
             if len(x) == 3 and not torch.compiler.is_compiling():
                 inside.set()
                 for _ in range(100):
-                    seen.append((type(self.weight), len(controller_of(fast)._specializations)))
+                    seen.append((type(self.weight), len(controller_of(fast).plans)))
                     time.sleep(0.02)
             return super().forward(x)
 
@@ -96,4 +90,4 @@ def test_a_shape_is_compiled_only_when_no_other_thread_is_in_the_model(freeze):
         inside.wait()
         quick = [fast(x[:2]) for _ in range(2)]
         torch.testing.assert_close([slow.result()[:2], *quick], [model(x[:2])] * 3)
-    assert set(seen) == {(nn.Parameter, 1)} and len(controller_of(fast)._specializations) == 2
+    assert set(seen) == {(nn.Parameter, 1)} and len(controller_of(fast).plans) == 2

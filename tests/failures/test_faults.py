@@ -100,7 +100,6 @@ def test_a_faulty_kernel_falls_back_alone(inject, device, monkeypatch):
     assert (fast.report.triton_kernels, fast.report.library_calls) == (1, 1)
 
 
-@pytest.mark.parametrize("freeze", [False, True])
 def test_strict_raises_a_short_error(freeze, device, monkeypatch):
     reason = wrong_lowering(monkeypatch)
     with pytest.raises(KernelError) as raised:
@@ -118,14 +117,12 @@ def test_a_kernel_that_does_not_build_for_the_target_is_listed(monkeypatch):
     assert "sm75" in fallback.reason and reason in fallback.reason
 
 
-@pytest.mark.parametrize("freeze", [False, True])
 def test_torchs_own_layers_are_named_by_their_path(freeze, monkeypatch):
     wrong_lowering(monkeypatch)
     _, fast, _ = compiled(nn.Sequential(nn.Identity(), nn.Sequential(nn.Tanh())), "cpu", freeze=freeze)
     assert [fallback.where for fallback in fast.report.fallbacks] == ["module 1.0"]
 
 
-@pytest.mark.parametrize("freeze", [False, True])
 def test_an_op_with_no_kernel_is_listed_and_is_no_error(freeze, device):
     def determinants(x):
         return torch.linalg.det(x.sin()).cos()

@@ -41,7 +41,6 @@ def test_a_real_limit_costs_checks_or_the_cuda_graph_but_no_kernel(pytestconfig)
     assert "memory" not in notes["afterwards"].lower()
 
 
-@pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
 @torch.no_grad()
 def test_no_activation_waits_for_the_garbage_collector(freeze):
     """It does not run while a graph is recorded, and knows nothing of GPU memory at other times."""

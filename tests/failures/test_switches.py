@@ -66,7 +66,6 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     monkeypatch.setattr(groups, "_DEEP_PRODUCT", 0)
     monkeypatch.setattr(groups, "_LARGE_PRODUCT", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    torch.manual_seed(0)
     model, shape = CASES[name]()
     dtype = torch.float32 if name == "tf32" else torch.float16
     model, (example, x) = model.eval().to(device, dtype), torch.randn(2, *shape, device=device, dtype=dtype)

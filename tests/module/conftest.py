@@ -1,31 +1,7 @@
 import pytest
 import torch
 
-from compiler.module import compile_model, controller_of
 from compiler.program import Program
-from compiler.settings import Settings
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=[False, True], ids=["guarded", "frozen"])
-def freeze(request):
-    return request.param
-
-
-@pytest.fixture
-def prepared():
-    """Compiles strictly for the given arguments. Returns the drop-in and its controller."""
-
-    def prepare(model, *args, kwargs=None, **options):
-        fast = compile_model(model, Settings(**{"strict": True, **options}))
-        controller_of(fast).prepare(args, kwargs or {})
-        return fast, controller_of(fast)
-
-    return prepare
 
 
 @pytest.fixture

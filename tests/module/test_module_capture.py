@@ -15,6 +15,8 @@ from torch.testing import assert_close
 from compiler.capture.dynamo import MAX_VERSIONS
 from compiler.capture.lowering import lower
 from compiler.capture.origins import origin_of
+from tests.models.support import executor_for
+from tests.module.support import prepared
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -49,7 +51,7 @@ def attention_nodes(graph):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_attention_arrives_as_one_op_with_eagers_strides(prepared, graphs, device, freeze, autocast):
+def test_attention_arrives_as_one_op_with_eagers_strides(graphs, device, freeze, autocast):
     def model(q, k):
         return functional.scaled_dot_product_attention(q.transpose(1, 2), k, k, is_causal=True, enable_gqa=True)
 
@@ -62,13 +64,13 @@ def test_attention_arrives_as_one_op_with_eagers_strides(prepared, graphs, devic
     assert (got.stride(), got.dtype) == (want.stride(), want.dtype)
 
 
-def test_attention_with_dropout_stays_torchs(prepared, graphs):
+def test_attention_with_dropout_stays_torchs(graphs):
     prepared(lambda q: functional.scaled_dot_product_attention(q, q, q, dropout_p=0.5), torch.randn(1, 2, 4, 8))
     assert len(graphs) == 1 and not attention_nodes(graphs[0])
 
 
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}, {"batch_first": False}], ids=str)
-def test_attention_is_found_in_an_encoder_layer(prepared, graphs, freeze, options):
+def test_attention_is_found_in_an_encoder_layer(graphs, freeze, options):
     model = nn.TransformerEncoderLayer(16, 2, 32, **{"batch_first": True, **options}).eval()
     x, padding = torch.randn(4, 4, 16), torch.arange(4) > torch.arange(4)[:, None]
     fast, _ = prepared(model, x, None, padding, freeze=freeze)
@@ -77,7 +79,7 @@ def test_attention_is_found_in_an_encoder_layer(prepared, graphs, freeze, option
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
-def test_multihead_attention(prepared, graphs, need_weights):
+def test_multihead_attention(graphs, need_weights):
     model, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 4, 16)
     kwargs = {"attn_mask": torch.ones(4, 4, dtype=torch.bool).triu(1), "need_weights": need_weights}
     fast, _ = prepared(model, x, x, x, kwargs=kwargs)
@@ -86,7 +88,7 @@ def test_multihead_attention(prepared, graphs, need_weights):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_an_encoder_that_nests_its_input_keeps_eagers_zeros(prepared):
+def test_an_encoder_that_nests_its_input_keeps_eagers_zeros():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 4, 16), torch.arange(4) >= torch.tensor([[2], [4]])
     fast, controller = prepared(model, x, None, padding)
@@ -94,7 +96,7 @@ def test_an_encoder_that_nests_its_input_keeps_eagers_zeros(prepared):
     assert "enable_nested_tensor=False" in controller.fallbacks[0].reason
 
 
-def test_ops_know_their_module_and_line(prepared, graphs, freeze):
+def test_ops_know_their_module_and_line(graphs, freeze):
     class Block(nn.Module):
         def forward(self, x):
             return x.tanh()
@@ -105,7 +107,7 @@ def test_ops_know_their_module_and_line(prepared, graphs, freeze):
     assert {f"{origin.file}:{origin.line}" for origin in origins} == {line_of(Block.forward, "tanh")}
 
 
-def test_graph_breaks_are_listed_with_the_line_every_time(prepared, freeze, capfd, caplog):
+def test_graph_breaks_are_listed_with_the_line_every_time(freeze, capfd, caplog):
     def model(x):
         y = x * 2
         if y.sum() > 0:
@@ -125,7 +127,7 @@ def test_graph_breaks_are_listed_with_the_line_every_time(prepared, freeze, capf
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 
-def test_like_layers_keep_their_own_weights_after_a_break(prepared, freeze):
+def test_like_layers_keep_their_own_weights_after_a_break(freeze):
     class Layer(nn.Linear):
         def forward(self, x):
             torch._dynamo.graph_break()
@@ -138,7 +140,7 @@ def test_like_layers_keep_their_own_weights_after_a_break(prepared, freeze):
     assert_close(fast(x + 1), model(x + 1))
 
 
-def test_a_value_that_keeps_changing_stops_the_compiling(prepared, graphs):
+def test_a_value_that_keeps_changing_stops_the_compiling(graphs):
     settings = {"gain": 0.0}
     fast, controller = prepared(lambda x: x * settings["gain"], torch.ones(2))
     for step in range(3 * MAX_VERSIONS):
@@ -148,14 +150,14 @@ def test_a_value_that_keeps_changing_stops_the_compiling(prepared, graphs):
     assert any("keeps changing" in note for note in controller.notes)
 
 
-def test_a_recurrent_layer_stays_the_librarys(prepared, device, freeze):
+def test_a_recurrent_layer_stays_the_librarys(device, freeze):
     layer, x = nn.LSTM(4, 4).to(device).eval(), torch.randn(3, 2, 4, device=device)
     fast, controller = prepared(lambda x: layer(x * 2)[0].tanh(), x, freeze=freeze)
     assert_close(fast(x), layer(x * 2)[0].tanh())
     assert [found.kind for found in controller.fallbacks] == ["graph_break"] and "RNN" in str(controller.fallbacks)
 
 
-def test_a_higher_order_op_runs_eagerly_and_says_so(prepared, freeze):
+def test_a_higher_order_op_runs_eagerly_and_says_so(freeze):
     x = torch.ones(3)
     fast, controller = prepared(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), x, freeze=freeze)
     assert_close((fast(x), fast(-x)), (x.sin(), x.cos()))
@@ -175,7 +177,7 @@ def recording(x):
     return x * 2
 
 
-def test_a_frozen_model_keeps_its_side_effects(prepared, capsys):
+def test_a_frozen_model_keeps_its_side_effects(capsys):
     CALLS.clear()
     counting, x = Counting().eval(), torch.ones(2)
     models = [counting, recording, lambda x: print("hello") or x + 1, lambda x: x + random.random()]
@@ -187,12 +189,12 @@ def test_a_frozen_model_keeps_its_side_effects(prepared, capsys):
     assert not torch.equal(results[0][3], results[1][3])
 
 
-def test_numpy_code_is_not_frozen_into_a_constant(prepared):
+def test_numpy_code_is_not_frozen_into_a_constant():
     fast, _ = prepared(lambda x: torch.from_numpy(x.numpy() * 2) + 1, torch.ones(2), freeze=True)
     assert fast(torch.full((2,), 3.0)).tolist() == [7, 7]
 
 
-def test_a_frozen_result_is_rebuilt_with_its_shared_parts(prepared, runs):
+def test_a_frozen_result_is_rebuilt_with_its_shared_parts(runs):
     class Box:
         def __init__(self, items):
             self.first = self.second = items
@@ -205,7 +207,7 @@ def test_a_frozen_result_is_rebuilt_with_its_shared_parts(prepared, runs):
 
 
 @pytest.mark.parametrize("breaks", [False, True])
-def test_running_a_cell_twenty_times_keeps_compiling_and_frees_the_old_models(prepared, breaks):
+def test_running_a_cell_twenty_times_keeps_compiling_and_frees_the_old_models(breaks):
     class Net(nn.Linear):
         def forward(self, x):
             y = functional.linear(x, self.weight)
@@ -225,18 +227,18 @@ def test_running_a_cell_twenty_times_keeps_compiling_and_frees_the_old_models(pr
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32], ids=str)
-def test_a_constant_made_from_a_size(prepared, device, freeze, dtype):
+def test_a_constant_made_from_a_size(device, freeze, dtype):
     def model(x):
         t = torch.tensor(x.size(-1), dtype=torch.float)
         return x * torch.sqrt(t * 3)
 
     example, x = (torch.randn(2, 4, 7, device=device) * 9).to(dtype)
-    fast, controller = prepared(model, example, freeze=freeze, executor="interpreter" if device == "cpu" else "auto")
+    fast, controller = prepared(model, example, freeze=freeze, executor=executor_for(device))
     assert_close(fast(x), model(x))
     assert controller.fallbacks == [] and controller.programs[0].executable.triton_kernels == 1
 
 
-def test_an_export_that_fails_leaves_no_global_hook(prepared):
+def test_an_export_that_fails_leaves_no_global_hook():
     _, controller = prepared(lambda x: x.sin() if x.sum() > 0 else x.cos(), torch.ones(2), freeze=True)
     assert any("torch.export refused" in note for note in controller.notes)
     assert not torch.nn.modules.module._global_buffer_registration_hooks

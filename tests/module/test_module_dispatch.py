@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from compiler.module import compile_model, controller_of
 from compiler.module.key import call_key
 from compiler.settings import Settings
+from tests.module.support import prepared
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -26,7 +27,7 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     assert (phases[:2], phases[-2:]) == (["eager", "capture"], ["check", "prepared"])
 
 
-def test_a_new_shape_is_compiled_after_enough_calls(prepared, runs, freeze):
+def test_a_new_shape_is_compiled_after_enough_calls(runs, freeze):
     fast, controller = prepared(torch.sin, torch.ones(1), freeze=freeze, compile_after=2)
     programs = controller.programs
     runs.clear()
@@ -37,7 +38,7 @@ def test_a_new_shape_is_compiled_after_enough_calls(prepared, runs, freeze):
     assert runs and controller.programs == programs
 
 
-def test_shapes_beyond_the_limit_run_eagerly(prepared, runs):
+def test_shapes_beyond_the_limit_run_eagerly(runs):
     fast, controller = prepared(torch.neg, torch.ones(1), freeze=True, compile_after=0)
     lengths = range(1, Settings.max_plans + 3)
     for _ in range(2):
@@ -61,14 +62,14 @@ def test_all_that_a_graph_assumes_is_in_the_key():
     assert call_key((x, float("nan")), {}, False)[0] == call_key((y, float("nan")), {}, False)[0]
 
 
-def test_a_sparse_input_runs_eagerly_and_says_so(prepared, freeze):
+def test_a_sparse_input_runs_eagerly_and_says_so(freeze):
     x = torch.eye(3).to_sparse()
     fast, controller = prepared(lambda x: (x @ torch.ones(3, 2)).relu(), x, freeze=freeze)
     assert_close(fast(x), torch.ones(3, 2))
     assert controller.fallbacks
 
 
-def test_prefer_eager(prepared, runs, freeze):
+def test_prefer_eager(runs, freeze):
     fast, controller = prepared(torch.sin, torch.ones(2), freeze=freeze)
     controller.prefer_eager("Eager is faster.")
     runs.clear()
@@ -77,7 +78,7 @@ def test_prefer_eager(prepared, runs, freeze):
     assert (runs, controller.programs, controller.notes) == ([], [], ["Eager is faster."])
 
 
-def test_trial_calls_leave_no_trace(prepared, runs, freeze):
+def test_trial_calls_leave_no_trace(runs, freeze):
     class Recorder(nn.Module):
         def __init__(self):
             super().__init__()

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from compiler.module import compile_model, controller_of
 from compiler.settings import Settings
+from tests.module.support import prepared
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -32,7 +33,7 @@ class Net(nn.Module):
 X = torch.linspace(-1, 1, 6).view(2, 3)
 
 
-def test_it_is_the_same_kind_of_module_with_the_same_state(prepared, runs, freeze):
+def test_it_is_the_same_kind_of_module_with_the_same_state(runs, freeze):
     model = Net(3)
     fast, controller = prepared(model, X, freeze=freeze)
     assert isinstance(fast, Net) and type(fast).__name__ == "Net" and repr(fast) == repr(model)
@@ -46,14 +47,14 @@ def test_it_is_the_same_kind_of_module_with_the_same_state(prepared, runs, freez
     assert fast.train() is fast and model.training
 
 
-def test_a_pickle_is_the_plain_model(prepared):
+def test_a_pickle_is_the_plain_model():
     fast, _ = prepared(Net(3), X)
     data = pickle.dumps(fast)
     assert b"compiler" not in data and type(pickle.loads(data)) is Net
     assert_close(pickle.loads(data)(X), fast(X))
 
 
-def test_a_deep_copy_is_compiled_and_has_its_own_weights(prepared, runs, freeze):
+def test_a_deep_copy_is_compiled_and_has_its_own_weights(runs, freeze):
     fast, controller = prepared(Net(3), X, freeze=freeze)
     told = []
     controller.on_copied = told.append
@@ -63,12 +64,12 @@ def test_a_deep_copy_is_compiled_and_has_its_own_weights(prepared, runs, freeze)
     assert told == [controller_of(twin)] and len(told[0].programs) == 1 and fast.layer.weight.any()
 
 
-def test_a_slice_runs_only_its_layers(prepared):
+def test_a_slice_runs_only_its_layers():
     fast, _ = prepared(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2)).eval(), X)
     assert fast[:1](X).shape == (2, 5)
 
 
-def test_functions_methods_and_other_callables(prepared, runs, freeze):
+def test_functions_methods_and_other_callables(runs, freeze):
     model = Net(3)
     for function in (model.twice, lambda x: model(x) + 1, functools.partial(model, gain=3), torch.sin):
         fast, controller = prepared(function, X, freeze=freeze)
@@ -77,7 +78,7 @@ def test_functions_methods_and_other_callables(prepared, runs, freeze):
         assert len(runs) == 1 and controller.notes == []
 
 
-def test_a_forward_set_on_the_instance_is_compiled(prepared, runs):
+def test_a_forward_set_on_the_instance_is_compiled(runs):
     model = Net(3)
     model.forward = lambda x: Net.forward(model, x) + 1
     fast, _ = prepared(model, X)
@@ -85,7 +86,7 @@ def test_a_forward_set_on_the_instance_is_compiled(prepared, runs):
     assert len(runs) == 2
 
 
-def test_the_models_own_pre_hook_shapes_the_example(prepared, runs, freeze):
+def test_the_models_own_pre_hook_shapes_the_example(runs, freeze):
     model = Net(3)
     model.register_forward_pre_hook(lambda module, args: (args[0].view(2, 3),))
     fast, _ = prepared(model, X.flatten(), freeze=freeze)
@@ -101,7 +102,7 @@ def test_a_compiled_model_is_unwrapped():
     assert controller_of(compile_model(torch.compile(model.twice, backend="eager"), settings)).model == model.twice
 
 
-def test_a_compiled_part_is_traced_through_by_its_parent(prepared, runs, freeze):
+def test_a_compiled_part_is_traced_through_by_its_parent(runs, freeze):
     part, _ = prepared(Net(3), X, freeze=freeze)
     model = nn.Sequential(part, nn.ReLU()).eval()
     fast, controller = prepared(model, X, freeze=freeze)
@@ -110,7 +111,7 @@ def test_a_compiled_part_is_traced_through_by_its_parent(prepared, runs, freeze)
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_torch_export_sees_the_eager_model(prepared, runs, freeze, strict):
+def test_torch_export_sees_the_eager_model(runs, freeze, strict):
     model = Net(3)
     fast, _ = prepared(model, X, freeze=freeze)
     runs.clear()
@@ -119,14 +120,14 @@ def test_torch_export_sees_the_eager_model(prepared, runs, freeze, strict):
     assert runs == []
 
 
-def test_vmap_sees_the_eager_model(prepared, freeze):
+def test_vmap_sees_the_eager_model(freeze):
     model = Net(3)
     fast, _ = prepared(model, X[0], freeze=freeze)
     assert_close(torch.vmap(fast)(X), model(X))
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-def test_refresh_takes_in_new_weights_without_compiling(prepared, device, hooked):
+def test_refresh_takes_in_new_weights_without_compiling(device, hooked):
     model, x = Net(3).to(device), X.to(device)
     if hooked:
         model.layer.register_forward_hook(lambda module, args, out: out + 1)
@@ -139,7 +140,7 @@ def test_refresh_takes_in_new_weights_without_compiling(prepared, device, hooked
     assert controller.programs == programs
 
 
-def test_refresh_takes_in_a_tensor_that_is_a_plain_attribute(prepared, freeze):
+def test_refresh_takes_in_a_tensor_that_is_a_plain_attribute(freeze):
     class Scaled(nn.Module):
         def forward(self, x):
             return x * self.gains[0].exp() + self.shift
@@ -152,7 +153,7 @@ def test_refresh_takes_in_a_tensor_that_is_a_plain_attribute(prepared, freeze):
     assert_close(fast(X), model(X))
 
 
-def test_refresh_compiles_again_after_a_change_of_shape(prepared):
+def test_refresh_compiles_again_after_a_change_of_shape():
     model = Net(3)
     fast, controller = prepared(model, X, freeze=True)
     model.layer = nn.Linear(3, 7)

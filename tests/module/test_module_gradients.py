@@ -7,17 +7,16 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from tests.module.support import prepared
+from tests.training.support import gradients
+
 
 def network(device="cpu"):
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.5), nn.Tanh(), nn.Flatten(), nn.Linear(16, 3)
     return nn.Sequential(*layers).to(device).eval()
 
 
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-def test_an_eval_model_runs_compiled_and_gives_eagers_gradients(prepared, runs, device, freeze):
+def test_an_eval_model_runs_compiled_and_gives_eagers_gradients(runs, device, freeze):
     model = network(device)
     twin, x = copy.deepcopy(model), torch.randn(2, 2, 4, 4, device=device)
     fast, controller = prepared(model, x, freeze=freeze)
@@ -34,7 +33,7 @@ def test_an_eval_model_runs_compiled_and_gives_eagers_gradients(prepared, runs, 
     assert len(fired) == 1 and model[1].training
 
 
-def test_second_derivatives_through_repeated_calls(prepared, freeze):
+def test_second_derivatives_through_repeated_calls(freeze):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).eval(), torch.randn(2, 3, requires_grad=True)
     fast, _ = prepared(model, x, freeze=freeze)
 
@@ -45,7 +44,7 @@ def test_second_derivatives_through_repeated_calls(prepared, freeze):
     assert_close(curvature(fast), curvature(model))
 
 
-def test_outputs_require_gradients_only_where_eagers_do(prepared, runs, freeze):
+def test_outputs_require_gradients_only_where_eagers_do(runs, freeze):
     layer = nn.Linear(3, 3).eval()
 
     def model(x):
@@ -60,7 +59,7 @@ def test_outputs_require_gradients_only_where_eagers_do(prepared, runs, freeze):
     assert_close(layer.weight.grad, torch.ones(3, 3))
 
 
-def test_replaced_parameters_get_the_gradients(prepared):
+def test_replaced_parameters_get_the_gradients():
     model, x = nn.Linear(3, 2).eval(), torch.ones(3)
     fast, _ = prepared(model, x)
     fast(x)
@@ -69,14 +68,14 @@ def test_replaced_parameters_get_the_gradients(prepared):
     assert_close(model.weight.grad, torch.ones(2, 3))
 
 
-def test_a_trainable_tensor_outside_any_module_gets_its_gradient(prepared, freeze):
+def test_a_trainable_tensor_outside_any_module_gets_its_gradient(freeze):
     gain = torch.ones(3, requires_grad=True)
     fast, controller = prepared(lambda x: x * gain, torch.ones(3), freeze=freeze)
     fast(torch.arange(3.0)).sum().backward()
     assert gain.grad.tolist() == [0, 1, 2] and "no_grad" in controller.notes[0]
 
 
-def test_a_hook_sees_activations_that_have_gradients(prepared):
+def test_a_hook_sees_activations_that_have_gradients():
     model, x = network(), torch.randn(2, 2, 4, 4)
     fast, _ = prepared(model, x)
     fast(x)
@@ -86,7 +85,7 @@ def test_a_hook_sees_activations_that_have_gradients(prepared):
     assert len(seen) == 1 and torch.autograd.grad(total, seen)[0].any()
 
 
-def test_a_model_that_differentiates_within_itself(prepared, freeze):
+def test_a_model_that_differentiates_within_itself(freeze):
     def force(x):
         with torch.enable_grad():
             x = x.detach().requires_grad_()
@@ -100,7 +99,7 @@ def test_a_model_that_differentiates_within_itself(prepared, freeze):
 
 
 @pytest.mark.usefixtures("without_gradients")
-def test_train_mode_without_gradients_gives_eagers_results_and_buffer_updates(prepared, runs, device, freeze):
+def test_train_mode_without_gradients_gives_eagers_results_and_buffer_updates(runs, device, freeze):
     model = network(device).train()
     twin = copy.deepcopy(model)
     fast, controller = prepared(model, torch.randn(4, 2, 4, 4, device=device), freeze=freeze)
@@ -117,7 +116,7 @@ def test_train_mode_without_gradients_gives_eagers_results_and_buffer_updates(pr
 
 
 @pytest.mark.parametrize("compiled_in_it", [False, True])
-def test_inference_mode(prepared, runs, device, freeze, compiled_in_it):
+def test_inference_mode(runs, device, freeze, compiled_in_it):
     model = network(device)
     with torch.inference_mode(compiled_in_it):
         fast, controller = prepared(model, torch.randn(2, 2, 4, 4, device=device), freeze=freeze)

@@ -1,12 +1,6 @@
 import pytest
-import torch
 
 from compiler.program import Program
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

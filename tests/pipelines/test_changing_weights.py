@@ -10,11 +10,6 @@ from compiler.program import Program
 from tests.models.support import assert_right, executor_for
 
 
-@pytest.fixture(params=[False, True], ids=["guarded", "frozen"])
-def freeze(request):
-    return request.param
-
-
 @pytest.fixture
 def programs(monkeypatch):
     made, make = [], Program.__init__

@@ -8,16 +8,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from compiler.module import compile_model, controller_of
-from compiler.settings import Settings
+from tests.module.support import prepared
 
 SAMPLE = Path(__file__).with_name("format-1.nbt")
 
 
 def compiled(model, *args, kwargs=None, **options):
-    fast = compile_model(model, Settings(**{"strict": True, "freeze": True, **options}))
-    controller_of(fast).prepare(args, kwargs or {})
-    return fast
+    return prepared(model, *args, kwargs=kwargs, **{"freeze": True, **options})[0]
 
 
 def opened(path):

@@ -16,6 +16,7 @@ import nbtune
 from compiler.ops.table import LOWERINGS
 from compiler.passes.simplify import REWRITES
 from compiler.saved.op_names import ATEN_OPS
+from tests.models.support import executor_for
 from tests.saved.support import SAMPLE, compiled, description_of, edited, opened, row, sample_call, set_argument
 
 LOGITS = [
@@ -41,7 +42,7 @@ def assert_answers_as_the_sample(loaded, device="cpu"):
 def test_the_sample_of_format_1_opens_whole(device):
     """Every release must pass this. Never edit the sample: add another beside it."""
     assert hashlib.sha256(SAMPLE.read_bytes()).hexdigest()[:16] == "b902ec75241bc87d"
-    loaded = nbtune.load(SAMPLE, device, strict=True, executor="interpreter" if device == "cpu" else "auto")
+    loaded = nbtune.load(SAMPLE, device, strict=True, executor=executor_for(device))
     assert_answers_as_the_sample(loaded, device)
     assert loaded.report.triton_kernels > 0
 
@@ -152,7 +153,7 @@ def places(value, trail=()):
 def test_text_is_refused_in_every_field_that_a_kernel_is_made_from(path, monkeypatch):
     description = description_of(SAMPLE)
     fields = {name: description[name] for name in ("graph", "inputs", "results", "mutations")}
-    kinds = {(*trail[:3], *(key for key in trail[3:6])): trail for trail in places(fields)}
+    kinds = {trail[:6]: trail for trail in places(fields)}
     monkeypatch.setattr("compiler.saved.loading._checked", lambda *args: pytest.fail(f"{trail} got through"))
     for trail in kinds.values():
 
@@ -188,6 +189,7 @@ def test_a_description_that_does_not_add_up(edit, words, path):
 def test_what_another_release_may_add_or_drop_costs_nothing(path):
     def from_another_release(description):
         description["remarks"] = "new"
+        description["tuning"] |= {"version": -1, "picks": ["laid out otherwise"]}
         description["disable"].append("retired_option")
         row(description, "aten.addmm.default")[1].pop()  # A parameter that torch gained later.
         row(description, "aten.gelu.default")[1].reverse()

@@ -17,8 +17,9 @@ from compiler.candidate import Choices
 from compiler.device import target_device
 from compiler.module import controller_of
 from compiler.runtime import checking, launch
-from compiler.saved import loading, proofs
+from compiler.saved import known_good, loading
 from compiler.saved.contents import Tuning
+from tests.models.support import executor_for
 from tests.saved.support import compiled, description_of, edited
 
 IN_A_NEW_PROCESS = """
@@ -63,7 +64,7 @@ def interpreted(path, **options):
 
 
 def test_a_process_without_the_source_neither_traces_nor_tunes(device, model, path, tmp_path):
-    executor, x = "interpreter" if device == "cpu" else "auto", torch.ones(4, 16, device=device)
+    executor, x = executor_for(device), torch.ones(4, 16, device=device)
     compiled(model.to(device), torch.randn_like(x), executor=executor).save(path)
     command = [sys.executable, "-c", IN_A_NEW_PROCESS, path, executor, tmp_path / "other cache"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -125,8 +126,8 @@ def test_a_proof_holds_for_one_file_release_and_device(saved, path, monkeypatch)
     assert not interpreted(path).report.checked
     for owner, name, value in [
         (torch, "__version__", "2.99.0"),
-        (proofs, "_own_source", lambda: "edited"),
-        (proofs, "describe", lambda device: target_device("sm80")),
+        (known_good, "_own_source", lambda: "edited"),
+        (known_good, "describe", lambda device: target_device("sm80")),
         (torch.backends.cudnn, "allow_tf32", not torch.backends.cudnn.allow_tf32),
     ]:
         with monkeypatch.context() as patch:

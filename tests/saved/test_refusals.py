@@ -1,7 +1,9 @@
 """What cannot be saved, and calls that a loaded model cannot take."""
 
+import copy
 import inspect
 import os
+import pickle
 import random
 
 import pytest
@@ -27,7 +29,6 @@ def branching(x):
     return y - 1
 
 
-@pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
 def test_a_graph_break_is_refused_with_its_line(freeze, path):
     message = refusal(compiled(branching, torch.ones(2), freeze=freeze).save, path)
     assert "graph break" in message
@@ -136,3 +137,8 @@ def test_a_tensor_that_the_example_gave_twice_must_be_given_twice(reloaded):
 @pytest.mark.parametrize("wanted", ["gpu", "meta", "cuda:99", 1.5])
 def test_a_device_that_is_not_there(wanted):
     assert str(wanted) in refusal(nbtune.load, SAMPLE, device=wanted)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_loaded_model_is_loaded_again_and_not_copied(duplicate):
+    assert "nbtune.load" in refusal(duplicate, nbtune.load(SAMPLE))

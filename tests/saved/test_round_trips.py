@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import nbtune
 from compiler.module import controller_of
+from tests.models.support import executor_for
 from tests.saved.support import compiled, opened
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -32,9 +33,8 @@ def small_net():
     return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(64, 8)).eval()
 
 
-@pytest.mark.parametrize("freeze", [False, True], ids=["guarded", "frozen"])
 def test_the_present_weights_run_in_generated_kernels(device, freeze, path, cold):
-    model, executor = small_net().to(device), "interpreter" if device == "cpu" else "auto"
+    model, executor = small_net().to(device), executor_for(device)
     fast = nbtune.compile(model, torch.randn(2, 3, 4, 4, device=device), freeze=freeze, strict=True, executor=executor)
     model[1].running_mean.normal_()
     model[4].weight.data = torch.randn(8, 64, device=device)

@@ -3,15 +3,9 @@ import copy
 import pytest
 import torch
 
-from compiler.module import compile_model, controller_of
-from compiler.settings import Settings
 from compiler.training.executable import Passes
 from compiler.training.program import TrainingProgram
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+from tests.module.support import prepared
 
 
 @pytest.fixture
@@ -47,8 +41,8 @@ def pair(passes):
     """Compiles a model strictly. Returns the drop-in, and an eager twin with weights of its own."""
 
     def prepare(model, *args, **options):
-        twin, fast = copy.deepcopy(model), compile_model(model, Settings(**{"strict": True, **options}))
-        controller_of(fast).prepare(args, {})
+        twin = copy.deepcopy(model)
+        fast, _ = prepared(model, *args, **options)
         passes.clear()
         return fast, twin
 

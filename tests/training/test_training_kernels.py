@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from compiler.module import controller_of
+from tests.models.support import executor_for
 from tests.training.support import Formula, assert_same, backward_of, executable_of
 
 ACTIVATIONS = "relu gelu silu mish elu hardswish hardsigmoid hardtanh leaky_relu logsigmoid softplus sigmoid tanh"
@@ -50,8 +51,7 @@ def activations_and_a_loss():
 @pytest.mark.parametrize("build", [residual_block, encoder_layer, other_norms, activations_and_a_loss])
 def test_generated_kernels_give_eagers_gradients(pair, device, build):
     model, shape = build()
-    options = {"executor": "interpreter"} if device == "cpu" else {}
-    fast, twin = pair(model.to(device), torch.randn(shape, device=device), **options)
+    fast, twin = pair(model.to(device), torch.randn(shape, device=device), executor=executor_for(device))
     assert_same(backward_of(torch.randn(shape, device=device)), fast, twin, atol=1e-4)
     executable = executable_of(fast)
     assert not executable.fallbacks and not controller_of(fast).fallbacks
@@ -63,7 +63,7 @@ def test_autocast(pair, passes, device, build):
     model, shape = build()
     x = torch.randn(shape, device=device)
     with torch.autocast(device, torch.bfloat16):
-        fast, _ = pair(model.to(device), x, executor="interpreter" if device == "cpu" else "auto")
+        fast, _ = pair(model.to(device), x, executor=executor_for(device))
     verdict = controller_of(fast).verdict
     assert 0 < verdict.error <= 2 * verdict.eager_error < 0.3 and not executable_of(fast).fallbacks
     products = [step.spec for step in executable_of(fast).plan.steps if step.spec.kind in ("matmul", "convolution")]

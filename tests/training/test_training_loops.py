@@ -99,7 +99,6 @@ def test_a_loop_ends_as_in_eager(pair, passes, device, loop):
     assert "backward" in passes
 
 
-@pytest.mark.parametrize("freeze", [False, True])
 def test_fifty_steps_follow_eagers_loss(pair, passes, device, freeze):
     inputs, labels = torch.randn(16, 6, device=device), torch.randint(3, (16,), device=device)
 

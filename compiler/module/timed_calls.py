@@ -11,13 +11,14 @@ from compiler.module.example import Example
 from compiler.module.rehearsal import Rehearsal, rewinder, rewound
 from compiler.module.training import Step
 
-Trials = tuple[Callable[[], Any], Callable[[], Any]]
+TimedCalls = tuple[Callable[[], Any], Callable[[], Any]]
+"""The eager one and the compiled one."""
 
 
 @contextlib.contextmanager
 def repeatable(
     model: Any, eager: Callable[..., Any], compiled: Callable[..., Any], example: Example
-) -> Iterator[Trials]:
+) -> Iterator[TimedCalls]:
     """In training, each includes its backward pass. Afterwards the model is as it was."""
     args, kwargs = example.args, example.kwargs
     rehearsal = Rehearsal(model, args, kwargs)

@@ -1,17 +1,21 @@
-"""A record in the disk cache of how a file ran right on this machine. It never travels with the file."""
+"""Remembers, in the disk cache, the tuning with which a whole file was right on this machine.
+
+Its next load then checks nothing. `compiler.proofs` is for any plan, and spares only the checks of its kernels.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.util
 import json
 from pathlib import Path
 
 import torch
 
 from compiler import cache
+from compiler.build import has_triton
 from compiler.device import describe
+from compiler.program import Program
 from compiler.saved.contents import Tuning
 from compiler.torch_private import fp32_precision
 
@@ -21,7 +25,10 @@ def find(checksum: str, device: torch.device, executor: str) -> Tuning | None:
     return Tuning.from_json(json.loads(stored)) if stored else None
 
 
-def record(checksum: str, device: torch.device, executor: str, tuning: Tuning) -> None:
+def record(checksum: str, device: torch.device, executor: str, program: Program) -> None:
+    if any(fallback.kind == "failed" for fallback in program.executable.fallbacks):
+        return  # The record would keep a kernel in ATen for good, and with no word of why.
+    tuning = Tuning.of(program.executable, program.device)
     cache.put(_key(checksum, device, executor), json.dumps(tuning.to_json()).encode())
 
 
@@ -29,8 +36,8 @@ def _key(checksum: str, device: torch.device, executor: str) -> str:
     """All that decides which kernels the file becomes, and what they compute."""
     found = describe(device)
     flags = [*(fp32_precision("cuda", kind) == "tf32" for kind in ("matmul", "conv")), str(torch.get_default_dtype())]
-    facts = ["proof", checksum, found.name, found.arch, executor, flags, torch.__version__, _own_source()]
-    if found.is_gpu and importlib.util.find_spec("triton"):
+    facts = ["known good", checksum, found.name, found.arch, executor, flags, torch.__version__, _own_source()]
+    if found.is_gpu and has_triton():
         from compiler.build.triton_private import toolchain
 
         facts += [repr(found), toolchain()]

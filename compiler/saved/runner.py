@@ -1,0 +1,84 @@
+"""A file's graph as a program, for a load and for the trial before a save."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from compiler.capture.autocast import NO_AUTOCAST, autocasting
+from compiler.capture.fx_import import Captured, Result
+from compiler.errors import UsageError
+from compiler.layout import conform, overlap
+from compiler.program import Program
+from compiler.runtime.checking import same_draws
+from compiler.saved.contents import Contents
+from compiler.settings import Settings
+
+
+@contextlib.contextmanager
+def lasting(device: torch.device) -> Iterator[None]:
+    """For making what outlives the caller's modes."""
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), autocasting(NO_AUTOCAST), on_device:
+        yield
+
+
+class FileRunner:
+    """From the arguments' tensors to the results'. `tensors` has one for each of the graph's inputs."""
+
+    def __init__(self, contents: Contents, tensors: Sequence[Tensor], settings: Settings) -> None:
+        graph, self._contents = contents.graph, contents
+        self._first = len(contents.places("weight", "state"))
+        count = self._first + len(contents.places("argument"))
+        # The graph's own outputs follow the results, so that they can be checked.
+        written = {output for _, output in contents.mutations}
+        self._plain = [output for output in range(len(graph.outputs)) if output not in written]
+        results = (*contents.results, *(Result(output, False, None) for output in self._plain))
+        captured = Captured(graph, tuple(tensors[count:]), results, contents.mutations)
+        self.program = Program(captured, tensors[:count], settings)
+        self._run = self.program.bind(tensors[:count])
+        self.program.record(self.program.executable)
+        self._written = [place - self._first for place, _ in contents.mutations if place >= self._first]
+        viewed = {each.source for each in contents.results if each.of_input and each.view}
+        self._viewed = {
+            place - self._first: graph.inputs[place].type.strides for place in viewed if place >= self._first
+        }
+        self._state = [tensors[place] for place in contents.places("state")]
+
+    def __call__(self, given: list[Tensor]) -> list[Tensor]:
+        if self._written or self._state:
+            self._refuse_overlap(given)
+        # A result that is a view of an argument was measured out in the saved layout.
+        laid_out = given.copy()
+        for place, strides in self._viewed.items():
+            laid_out[place] = conform(given[place], strides)
+        results = self._run(laid_out)
+        for place in self._written:
+            if laid_out[place] is not given[place]:
+                given[place].copy_(laid_out[place])
+        return results[: len(self._contents.results)]
+
+    def outputs_on(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        """The graph's outputs for the tensors that it was made with, which stay as they were."""
+        contents = self._contents
+        before = {place: tensors[place].clone() for place, _ in contents.mutations}
+        with same_draws(device):
+            results = self._run([tensors[place] for place in contents.places("argument")])
+        outputs = dict(zip(self._plain, results[len(contents.results) :], strict=True))
+        for place, output in contents.mutations:
+            outputs[output] = tensors[place].clone()
+            tensors[place].copy_(before[place])
+        return [outputs[output] for output in sorted(outputs)]
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A loaded model cannot be copied or pickled. Call nbtune.load on its file again.")
+
+    def _refuse_overlap(self, given: list[Tensor]) -> None:
+        pairs = [(given[one], given[other]) for one in self._written for other in range(len(given)) if one != other]
+        if any(itertools.starmap(overlap, [*pairs, *itertools.product(self._state, given)])):
+            raise UsageError("This model writes to a tensor that overlaps one of its arguments. Pass a clone of it.")
