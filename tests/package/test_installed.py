@@ -38,7 +38,7 @@ def take_tour(environment):
     assert all("aten::conv2d" in view for view in (*seen["calls"]["profile"], seen["magics"]))
     assert all(re.search("pip install .*onnxruntime", view) for view in seen["calls"]["comparison"])
     assert "failed" not in seen["calls"]["comparison"][0]
-    assert "model_compiled" in seen["magics"]
+    assert "model_compiled" in seen["magics"] and "Speed-up" in seen["magics"]
     assert seen["command_line"]["tune"][0] == 0 and "2 graphs" in seen["command_line"]["show"][1]
     return seen
 

@@ -69,8 +69,14 @@ def generated_kernels(model, x):
 
 def magics(model, x):
     shell = InteractiveShell.instance(user_ns={"model": model, "x": x})
+    cells = (
+        "%load_ext nbtune",
+        "%%compile --strict\nmodel(x)",
+        "%profile model(x)",
+        "%compare --backends nbtune model(x)",
+    )
     with contextlib.redirect_stdout(io.StringIO()) as shown:
-        for cell in ("%load_ext nbtune", "%%compile --strict\nmodel(x)", "%profile model(x)"):
+        for cell in cells:
             shell.run_cell(cell).raise_error()
     torch.testing.assert_close(shell.user_ns["model_compiled"](x), model(x))
     return shown.getvalue()
