@@ -21,7 +21,7 @@ from compiler.device import TARGETS
 from compiler.graph import Origin
 from compiler.module.dropin import CompiledFunction
 from compiler.options import OPTIONS
-from compiler.saved.model import LoadReport
+from compiler.saved.report import LoadReport
 from compiler.settings import Fallback, PlanSummary
 from nbtune.cli import app
 from tests.docs.pages import PACKAGES, ROOT, blocks, row_heads, sections, text_of
