@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.budget import Limits
 from autotune.config import ConfigStore, StoredChooser
+from autotune.fleet.address import cluster_address, probe
 from autotune.session import Example, Session
 from compiler.errors import UsageError
 from compiler.settings import Settings
+
+if TYPE_CHECKING:
+    from autotune.search.archive import Archive
 
 
 def compile(
@@ -61,6 +65,8 @@ def autotune(
     disable: Iterable[str] = (),
     compile_after: int = 2,
     max_plans: int = 16,
+    workers: str = "local",
+    storage: Any = None,
 ) -> Any:
     """Compile a model, then search for its fastest kernels and fusions. An interrupt returns the best so far.
 
@@ -69,12 +75,26 @@ def autotune(
             None leaves only `trials` as the limit.
         trials: The most candidates to time.
         config: A tuned-config file. Only what it lacks is searched, and the results are written to it.
+        workers: Where trials run: "local"; "ray", for each kind of GPU in the usual Ray cluster; or a cluster's
+            address, such as "ray://head:10001".
+        storage: An Optuna storage or a database's URL, which gets a copy of every trial.
 
     The other arguments are those of `compile`.
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
     limits, example = Limits.of(budget, trials), example_of(inputs, kwargs)
-    return Session(StoredChooser(ConfigStore.open(config)), limits).run(model, settings, example)
+    address, chooser = cluster_address(workers), StoredChooser(ConfigStore.open(config))
+    if address and example is None:
+        probe(address)  # The connection itself waits for the first call.
+    return Session(chooser, limits, address, open_archive(storage)).run(model, settings, example)
+
+
+def open_archive(storage: object) -> Archive | None:
+    if storage is None:
+        return None
+    from autotune.search.archive import Archive  # Optuna takes most of a second to import.
+
+    return Archive(storage)
 
 
 def example_of(inputs: Any, kwargs: object) -> Example | None:

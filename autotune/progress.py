@@ -18,6 +18,7 @@ PHASES = {
     "plan": "Planning kernels",
     "build": "Building kernels",
     "check": "Checking against eager",
+    "cluster": "Starting the cluster's workers",
     "kernels": "Tuning kernels",
     "model": "Tuning the whole model",
     "measure": "Timing against eager",

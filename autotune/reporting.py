@@ -9,9 +9,9 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune import memory, timing
-from autotune.comparison import Comparison
 from autotune.config import StoredChooser
 from autotune.report import KernelReport, Mode, Report
+from autotune.speedup import Comparison
 from autotune.views import find_view
 from compiler.build import has_triton
 from compiler.device import describe

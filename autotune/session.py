@@ -14,13 +14,13 @@ import torch
 
 from autotune import reporting
 from autotune.budget import Budget, Limits
-from autotune.comparison import BRIEF_SECONDS, FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
 from autotune.config import ConfigSaveError, ConfigWarning, GraphEntry, StoredChooser
 from autotune.costs import costs_of, refined
 from autotune.interrupts import interruptible
 from autotune.progress import Publisher, publishing
 from autotune.report import Report
-from autotune.stored import graph_in_use, settles
+from autotune.speedup import BRIEF_SECONDS, FULL_SECONDS, QUICK_GRACE, QUICK_SECONDS, Comparison, compare_with_eager
+from autotune.stored import finished_note, graph_in_use, settles
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.build import has_triton
@@ -32,6 +32,9 @@ from compiler.serialization import inputs_label
 from compiler.settings import Settings
 
 if TYPE_CHECKING:
+    from autotune.fleet.cluster import Cluster
+    from autotune.search.archive import Archive
+    from autotune.search.sites import Tunable
     from compiler.module import Controller
     from compiler.program import Program
 
@@ -40,14 +43,18 @@ _NEVER = 1 << 30
 
 
 class Session:
-    """With no limits it never searches."""
+    """With no limits it never searches. With an address it searches on that cluster, and not here."""
 
     _controller: Controller
     _report: Report
 
-    def __init__(self, chooser: StoredChooser, limits: Limits | None) -> None:
+    def __init__(
+        self, chooser: StoredChooser, limits: Limits | None, address: str | None = None, archive: Archive | None = None
+    ) -> None:
         self._chooser = chooser
         self._limits = limits
+        self._address, self._archive = address, archive
+        self._cluster: Cluster | None = None
         self._progress: Publisher | None = None
         self._worker: LocalWorker | None = None
         self._clock = PhaseClock()
@@ -62,6 +69,7 @@ class Session:
         with self._running() if example is not None else nullcontext():
             if example is not None:
                 self._is_deferred = False
+                self._connect()  # First, so that a wrong address costs no compilation.
                 self._clock.begin("capture")
             from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
 
@@ -70,7 +78,8 @@ class Session:
             self._attach(controller)
             if example is not None:
                 self._inputs = inputs_label(*example)
-                if self._limits and settings.executor == "auto" and torch.cuda.is_initialized() and has_triton():
+                is_local = self._limits and not self._address and settings.executor == "auto"
+                if is_local and torch.cuda.is_initialized() and has_triton():
                     self._worker = LocalWorker()  # It imports torch while the model is captured.
                 controller.prepare(*example)
         return fast
@@ -97,8 +106,19 @@ class Session:
     def _stop(self) -> None:
         worker, self._worker, self._progress = self._worker, None, None
         self._is_measuring = False
+        cluster, self._cluster = self._cluster, None
         if worker:
             worker.close()
+        if cluster:
+            cluster.close()
+
+    def _connect(self) -> Cluster | None:
+        if self._address and self._progress and not self._cluster:
+            from autotune.fleet.cluster import Cluster
+
+            self._progress.update(phase="cluster")
+            self._cluster = Cluster(self._address)
+        return self._cluster
 
     def _open_worker(self) -> Worker:
         self._worker = self._worker or LocalWorker()
@@ -124,8 +144,12 @@ class Session:
             report.config = str(self._chooser.store.path)
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
         with self._running() as progress, torch.no_grad(), same_draws(controller.torch_device):
-            if report.mode in ("gpu", "cpu"):
-                self._measure_and_tune(stored, progress)
+            if self._address and self._limits and controller.programs:
+                with self._searching():
+                    self._tune_on_cluster(self._limits, progress)
+            elif report.mode in ("gpu", "cpu"):
+                with self._searching():
+                    self._measure_and_tune(stored, progress)
             elif self._limits and report.mode == "interpreter":
                 report.notes.append("Nothing was searched: the interpreter's time says nothing of a GPU's.")
             reporting.add_plan(report, controller, self._chooser, self._default_us)
@@ -136,25 +160,45 @@ class Session:
             if comparison.favours_eager and (self._limits or all(entry and entry.eager_faster for entry in stored)):
                 reporting.prefer_eager(report, controller, comparison)
 
-    def _measure_and_tune(self, stored: list[GraphEntry | None], progress: Publisher) -> None:
-        limits, report = self._limits, self._report
+    @contextmanager
+    def _searching(self) -> Iterator[None]:
+        report, archive = self._report, self._archive
         try:
-            self._compare(progress, QUICK_SECONDS if limits else BRIEF_SECONDS, QUICK_GRACE)
-            if limits is None or self._comparison is None:
-                return
-            pairs = zip(self._controller.programs, stored, strict=True)
-            if programs := [program for program, entry in pairs if not settles(entry, limits)]:
-                self._tune(programs, Budget(limits), self._comparison, progress)
-                return
-            enough = 2 * min(entry.budget_s for entry in stored if entry)
-            report.notes.append(f"The config holds a finished search. It goes on with a budget over {enough:g} s.")
+            with archive.copying() if archive else nullcontext():
+                yield
         except KeyboardInterrupt:
-            if limits is None:
+            if self._limits is None:
                 raise
             report.interrupted = True
-        finally:
-            if report.interrupted:
-                report.notes.append("The search was interrupted. This is the best so far; another run goes on from it.")
+        if report.interrupted:
+            report.notes.append("The search was interrupted. This is the best so far; another run goes on from it.")
+        if archive and archive.problem:
+            report.notes.append(archive.problem)
+
+    def _measure_and_tune(self, stored: list[GraphEntry | None], progress: Publisher) -> None:
+        limits = self._limits
+        self._compare(progress, QUICK_SECONDS if limits else BRIEF_SECONDS, QUICK_GRACE)
+        if limits is None or self._comparison is None:
+            return
+        pairs = zip(self._controller.programs, stored, strict=True)
+        if programs := [program for program, entry in pairs if not settles(entry, limits)]:
+            self._tune(programs, Budget(limits), self._comparison, progress)
+        else:
+            self._report.notes.append(finished_note(stored))
+
+    def _tune_on_cluster(self, limits: Limits, progress: Publisher) -> None:
+        from autotune.fleet.search import adopt_results, tune_on_cluster
+
+        cluster, controller = self._connect(), self._controller
+        assert cluster
+        tune_on_cluster(cluster, controller, self._chooser.store, limits, self._label, self._archive, progress)
+        if self._report.mode == "gpu":
+            adopt_results(controller, self._chooser)
+            self._compare(progress, QUICK_SECONDS, QUICK_GRACE)
+
+    @property
+    def _label(self) -> str:
+        return f"{self._report.model} {self._inputs}".strip()
 
     def _compare(self, progress: Publisher, seconds: float, grace: float = 0.0) -> None:
         progress.update(phase="measure")
@@ -168,6 +212,7 @@ class Session:
             self._report.notes.append(f"The model was not timed, since {cause}")
 
     def _tune(self, programs: list[Program], budget: Budget, before: Comparison, progress: Publisher) -> None:
+        from autotune.search.sites import LocalSite
         from autotune.search.tuner import Tuner  # Optuna takes most of a second to import.
 
         report = self._report
@@ -178,19 +223,19 @@ class Session:
         seconds = max(min(FULL_SECONDS, budget.limits.seconds / 10), QUICK_SECONDS, enough)
         costs = costs_of(self._clock, before.compiled.ms / 1e3, before.eager.ms / 1e3)
         costs = refined(costs, programs, budget, before.eager.ms / 1e3)
-        tuner = Tuner(self._controller, self._chooser, report, progress, budget, costs)
+        site = LocalSite(self._controller, self._open_worker)
+        tuner = Tuner(site, self._chooser, report, progress, budget, costs, self._archive)
         self._default_us = tuner.default_us
-        entries: dict[Program, GraphEntry] = {}
+        entries: dict[Tunable, GraphEntry] = {}
         try:
             with torch.autocast(self._controller.torch_device.type, enabled=False):  # A first call may come under it.
-                entries = tuner.run(programs, self._open_worker, reserve=seconds)
+                entries = tuner.run(programs, reserve=seconds)
             if report.tuning_gain or (before.speedup is None and budget.seconds_left > seconds / 2):
                 self._compare(progress, seconds)
         finally:
             eager_faster = (self._comparison or before).favours_eager
-            label = f"{report.model} {self._inputs}".strip()
             for program, entry in entries.items():
-                self._chooser.store.record(program.device, replace(entry, label=label, eager_faster=eager_faster))
+                self._chooser.store.record(program.device, replace(entry, label=self._label, eager_faster=eager_faster))
             self._save()
             report.search_seconds = budget.elapsed
 

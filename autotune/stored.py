@@ -13,8 +13,8 @@ from compiler.candidate import ATEN
 from compiler.device import Device
 
 if TYPE_CHECKING:
+    from autotune.search.sites import Tunable
     from compiler.plan import Plan
-    from compiler.program import Program
     from compiler.spec import KernelSpec
 
 
@@ -23,7 +23,7 @@ def tunable(plan: Plan, device: Device) -> list[tuple[KernelSpec, int]]:
     return [(spec, count) for spec, count in plan.tunable() if set(kernels.spaces(spec, device)) - {ATEN.variant}]
 
 
-def graph_in_use(program: Program, chooser: StoredChooser) -> GraphEntry | None:
+def graph_in_use(program: Tunable, chooser: StoredChooser) -> GraphEntry | None:
     """The program's entry, if that is just what it runs."""
     entry = chooser.graph(program.key, program.device)
     if entry is None or chooser.match_of([program.key]) != "exact":
@@ -36,8 +36,13 @@ def settles(entry: GraphEntry | KernelEntry | None, limits: Limits) -> bool:
     return entry is not None and entry.finished and not limits.outdo(entry.budget_s)
 
 
+def finished_note(entries: Iterable[GraphEntry | None]) -> str:
+    enough = 2 * min(entry.budget_s for entry in entries if entry)
+    return f"The config holds a finished search. It goes on with a budget over {enough:g} s."
+
+
 def unsettled_kernels(
-    programs: Iterable[Program], chooser: StoredChooser, limits: Limits
+    programs: Iterable[Tunable], chooser: StoredChooser, limits: Limits
 ) -> list[tuple[KernelSpec, int]]:
     """Over the programs of one call, repeats included."""
     specs: dict[str, KernelSpec] = {}

@@ -66,6 +66,12 @@ def time_calls(
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 
 
+def race(first: Call, second: Call, device: torch.device, rounds: int, seconds: float) -> tuple[Timing, Timing]:
+    """Two rivals in about `seconds`, their warm-up included."""
+    timings = time_calls({"first": first, "second": second}, device, rounds, seconds / (2 * (rounds + 2)))
+    return timings["first"], timings["second"]
+
+
 def latency_ms(call: Call, device: torch.device, repeats: int = 21) -> float:
     """The median time of one synchronised call."""
     return 1e3 * statistics.median(_round(call, 1, device) for _ in range(repeats))

@@ -16,9 +16,9 @@ from pathlib import Path
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
+from benchmarks.recorded_station import RECORDED
 from compiler.candidate import Candidate
 
-RECORDED = Path(__file__).parents[1] / "tests" / "tuner" / "recorded"
 TRIALS = 40
 CLOSE = 1.05
 _IN_FLIGHT = 4  # As in a real search, a proposal does not know the results of the last few.

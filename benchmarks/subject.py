@@ -12,7 +12,7 @@ from benchmarks.workloads import find_workload
 from compiler.accuracy import Verdict, judge, reference_dtype
 from compiler.capture.structure import tensors_in
 from compiler.reference import Upcasting
-from compiler.runtime.checking import recover_memory
+from compiler.runtime.memory import recover_memory
 
 
 class Subject:

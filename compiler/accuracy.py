@@ -13,10 +13,6 @@ from dataclasses import dataclass
 
 import torch
 
-from compiler.reference import Upcasting
-
-__all__ = ["FEW_VALUES", "Upcasting", "Verdict", "judge", "judge_gradients", "reference_dtype"]
-
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
 _FLOAT64_ERROR = 16 * torch.finfo(torch.float64).eps
 FEW_VALUES = 32  # In fewer, eager's error may be small by luck.

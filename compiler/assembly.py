@@ -12,22 +12,21 @@ from compiler.build import has_triton
 from compiler.candidate import Candidate, Choices
 from compiler.device import describe, target_device
 from compiler.errors import KernelError, UnsuitableError, UsageError, summarize
-from compiler.fusion.planner import make_plan
 from compiler.graph import Graph
 from compiler.options import OPTIONS
-from compiler.plan import Plan
+from compiler.planning import LAUNCH_OPTIONS, Planner
 from compiler.proofs import Proofs, is_proven, record_proof
 from compiler.runtime.arena import last_uses
-from compiler.runtime.checking import Expectation, recover_memory, same_draws
+from compiler.runtime.bench import launching
+from compiler.runtime.checking import Expectation, same_draws
 from compiler.runtime.executable import Executable
 from compiler.runtime.launch import Machine
+from compiler.runtime.memory import recover_memory
 from compiler.runtime.runner import run_steps, view_of
 from compiler.runtime.selection import Selection, build_for_target
 from compiler.runtime.settling import Settler
 from compiler.settings import Fallback, Settings
-from compiler.torch_private import fp32_precision
 
-_LAUNCH_OPTIONS = {"dependent_launch", "parallel_branches", "cuda_graph"}  # They change nothing in a plan.
 _ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does not.
 
 
@@ -38,32 +37,18 @@ class Assembler:
         self._graph, self._example, self._settings = graph, example, settings
         self.machine = _machine(device, settings)
         self.device = describe(device) if self.machine.interprets else self.machine.device
-        flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
-        self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device.type == "cuda")
+        self.planner = Planner(graph, device.type, settings)
         self._settle = Settler(self.machine)
         self._proofs = Proofs(graph, example, self.machine)
-        self._plans: dict[frozenset[str], Plan] = {}
         self._right_plans: set[int] = set()
         self._proven: set[tuple[str, Candidate]] = set()
-
-    def plan_for(self, disabled: frozenset[str]) -> Plan:
-        disabled = (disabled | self._settings.disable) - _LAUNCH_OPTIONS
-        if disabled not in self._plans:
-            device = self.machine.torch_device.type
-            self._plans[disabled] = make_plan(self._graph, device, disabled, self._settings.freeze, self.tf32)
-        return self._plans[disabled]
 
     def assemble(self, choices: Choices) -> Executable:
         settings, device = self._settings, self.machine.torch_device
         disabled = choices.disabled | settings.disable
         settings.on_phase("plan")
-        plan = self.plan_for(disabled)
-        starts_early = (
-            self.machine.device.capability >= 90 and device.type == "cuda" and "dependent_launch" not in disabled
-        )
-        selection = Selection(
-            plan, choices, replace(self.machine, starts_early=starts_early), settings.strict, self._proven
-        )
+        plan = self.planner.plan_for(disabled)
+        selection = Selection(plan, choices, launching(self.machine, disabled), settings.strict, self._proven)
         settings.on_phase("build")
         picks = selection.start()
         proof = None if choices.proven else self._proofs.key(plan, picks)
@@ -112,9 +97,9 @@ class Assembler:
 
     def _suspects(self, disabled: frozenset[str]) -> list[str]:
         try:
-            return sorted(self.plan_for(disabled).options)
+            return sorted(self.planner.plan_for(disabled).options)
         except Exception:
-            return sorted(OPTIONS.keys() - disabled - _LAUNCH_OPTIONS)
+            return sorted(OPTIONS.keys() - disabled - LAUNCH_OPTIONS)
 
     def _near_miss(self, expectation: Expectation, outputs: list[Tensor]) -> str | None:
         """Raises if the plan is plainly wrong. A near miss with no cure here is for the whole model's check."""
@@ -129,7 +114,7 @@ class Assembler:
 
     def _expect(self, selection: Selection) -> Expectation | None:
         try:
-            return Expectation(self._graph, self._example, self.machine.torch_device, bool(self.tf32))
+            return Expectation(self._graph, self._example, self.machine.torch_device, bool(self.planner.tf32))
         except torch.OutOfMemoryError:
             selection.notes.append("Memory was too short to check the plan as a whole.")
         recover_memory(self.machine.torch_device)

@@ -15,14 +15,12 @@ from compiler.candidate import Choices
 from compiler.capture.fx_import import Captured, Result
 from compiler.capture.host_inputs import with_arguments_on
 from compiler.layout import allocate, conform
-from compiler.ops.aten import is_view
 from compiler.plan import Plan
-from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.copying import copy_all
 from compiler.runtime.executable import Binding, Executable
+from compiler.runtime.memory import release_cached_memory
 from compiler.runtime.watching import current_watcher
 from compiler.runtime.workspace import Workspace
-from compiler.serialization import digest, graph_to_json
 from compiler.settings import Settings
 
 
@@ -49,8 +47,8 @@ class Program:
                 self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
             self._take_weights(tensors)
             self._assembler = self._assembler_type(captured.graph, self._example, self._torch_device, settings)
-            self.device = self._assembler.device
-            self.key = self._key(settings)
+            self.device, self.planner = self._assembler.device, self._assembler.planner
+            self.key = self.planner.key
             self.install(self._assembler.assemble_safely(settings.chooser(self.key, self.device)))
 
     @property
@@ -59,7 +57,7 @@ class Program:
         return self._arguments
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:
-        return self._assembler.plan_for(disabled)
+        return self.planner.plan_for(disabled)
 
     def assemble(self, choices: Choices) -> Executable:
         """Another way to run the same graph, built and checked but not yet in use."""
@@ -158,13 +156,6 @@ class Program:
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), on_device:
             yield
-
-    def _key(self, settings: Settings) -> str:
-        """The first part is the same for one model at any size."""
-        graph = self._captured.graph
-        details = [graph_to_json(graph, with_devices=False), settings.freeze, sorted(self._assembler.tf32)]
-        structure = [node.op for node in graph.nodes if not is_view(node)]
-        return f"{digest([structure, settings.freeze], 8)}-{digest(details, 12)}"
 
 
 def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:

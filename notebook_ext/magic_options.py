@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, NoReturn
 
 from autotune.budget import Limits
+from autotune.fleet.address import cluster_address
 from compiler.errors import UsageError
 from compiler.options import OPTIONS
 
@@ -40,6 +41,8 @@ def _parser() -> _Parser:
     add = parser.add_argument
     add("--tune", "--budget", dest="budget", nargs="?", const="60s", metavar="TIME", help="search for 90s, 2m... (60s)")
     add("--trials", type=int, metavar="N", help="search, timing at most this many candidates")
+    add("--workers", metavar="WHERE", help="search here (local), on the usual Ray cluster (ray), or at an address")
+    add("--storage", metavar="URL", help="search, and copy every trial to this Optuna database")
     add("--config", metavar="FILE", help="the tuned-config file, which a search writes (one in the cache folder)")
     add("--freeze", action="store_true", help="promise that the model no longer changes, for a faster call")
     add("--strict", action="store_true", help="make a kernel that fails an error, not a fallback")
@@ -63,9 +66,10 @@ def parse_options(line: str) -> MagicOptions:
     model, name, config = (given.pop(key, None) for key in ("model", "name", "config"))
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise UsageError(f"--name is {name!r}. Give a variable's name.")
-    search: dict[str, Any] = {key: given.pop(key) for key in ("budget", "trials") if key in given}
+    search: dict[str, Any] = {key: given.pop(key) for key in ("budget", "trials", "workers", "storage") if key in given}
     if search:
-        Limits.of(search.get("budget"), search.get("trials"))
+        Limits.of(search.get("budget", 0), search.get("trials"))
+        cluster_address(search.get("workers", "local"))
     if "disable" in given:
         given["disable"] = frozenset(part for word in given["disable"] for part in word.split(",") if part)
     from compiler.settings import Settings  # It imports torch, which `%load_ext` does not wait for.

@@ -31,7 +31,7 @@ class NbtuneMagics(Magics):
             model(x)
 
         The call names the model and its example inputs. The result is bound as `model_compiled`,
-        and `model` stays as it was. Without --tune or --trials there is no search.
+        and `model` stays as it was. Without --tune, --trials, --workers or --storage there is no search.
         """
         assert self.shell is not None
         with ExitStack() as stack:

@@ -2,11 +2,12 @@
 
 import torch
 
-from compiler.accuracy import Upcasting, judge
+from compiler.accuracy import judge
 from compiler.capture.decompositions import decompositions, keeping_ops_whole
 from compiler.capture.fx_import import import_fx
 from compiler.layout import same_layout
 from compiler.program import Program
+from compiler.reference import Upcasting
 from compiler.settings import Settings
 from compiler.tracing_private import functionalize
 

@@ -17,6 +17,7 @@ from autotune.backend.telling import tell
 from autotune.config import ConfigStore, StoredChooser
 from autotune.report import Report
 from compiler.accuracy import Verdict
+from compiler.capture.lock import compile_lock
 from compiler.capture.runner import SHORT_OF_MEMORY, GraphRunner, Record
 from compiler.device import main_device
 from compiler.errors import KernelError, NbtuneError, summarize
@@ -49,7 +50,8 @@ class Specialization:
         graph = traced.specialized(values, with_grad_switches=not traced.forgot_no_grad)
         self._record = Record(settings, report.fallbacks, report.notes)  # What later calls meet reaches the report.
         runner = GraphRunner(graph, held, self._record)
-        self.verdict = self._check(graph, runner, tensors)
+        with compile_lock:
+            self.verdict = self._check(graph, runner, tensors)
         self.programs = programs = [runner.program] if self.verdict and runner.program else []
         self._runner = runner if programs else None
         self._recomputing = None

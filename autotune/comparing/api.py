@@ -20,7 +20,7 @@ from autotune.comparing.subject import Subject
 from autotune.config import ConfigStore
 from compiler.device import describe
 from compiler.errors import UsageError
-from compiler.runtime.checking import recover_memory
+from compiler.runtime.memory import recover_memory
 
 
 def compare(

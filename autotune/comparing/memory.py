@@ -8,7 +8,7 @@ import torch
 
 from autotune.profiler_private import cpu_allocations, is_profiling
 from autotune.timing import Call
-from compiler.runtime.checking import recover_memory
+from compiler.runtime.memory import recover_memory
 
 GPU_METHOD = (
     "Peak memory is what torch's allocator holds during a call beyond the weights and inputs, "

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autotune.comparing.contender import Contender, NoResultError
 from autotune.comparing.subject import Subject
+from compiler.capture.flat import Flat
 from compiler.capture.quiet import quietly
-from compiler.capture.structure import builder, flatten, tensors_in
+from compiler.capture.structure import flatten
 from compiler.errors import summarize
 from compiler.module.reachable import Reachable
 from compiler.torch_private import fp32_precision, leaving_no_buffer_hook
@@ -33,7 +34,7 @@ def onnx_runtime(subject: Subject) -> Iterator[Contender]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quietly():
         path = Path(folder, "model.onnx")
         structure, tensors = flatten((subject.args, subject.kwargs))
-        flat = _Flat(subject.model, structure)
+        flat = Flat(subject.model, Reachable(subject.model).roots, structure)
         with subject.protected():
             outputs = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in flat(*tensors)]
         with subject.protected():
@@ -110,30 +111,11 @@ def check_placement(session: Any, provider: str) -> list[str]:
     return [text]
 
 
-class _Flat(nn.Module):
-    """Takes and returns tensors alone, whatever the model does."""
-
-    def __init__(self, model: Any, structure: Any) -> None:
-        super().__init__()
-        self.roots = nn.ModuleList(Reachable(model).roots)
-        self.training = False  # `eval()` would reach the user's modules.
-        build = builder(structure)
-
-        def call(tensors: Sequence[Tensor]) -> Any:
-            args, kwargs = build(tensors)
-            return model(*args, **kwargs)
-
-        self._call = call
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensors_in(self._call(tensors)))
-
-
 def _absent_exporters() -> list[str]:
     return [name for name in ("onnx", "onnxscript") if find_spec(name) is None]
 
 
-def _export(flat: _Flat, tensors: Sequence[Tensor], path: Path) -> Any:
+def _export(flat: Flat, tensors: Sequence[Tensor], path: Path) -> Any:
     try:
         with leaving_no_buffer_hook():
             program = torch.onnx.export(flat, tuple(tensors), dynamo=True, verbose=False)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from autotune import reporting, timing
-from autotune.comparison import FULL_SECONDS, QUICK_GRACE, compare_with_eager
 from autotune.config import ConfigStore, GraphEntry, KernelEntry, StoredChooser
 from autotune.config.entries import Entry
 from autotune.exploring.bench import Bench
@@ -20,6 +19,7 @@ from autotune.exploring.kernel import ExploredKernel, known_trials
 from autotune.report import Report
 from autotune.search.model_study import timed_options
 from autotune.search.plans import Plans
+from autotune.speedup import FULL_SECONDS, QUICK_GRACE, compare_with_eager
 from autotune.stored import tunable
 from compiler import kernels
 from compiler.candidate import Candidate

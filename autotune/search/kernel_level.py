@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.config import KernelEntry, StoredChooser
 from autotune.search.kernel_search import TunedKernel
@@ -39,7 +40,7 @@ class KernelLevel:
         total = len(self.kernels)
         return [f"{count} of {total} kernels were not tuned: {reason}." for reason, count in reasons.most_common(3)]
 
-    def record(self, effort: float | None) -> None:
+    def record(self, effort: float | None, versions: str) -> None:
         """`effort` is that of a search that ran its course. Even a kernel that got no trial had its due share."""
         for kernel in self.kernels:
             stored, study = self._stored[kernel.spec.signature], kernel.study
@@ -53,7 +54,7 @@ class KernelLevel:
                     spent_s=kernel.seconds + (stored.spent_s if stored else 0.0),
                     budget_s=max(effort if effort and finished else 0.0, stored.budget_s if stored else 0.0),
                 )
-                self._chooser.store.record(self._device, entry)
+                self._chooser.store.record(self._device, replace(entry, tuned_with=versions))
 
     def _resume(self, spec: KernelSpec, count: int) -> TunedKernel:
         stored = self._stored[spec.signature]

@@ -1,4 +1,4 @@
-"""Runs all kernel studies at once. Building is the bottleneck, so the pool is kept full while one worker times."""
+"""Runs all kernel studies at once. Building is the bottleneck, so the pool is kept full while the worker times."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Builder = Callable[[KernelSpec, Candidate], Sequence[Future[Any]]]
 
 _TIMING_SECONDS = 0.05
 _FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A product takes about one.
-_WORKER_DEPTH = 4  # Trials handed over ahead, so that the worker does not wait for this thread.
+_SURVEY = 4  # Defaults that wait for the worker. They are built already, so they fill its idle time.
 _POLL_SECONDS = 0.1
 _LEAST_TRIALS = 4
 
@@ -69,12 +69,20 @@ class _Trial:
 
 class KernelSearch:
     def __init__(
-        self, kernels: Sequence[TunedKernel], worker: Worker, build: Builder, capacity: int, budget: Budget
+        self,
+        kernels: Sequence[TunedKernel],
+        worker: Worker,
+        build: Builder,
+        capacity: int,
+        budget: Budget,
+        depth: int = 4,
     ) -> None:
+        """`capacity` builds run at once, and the worker holds `depth` trials."""
         # A default's trial gains nothing, so a few trials go to a few kernels.
         most = max(1, int(min(budget.trials_left / _LEAST_TRIALS, len(kernels))))
         self._kernels = sorted(kernels, key=lambda kernel: -kernel.claim)[:most]
         self._worker = worker
+        self._depth = depth
         self._build = build
         self._budget = budget
         self._most_building = capacity + max(1, capacity // 4)
@@ -135,14 +143,14 @@ class KernelSearch:
             kernel.study.withdraw(trial.candidate, kernel.untestable)
             return
         kernel.study.tell(trial.candidate, outcome)
-        kernel.seconds += _TIMING_SECONDS
+        kernel.seconds += _TIMING_SECONDS + outcome.build_seconds
         kernel.trials += 1
         kernel.failures += outcome.time_us is None
         kernel.idle = False
         self._budget.count_trial()
 
     def _feed_worker(self) -> None:
-        while self._built and len(self._timing) < _WORKER_DEPTH:
+        while self._built and len(self._timing) < self._depth:
             # The worker may have room for one kernel's test data only.
             trial = next((trial for trial in self._built if trial.kernel is self._last_fed), self._built[0])
             self._built.remove(trial)
@@ -155,8 +163,7 @@ class KernelSearch:
             future.add_done_callback(self._wakeups.put)
 
     def _propose(self) -> None:
-        # Defaults are built already, so they fill the worker's idle time.
-        while self._survey and len(self._built) < _WORKER_DEPTH and self._has_room(1 + _WORKER_DEPTH):
+        while self._survey and len(self._built) < _SURVEY and self._has_room(1 + _SURVEY):
             kernel = self._survey.popleft()
             if kernel.is_open and not kernel.study.tried and not kernel.study.pending:
                 self._begin(kernel)

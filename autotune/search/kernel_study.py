@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import optuna
 
@@ -44,6 +46,26 @@ class KernelStudy:
         )
         for candidate, time in self.times.items():
             self.study.tell(self._start(candidate), time)
+        self._resumed = len(self.times)
+
+    @property
+    def choices(self) -> dict[str, list[Any]]:
+        variants = self.space.variants
+        knobs = {
+            f"{variant}.{name}": list(values) for variant in variants for name, values in variants[variant].items()
+        }
+        return {"variant": list(variants), **knobs}
+
+    def as_stored(self, trial: optuna.trial.FrozenTrial) -> optuna.trial.FrozenTrial | None:
+        """With each knob's value in place of its position."""
+        if trial.number < self._resumed:
+            return None
+        shown, choices = copy.deepcopy(trial), self.choices
+        for name in shown.params.keys() - {"variant"}:
+            shown.params[name] = choices[name][trial.params[name]]
+            shown.distributions[name] = optuna.distributions.IntDistribution(min(choices[name]), max(choices[name]))
+        shown.system_attrs = {}
+        return shown
 
     def ranking(self) -> list[Candidate]:
         return sorted(self.times, key=self.times.__getitem__)

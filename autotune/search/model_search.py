@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
+import itertools
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +18,11 @@ from autotune.budget import Budget
 from autotune.config import StoredChooser
 from autotune.search.model_study import ModelStudy, Point
 from autotune.search.plans import Plans
+from autotune.search.sites import Race, Site, SiteLostError, Tunable
 from autotune.stored import tunable
 from compiler import kernels
 from compiler.errors import summarize
-from compiler.program import Program
-from compiler.runtime.executable import Executable
-from compiler.runtime.selection import start_builds
+from compiler.units import figure
 
 TRIAL_ROUNDS = 5
 TRIAL_SECONDS = 0.12
@@ -34,14 +38,23 @@ def timing_seconds(call_seconds: float, rounds: int, wanted: float) -> float:
     return max(wanted, 2 * (rounds + 2) * call_seconds)
 
 
-class ModelSearch:
-    """Holds two CUDA graphs at the most: the best plan's so far, and its rival's."""
+def _patience(budget: Budget) -> float:
+    """How long one plan's builds may take."""
+    return min(budget.seconds_left / 3, 600)
 
-    def __init__(
-        self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str], device: torch.device
-    ) -> None:
+
+class _Trial(NamedTuple):
+    point: Point
+    challenger: Any
+    race: Future[Race]
+
+
+class ModelSearch:
+    """Each GPU holds two CUDA graphs at the most: the best plan's so far, and a rival's."""
+
+    def __init__(self, program: Tunable, chooser: StoredChooser, site: Site) -> None:
         self.program = program
-        self.plans = Plans(program, chooser, user_disabled)
+        self.plans = Plans(program, chooser, site.disabled)
         self.baseline = self.best = program.executable
         self.trials = self.failures = 0
         self.notes: list[str] = []
@@ -49,26 +62,28 @@ class ModelSearch:
         self.ratio = 1.0
         """The best's time over the baseline's, as the trials saw it: too hopeful to report."""
         self._chooser = chooser
-        self._user_disabled = user_disabled
-        self._device = device
+        self._site = site
         self.study = self._new_study()
 
     def run(self, budget: Budget, trial_seconds: float, insist: bool, on_step: Callable[[], None]) -> None:
         """`trial_seconds` is a guess until a trial has shown it. `insist` runs the first trial whatever the time."""
         try:
             while budget.trials_left >= 1 and (insist or trial_seconds < budget.seconds_left):
-                if (point := self.study.ask()) is None:
+                # The first point has each kernel's winner, and the later ones are changes to it.
+                width = int(min(self._site.gpus, budget.trials_left)) if self.trials else 1
+                if not (points := list(itertools.islice(iter(self.study.ask, None), width))):
                     return
-                if (seconds := self._try(point, budget, trial_seconds, insist)) is not None:
+                earlier, seconds = self.trials, self._try(points, budget, trial_seconds, insist)
+                if self.trials > earlier:
                     trial_seconds = max(seconds, (seconds + trial_seconds) / 2)
-                    self.trials += 1
-                    budget.count_trial()
                 insist = False
                 on_step()
             if budget.trials_left >= 1 and not self.trials:
                 self.notes.append("The budget left no time for a trial of the whole model. Give a larger one.")
         except torch.OutOfMemoryError:
             self.notes.append("GPU memory is short, so the search over whole plans ended early.")
+        except SiteLostError as error:
+            self.notes.append(f"The search over whole plans ended early: {error}.")
         finally:
             self.study.withdraw_pending("the search ended first")
 
@@ -77,70 +92,98 @@ class ModelSearch:
         if self.best is self.baseline:
             return None
         self.program.record(self.baseline)
-        baseline, finalist = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
-        if timing.gain(baseline, finalist) is None and baseline.ms > _WORTH_RETIMING * finalist.ms:
-            more = self._race(self.baseline, self.best, timing.ROUNDS, seconds)
-            baseline, finalist = (
-                timing.Timing(a.samples + b.samples) for a, b in zip((baseline, finalist), more, strict=True)
-            )
+        try:
+            baseline, finalist = self._retime(seconds)
+        except SiteLostError as error:
+            self.notes.append(f"The search's best plan could not be timed again, so it is not kept: {error}.")
+            return None
         self.baseline_ms = baseline.ms
         if (gain := timing.gain(baseline, finalist)) is None:
-            times = f"{finalist.ms:.3g} ms against {baseline.ms:.3g} ms"
+            times = f"{figure(finalist.ms)} ms against {figure(baseline.ms)} ms"
             self.notes.append(f"The search's best plan was not measurably faster when timed again ({times}).")
         else:
             self._set_baseline_aside()
         return gain
+
+    def _retime(self, seconds: float) -> Race:
+        def race() -> Race:
+            return self._site.race(self.baseline, self.best, timing.ROUNDS, seconds, math.inf).result()
+
+        baseline, finalist = race()
+        if timing.gain(baseline, finalist) is not None or baseline.ms <= _WORTH_RETIMING * finalist.ms:
+            return baseline, finalist
+        more = race()
+        return timing.Timing(baseline.samples + more[0].samples), timing.Timing(finalist.samples + more[1].samples)
 
     def _set_baseline_aside(self) -> None:
         """Its CUDA graph would hold a call's memory while the next check needs the most."""
         self.baseline.release()
         self.program.install(self.baseline)
 
-    def _try(self, point: Point, budget: Budget, trial_seconds: float, insist: bool) -> float | None:
-        """The seconds that the trial took, builds aside, or None if there was no time for it."""
-        began = budget.elapsed
+    def _try(self, points: Sequence[Point], budget: Budget, trial_seconds: float, insist: bool) -> float:
+        """Race each against the best, all at once. Gives the seconds that this took, builds in this process aside."""
+        began, trials, results = budget.elapsed, [], []
+        for point in points:
+            with self._answering_for(point, budget):
+                if point.disabled != self.study.best.disabled:
+                    if not self._build(point, budget) or not (insist or trial_seconds < budget.seconds_left):
+                        raise TimeoutError
+                    began = budget.elapsed
+                challenger, patience = self.plans.assemble(point), math.inf if insist else _patience(budget)
+                race = self._site.race(self.best, challenger, TRIAL_ROUNDS, TRIAL_SECONDS, patience)
+                trials.append(_Trial(point, challenger, race))
+        for trial in trials:
+            with self._answering_for(trial.point, budget):
+                results.append((trial, trial.race.result()))
+        self._judge(results, insist, budget)
+        return budget.elapsed - began
+
+    @contextmanager
+    def _answering_for(self, point: Point, budget: Budget) -> Iterator[None]:
         try:
-            if point.disabled != self.study.best.disabled:
-                built = self._build(point, budget)
-                if not built or not (insist or trial_seconds < budget.seconds_left):
-                    self.study.withdraw_pending("there was no time to build it")
-                    return None
-                began = budget.elapsed
-            challenger = self.plans.assemble(point)
-            best, challenge = self._race(self.best, challenger, TRIAL_ROUNDS, TRIAL_SECONDS)
-        except torch.OutOfMemoryError:
+            yield
+        except (torch.OutOfMemoryError, SiteLostError):
             raise
+        except TimeoutError:
+            self.study.withdraw(point, "there was no time to build it")
         except Exception as error:
             self.study.reject(point, summarize(error))
             self.failures += 1
-            return budget.elapsed - began
-        if self.baseline_ms is None:
-            self.baseline_ms = best.ms
-            self.study.tell_baseline(best.ms)
-        # Relative to the best in the same race, so that drift does not reach the study.
-        ratio = self.ratio * challenge.ms / best.ms
-        # The kernels' own timings speak for the first plan, so it only has to be no slower.
-        wins = timing.gain(best, challenge, _LEAST_STEP) is not None or (insist and ratio < self.ratio)
-        self.study.tell(point, ratio * self.baseline_ms, wins)
-        if wins:
-            self.best, self.ratio = challenger, ratio
-            self._set_baseline_aside()
-        return budget.elapsed - began
+            self._count(budget)
 
-    def _race(self, first: Executable, second: Executable, rounds: int, seconds: float) -> list[timing.Timing]:
-        calls = {"first": first.replay, "second": second.replay}
-        return list(timing.time_calls(calls, self._device, rounds, seconds / (2 * (rounds + 2))).values())
+    def _count(self, budget: Budget) -> None:
+        self.trials += 1
+        budget.count_trial()
+
+    def _judge(self, results: list[tuple[_Trial, Race]], insist: bool, budget: Budget) -> None:
+        before, ratio_before = self.study.best, self.ratio
+        for trial, (best, challenge) in sorted(results, key=lambda result: result[1][1].ms / result[1][0].ms):
+            if self.baseline_ms is None:
+                self.baseline_ms = best.ms
+                self.study.tell_baseline(best.ms)
+            # Relative to the best in the same race, so that drift does not reach the study.
+            ratio = ratio_before * challenge.ms / best.ms
+            # The kernels' own timings speak for the first plan, so it only has to be no slower.
+            wins = timing.gain(best, challenge, _LEAST_STEP) is not None or (insist and ratio < ratio_before)
+            leads = wins and self.study.best is before
+            self.study.tell(trial.point, ratio * self.baseline_ms, leads)
+            self._count(budget)
+            if leads:
+                self.best, self.ratio = trial.challenger, ratio
+                self._set_baseline_aside()
+            elif wins:
+                self.study.try_again(before, trial.point)
 
     def _build(self, point: Point, budget: Budget) -> bool:
         """Build another plan's kernels ahead, since that can be given up and `assemble` cannot."""
         device, pick = self.program.device, self.plans.pick
         builds = [
             build
-            for spec, _ in tunable(self.program.plan_for(point.disabled | self._user_disabled), device)
-            for build in start_builds(spec, pick(point, spec) or kernels.suggestions(spec, device)[0], device)
+            for spec, _ in tunable(self.program.plan_for(point.disabled | self._site.disabled), device)
+            for build in self._site.build(spec, pick(point, spec) or kernels.suggestions(spec, device)[0])
         ]
         try:
-            return not concurrent.futures.wait(builds, timeout=min(budget.seconds_left / 3, 600)).not_done
+            return not concurrent.futures.wait(builds, timeout=_patience(budget)).not_done
         finally:
             for build in builds:
                 build.cancel()

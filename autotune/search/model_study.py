@@ -8,6 +8,7 @@ import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import optuna
 
@@ -29,6 +30,11 @@ class Point:
     @property
     def digest(self) -> str:
         return hashlib.sha256(repr((sorted(self.disabled), sorted(self.picks.items()))).encode()).hexdigest()[:12]
+
+    def changed_like(self, before: Point, after: Point) -> Point:
+        picks = {name: pick for name, pick in after.picks.items() if pick != before.picks.get(name)}
+        disabled = (self.disabled | (after.disabled - before.disabled)) - (before.disabled - after.disabled)
+        return Point(disabled, {**self.picks, **picks})
 
 
 class ModelStudy:
@@ -54,13 +60,24 @@ class ModelStudy:
             for signature, shortlist in shortlists.items()
         }
         self._moves = self._single_changes(shortlists, option_seeds)
+        self._runners_up: deque[tuple[Point, Point]] = deque()
         self._skipped: set[str] = set()
         self._pending: dict[str, optuna.Trial] = {}
         self._misses = 0
         self._rng = random.Random(seed)
 
+    @property
+    def choices(self) -> dict[str, list[Any]]:
+        return {
+            **{name: [True, False] for name in self._options},
+            **{name: list(few) for name, few in self._choices.items()},
+        }
+
+    def as_stored(self, trial: optuna.trial.FrozenTrial) -> optuna.trial.FrozenTrial:
+        return trial
+
     def ask(self) -> Point | None:
-        if point := self._first_new(self._moves):
+        if point := self._first_new(self._second_chances()) or self._first_new(self._moves):
             return point
         self._misses += 1
         if self._misses > _PATIENCE:
@@ -77,16 +94,26 @@ class ModelStudy:
         if wins:
             self.best, self._misses = point, 0
 
+    def try_again(self, before: Point, after: Point) -> None:
+        """This change won, but so did a better one in the same round. The two may win together."""
+        self._runners_up.append((before, after))
+
     def reject(self, point: Point, reason: str) -> None:
         self.tried.add(point.digest)
         studies.reject(self.study, self._pending.pop(point.digest), reason)
 
+    def withdraw(self, point: Point, reason: str) -> None:
+        """It is not timed after all, though a later search may time it."""
+        self._skipped.add(point.digest)
+        studies.withdraw(self.study, self._pending.pop(point.digest), reason)
+
     def withdraw_pending(self, reason: str) -> None:
-        """What was asked for is not timed after all, though a later search may time it."""
         while self._pending:
-            digest, trial = self._pending.popitem()
-            self._skipped.add(digest)
-            studies.withdraw(self.study, trial, reason)
+            studies.withdraw(self.study, self._pending.popitem()[1], reason)
+
+    def _second_chances(self) -> Iterator[Point]:
+        while self._runners_up:
+            yield self.best.changed_like(*self._runners_up.popleft())
 
     def _single_changes(
         self, shortlists: Mapping[str, Sequence[Candidate]], option_seeds: Sequence[frozenset[str]]
@@ -127,7 +154,7 @@ class ModelStudy:
         return point
 
     def _is_new(self, point: Point) -> bool:
-        return point.digest not in self.tried and point.digest not in self._skipped
+        return all(point.digest not in known for known in (self.tried, self._skipped, self._pending))
 
     def _start(self, point: Point) -> optuna.Trial:
         switches = {option: option not in point.disabled for option in self._options}

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Generic, TypeVar
+
 from autotune.config import Pick, StoredChooser
 from autotune.search.model_study import Point
+from autotune.search.sites import Tunable
 from autotune.stored import tunable
 from compiler.candidate import Candidate, Choices
 from compiler.errors import KernelError
-from compiler.program import Program
-from compiler.runtime.executable import Executable
 from compiler.spec import KernelSpec
 
+if TYPE_CHECKING:
+    from compiler.runtime.executable import Executable
+
 _NEVER_OFF = frozenset({"cuda_graph"})
+_Graph = TypeVar("_Graph", bound=Tunable)
 
 
-class Plans:
+class Plans(Generic[_Graph]):
     """Around the plan that the program runs now, its baseline."""
 
-    def __init__(self, program: Program, chooser: StoredChooser, user_disabled: frozenset[str]) -> None:
+    def __init__(self, program: _Graph, chooser: StoredChooser, user_disabled: frozenset[str]) -> None:
         self.program, self.baseline = program, program.executable
         self._chooser = chooser
         self._user_disabled = user_disabled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,16 +19,11 @@ from autotune.search import studies
 from autotune.search.kernel_level import KernelLevel, default_us
 from autotune.search.kernel_search import KernelSearch
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
+from autotune.search.sites import Site, Tunable
 from autotune.stored import unsettled_kernels
-from autotune.workers import Worker
-from compiler.build import pool
-from compiler.device import describe
-from compiler.errors import NbtuneError, summarize
-from compiler.runtime.selection import start_builds
 
 if TYPE_CHECKING:
-    from compiler.module import Controller
-    from compiler.program import Program
+    from autotune.search.archive import Archivable, Archive
 
 _MODEL_SHARE = 0.2
 _FINAL_SECONDS = 0.6
@@ -40,33 +35,33 @@ class Tuner:
 
     def __init__(
         self,
-        controller: Controller,
+        site: Site,
         chooser: StoredChooser,
         report: Report,
         progress: Publisher,
         budget: Budget,
         costs: Costs,
+        archive: Archive | None = None,
     ) -> None:
         self.default_us: dict[str, float] = {}
-        self._controller = controller
+        self._site = site
         self._chooser = chooser
         self._report = report
         self._progress = progress
         self._budget = budget
         self._costs = costs
+        self._archive = archive
         self._trial_seconds = costs.assemble + timing_seconds(costs.call, TRIAL_ROUNDS, TRIAL_SECONDS)
         self._final_seconds = timing_seconds(costs.call, timing.ROUNDS, min(_FINAL_SECONDS, budget.seconds_left / 10))
         self._complete = True
 
-    def run(
-        self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float
-    ) -> dict[Program, GraphEntry]:
+    def run(self, programs: Sequence[Tunable], reserve: float = 0.0) -> dict[Tunable, GraphEntry]:
         """`programs` has the repeats of one call. `reserve` seconds are left over. The caller records the entries."""
         reserve += self._final_seconds + self._costs.check + self._costs.assemble / 4  # To record the baseline again.
         searches: list[ModelSearch] = []
         with studies.quiet():
             with self._interruptible():
-                self._search_kernels(programs, open_worker, reserve)
+                self._search_kernels(programs, reserve)
             self._complete &= not self._report.interrupted
             with self._interruptible():
                 self._search_graphs(programs, searches, reserve)
@@ -84,6 +79,11 @@ class Tuner:
             self._report.tuning_gain = sum(before.values()) / after
         return {search.program: self._entry(search, gains.get(search, 1.0)) for search in searches}
 
+    def run_kernels(self, programs: Sequence[Tunable]) -> None:
+        """All that can be done where whole plans cannot be timed."""
+        with studies.quiet(), self._interruptible():
+            self._search_kernels(programs, reserve=0.0)
+
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
         try:
@@ -91,8 +91,8 @@ class Tuner:
         except KeyboardInterrupt:
             self._report.interrupted = True
 
-    def _search_kernels(self, programs: Sequence[Program], open_worker: Callable[[], Worker], reserve: float) -> None:
-        whole, device = self._budget, describe(self._controller.torch_device)
+    def _search_kernels(self, programs: Sequence[Tunable], reserve: float) -> None:
+        whole, site, device = self._budget, self._site, self._site.device
         programs = [program for program in programs if program.device == device]
         if not (uses := unsettled_kernels(programs, self._chooser, whole.limits)):
             return
@@ -109,18 +109,19 @@ class Tuner:
             self._publish("kernels", max(self._costs.call * 1e3 - level.saved_us / 1e3, self._costs.call * 1e2))
             if budget.elapsed > saved_at + _CHECKPOINT_SECONDS:  # A killed process loses little.
                 saved_at = budget.elapsed
-                level.record(None)
+                level.record(None, site.versions)
                 self._save()
 
-        worker, effort = open_worker(), None
+        for kernel in level.kernels:
+            spec = kernel.spec
+            self._keep(kernel.study, f"{spec.label} {spec.signature}", "microseconds", sizes=spec.sizes)
+        worker, effort = site.open_worker(), None
         try:
-            KernelSearch(level.kernels, worker, partial(start_builds, device=device), pool.capacity(), budget).run(
-                on_step
-            )
+            KernelSearch(level.kernels, worker, site.build, site.builders, budget, site.depth).run(on_step)
             exhausted = all(kernel.idle for kernel in level.kernels)
             effort = whole.limits.effort if budget.trials or exhausted else None
         finally:
-            level.record(effort)
+            level.record(effort, site.versions)
             self._report.kernel_trials = budget.trials
             for kernel in level.kernels:
                 self._report.failed_trials += kernel.failures
@@ -135,15 +136,16 @@ class Tuner:
             obstacles = ["The budget ran out before any kernel was timed. Give a larger one."]
         self._report.notes += obstacles
 
-    def _search_graphs(self, programs: Sequence[Program], searches: list[ModelSearch], reserve: float) -> None:
-        runs, controller = Counter(programs), self._controller
+    def _search_graphs(self, programs: Sequence[Tunable], searches: list[ModelSearch], reserve: float) -> None:
+        runs = Counter(programs)
         weights = {program: count * len(program.executable.plan.call_steps) or 1 for program, count in runs.items()}
         # Without a first trial, what the kernel search found would go unused.
         insist = self._report.kernel_trials > 0
         # The lightest first: what they leave goes to the heavier ones.
         for program in sorted(weights, key=weights.__getitem__):
-            search = ModelSearch(program, self._chooser, controller.settings.disable, controller.torch_device)
+            search = ModelSearch(program, self._chooser, self._site)
             searches.append(search)
+            self._keep(search.study, f"{self._report.model} {program.key}", "milliseconds")
             share = weights[program] / sum(weights.values())
             del weights[program]
             trials = self._budget.trials_left * share
@@ -163,22 +165,15 @@ class Tuner:
         try:
             for search in gains:
                 search.program.install(search.best)
-            problem = self._check() if gains else None
+            problem = self._site.check() if gains else None
         finally:
             if problem and gains:
                 for search in gains:
                     search.program.install(search.baseline)
                 self._report.notes.append(f"The fastest plan was dropped: {problem}.")
         if problem:
-            self._controller.check()  # So that the errors in the report are those of the plan in use.
+            self._site.check()  # So that the errors in the report are those of the plan in use.
         return {} if problem else gains
-
-    def _check(self) -> str | None:
-        try:
-            problem = self._controller.check().problem
-        except NbtuneError as error:
-            return summarize(error)
-        return problem if self._controller.programs else "the model could not be run with it"
 
     def _entry(self, search: ModelSearch, gain: float) -> GraphEntry:
         program, executable = search.program, search.program.executable
@@ -192,8 +187,13 @@ class Tuner:
             finished=finished,
             budget_s=max(self._budget.limits.effort if finished else 0.0, stored.budget_s if stored else 0.0),
             # A finalist that an interrupt kept from its last timing deserves another trial.
+            tuned_with=self._site.versions,
             tried=frozenset(search.study.tried - ({search.study.best.digest} if self._report.interrupted else set())),
         )
+
+    def _keep(self, study: Archivable, title: str, unit: str, **attributes: object) -> None:
+        if self._archive:
+            self._archive.add(study, f"{title} on {self._site.device.name}", unit=unit, **attributes)
 
     def _save(self) -> None:
         try:

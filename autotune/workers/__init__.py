@@ -18,6 +18,8 @@ class Outcome:
     reason: str | None = None
     untestable: bool = False
     """The reason is no fault of the candidate's: none of this kernel's can be timed here and now."""
+    build_seconds: float = 0.0
+    """What the worker spent on building it, if that was its job."""
 
 
 class Worker(Protocol):

@@ -8,14 +8,15 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from autotune.workers import Outcome
+from autotune.workers.command import command
 from compiler.candidate import Candidate
 from compiler.errors import summarize
 
@@ -23,17 +24,6 @@ if TYPE_CHECKING:
     from compiler.spec import KernelSpec
 
 _START_SECONDS = 120.0
-# Not multiprocessing, which would run the user's script again, and not a fork, which CUDA does not survive.
-# Our packages are found before the user's path is, since that may hold a `compiler.py` of their own.
-_BOOTSTRAP = """
-import json, sys
-root, path, arguments = json.loads(sys.argv[1])
-sys.path.insert(0, root)
-import autotune, compiler
-sys.path[:] = path
-from autotune.workers.serve import serve
-serve(*arguments)
-"""
 
 
 class LocalWorker:
@@ -57,7 +47,11 @@ class LocalWorker:
         self._start()
 
     def submit(self, spec: KernelSpec, candidate: Candidate) -> Future[Outcome]:
-        return self._thread.submit(self._run, spec, candidate)
+        return self._thread.submit(self._time, spec, candidate)
+
+    def call(self, method: str, arguments: dict[str, Any], seconds: float) -> Future[dict[str, Any]]:
+        """Run another of the timer's methods. The answer has its `result`, or an `error`."""
+        return self._thread.submit(self._call, {"method": method, "arguments": arguments}, seconds)
 
     def close(self) -> None:
         with self._lock:
@@ -80,33 +74,48 @@ class LocalWorker:
         if child:
             child.close()
 
-    def _run(self, spec: KernelSpec, candidate: Candidate) -> Outcome:
-        child = self._child
-        if child is None:
-            return Outcome(reason=self._broken or "the worker is closed", untestable=True)
+    def _time(self, spec: KernelSpec, candidate: Candidate) -> Outcome:
+        request = {
+            "device": self.device,
+            "spec": spec.to_json(),
+            "variant": candidate.variant,
+            "knobs": candidate.knobs,
+        }
+        prepared = False
+        try:
+            with self._child_at_work() as child:
+                child.send(request)
+                reply = child.receive(self._setup_seconds)
+                if prepared := "outcome" not in reply:
+                    reply = child.receive(self._trial_seconds)
+        except _LostError as error:
+            return Outcome(reason=str(error), untestable=not prepared)
+        return Outcome(**reply["outcome"])
+
+    def _call(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        try:
+            with self._child_at_work() as child:
+                child.send(request)
+                return child.receive(seconds)
+        except _LostError as error:
+            return {"error": str(error)}
+
+    @contextlib.contextmanager
+    def _child_at_work(self) -> Iterator[_Child]:
+        if (child := self._child) is None:
+            raise _LostError(self._broken or "the worker is closed")
         try:
             child.await_start()
         except _LostError as error:
             self._broken = f"the worker process did not start: {error}"
             self._discard()
-            return Outcome(reason=self._broken, untestable=True)
-        request = {"device": self.device, "spec": spec.to_json(), "variant": candidate.variant}
-        outcome, healthy = self._exchange(child, {**request, "knobs": candidate.knobs})
-        if not healthy:
-            self._discard()
-            self._start()
-        return outcome
-
-    def _exchange(self, child: _Child, request: dict[str, Any]) -> tuple[Outcome, bool]:
-        prepared = False
+            raise _LostError(self._broken) from None
         try:
-            child.send(request)
-            reply = child.receive(self._setup_seconds)
-            if prepared := "outcome" not in reply:
-                reply = child.receive(self._trial_seconds)
-        except _LostError as error:
-            return Outcome(reason=str(error), untestable=not prepared), False
-        return Outcome(**reply["outcome"]), reply["healthy"]
+            yield child
+        finally:
+            if not child.is_healthy:
+                self._discard()
+                self._start()
 
 
 class _LostError(Exception):
@@ -117,13 +126,12 @@ class _Child:
     def __init__(self, timer: str) -> None:
         if os.name != "posix":
             raise OSError("it needs Linux")
-        self._started = False
+        self._started = self.is_healthy = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            setup = json.dumps([_package_root(), list(map(str, sys.path)), [theirs.fileno(), os.getpid(), timer]])
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, setup],
+                command("autotune.workers.serve:serve", theirs.fileno(), os.getpid(), timer),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -140,6 +148,7 @@ class _Child:
             self._started = True
 
     def send(self, message: dict[str, Any]) -> None:
+        self.is_healthy = False  # Until its answer says otherwise.
         try:
             self._connection.send_bytes(json.dumps(message).encode())
         except OSError:
@@ -149,9 +158,11 @@ class _Child:
         try:
             if not self._connection.poll(seconds):
                 raise _LostError(f"it hung: no answer in {seconds:g} s")
-            return dict(json.loads(self._connection.recv_bytes()))
+            message = dict(json.loads(self._connection.recv_bytes()))
         except (EOFError, OSError):
             raise _LostError(self._last_words()) from None
+        self.is_healthy = message.pop("healthy", False)
+        return message
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -171,7 +182,3 @@ class _Child:
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         return f"it crashed ({cause})" + (f": {lines[-1][:200]}" if lines else "")
-
-
-def _package_root() -> str:
-    return os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))

@@ -13,7 +13,7 @@ from compiler.candidate import Candidate
 from compiler.errors import KernelError
 from compiler.reference import Upcasting
 from compiler.runtime.bench import Bench
-from compiler.runtime.checking import recover_memory
+from compiler.runtime.memory import recover_memory
 from compiler.runtime.recording import capturing
 from compiler.spec import KernelSpec
 
@@ -39,10 +39,7 @@ class KernelTimer:
             torch.ones(1).neg()
 
     def prepare(self, spec: dict[str, Any], device: str) -> None:
-        if self._stream is None:
-            torch.cuda.set_device(torch.device(device).index or 0)
-            self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
-            torch.cuda.set_stream(self._stream)
+        self._take_gpu(device)
         kernel = KernelSpec.from_json(spec)
         entry = self._benches.pop(kernel.signature, None) or self._new_bench(kernel)
         self._benches[kernel.signature] = entry
@@ -70,6 +67,13 @@ class KernelTimer:
         except RuntimeError:  # An illegal access ends a CUDA context for good.
             return False
         return True
+
+    def _take_gpu(self, device: str) -> torch.device:
+        if self._stream is None:
+            torch.cuda.set_device(torch.device(device).index or 0)
+            self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
+            torch.cuda.set_stream(self._stream)
+        return self._stream.device
 
     def _new_bench(self, spec: KernelSpec) -> tuple[Bench, int]:
         needed = _COPIES * spec.nbytes

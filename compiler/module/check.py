@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.accuracy import Upcasting, Verdict, judge, reference_dtype
+from compiler.accuracy import Verdict, judge, reference_dtype
 from compiler.capture.structure import containers_in, flatten, tensors_in
 from compiler.errors import summarize
 from compiler.module.example import Example
 from compiler.module.reachable import Reachable
 from compiler.module.rehearsal import Rehearsal
+from compiler.reference import Upcasting
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from compiler.accuracy import FEW_VALUES, Upcasting, Verdict, judge, judge_gradients
+from compiler.accuracy import FEW_VALUES, Verdict, judge, judge_gradients
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.capture.structure import tensors_in
 from compiler.errors import summarize
 from compiler.module.check import Baseline, Call
 from compiler.module.example import Example
 from compiler.module.reachable import Reachable
+from compiler.reference import Upcasting
 from compiler.torch_private import without_gradient_hooks
 from compiler.training.program import fill_with_noise
 

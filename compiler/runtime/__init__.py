@@ -6,4 +6,5 @@ in the order of a `schedule` and at their places in an `arena`. On a GPU that ru
 `workspace` that a model's plans share.
 
 `bench` runs one kernel alone for the tuner, and `watching` lets a profiler see each step.
+`copying` and `memory` are small helpers.
 """

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,13 +29,23 @@ _MOST_COPIES = 128
 _PAST_THE_CACHE = 1.5  # Times its size.
 
 
+def bench_machine(device: torch.device, disabled: frozenset[str] = frozenset()) -> Machine:
+    """On a CPU the kernels for sm90 run in the interpreter, which checks them but cannot time them."""
+    if device.type != "cuda":
+        return Machine(device, TARGETS["sm90"], interprets=True)
+    device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    return launching(Machine(device, describe(device)), disabled)
+
+
+def launching(machine: Machine, disabled: frozenset[str]) -> Machine:
+    can_start_early = machine.device.capability >= 90 and machine.torch_device.type == "cuda"
+    return replace(machine, starts_early=can_start_early and "dependent_launch" not in disabled)
+
+
 class Bench:
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
-        """On a CPU the kernels for sm90 run in the interpreter, which checks them but cannot time them."""
-        on_gpu = device.type == "cuda"
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu and device.index is None else device
-        gpu = describe(device) if on_gpu else TARGETS["sm90"]
-        self._spec, self._machine = spec, Machine(device, gpu, not on_gpu, starts_early=gpu.capability >= 90)
+        self._spec, self._machine = spec, bench_machine(device)
+        device, on_gpu = self._machine.torch_device, not self._machine.interprets
         self._outputs: list[Tensor] | None = None
         generator = torch.Generator(device).manual_seed(0)
         self._inputs = make_operands(spec, generator)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -18,6 +17,7 @@ from compiler.ops.aten import is_view, run_graph
 from compiler.ops.table import kind_of
 from compiler.reference import Upcasting
 from compiler.runtime.launch import Kernel
+from compiler.runtime.memory import release_cached_memory
 
 _ROUNDING_EPSILONS = 16  # In float32, a miss this small comes from the order of additions, not from a fault.
 _TF32_EPSILON = 2.0**-10
@@ -64,18 +64,6 @@ def _reference_precision(graph: Graph) -> torch.dtype:
         return torch.float64  # As for a norm's float32 statistics beside its 16-bit result.
     computed = [node.dtype for node in graph.nodes if node.is_tensor and not is_view(node)]  # Not what it only reads.
     return reference_dtype(computed or _dtypes_in(graph))
-
-
-def release_cached_memory(device: torch.device) -> None:
-    """Call it before making tensors that stay: one placed in a large cached block would keep all of that."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-
-
-def recover_memory(device: torch.device) -> None:
-    """Also what only a cycle holds, such as the tensors in the traceback of a run that failed."""
-    gc.collect()
-    release_cached_memory(device)
 
 
 @contextlib.contextmanager

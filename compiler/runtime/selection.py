@@ -16,8 +16,9 @@ from compiler.candidate import ATEN, Candidate, Choices
 from compiler.device import Device
 from compiler.errors import KernelError, UnsuitableError, summarize
 from compiler.plan import Plan, Step
-from compiler.runtime.checking import Expectation, recover_memory, run_poisoned
+from compiler.runtime.checking import Expectation, run_poisoned
 from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.memory import recover_memory
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
 

@@ -12,8 +12,8 @@ from torch import Tensor, UntypedStorage
 from compiler.candidate import ATEN
 from compiler.plan import Plan, Step
 from compiler.runtime.arena import last_uses
-from compiler.runtime.checking import release_cached_memory
 from compiler.runtime.launch import Kernel, Machine
+from compiler.runtime.memory import release_cached_memory
 from compiler.runtime.runner import Buffers, run_steps
 
 

@@ -32,15 +32,20 @@ def tune(
     ] = None,
     compile_after: Annotated[int, typer.Option(metavar="N", help="Eager calls before a new shape is compiled.")] = 2,
     max_plans: Annotated[int, typer.Option(metavar="N", help="How many input shapes are compiled.")] = 16,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Tune on this Ray cluster's GPUs: ray://HOST:10001, or auto.")
+    ] = None,
+    storage: Annotated[str | None, typer.Option(metavar="URL", help="An Optuna database for every trial.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Tune the model that a function returns, and save the winners."""
     file, function = find_example(example)
 
+    from autotune.api import autotune, open_archive
     from autotune.budget import Limits
     from autotune.config import ConfigStore
+    from autotune.fleet.address import cluster_address, probe
     from compiler.settings import Settings
-    from nbtune.api import autotune
 
     options: dict[str, Any] = {
         "freeze": freeze,
@@ -55,6 +60,10 @@ def tune(
     Settings(**options)
     Limits.of(budget, trials)
     path = None if config is None else ConfigStore.open(config).path
+    archive = open_archive(storage)
+    options |= {"workers": "local" if ray is None else ray, "storage": archive and archive.storage}
+    if address := cluster_address(options["workers"]):
+        probe(address)
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         model, inputs, kwargs = load_example(file, function)

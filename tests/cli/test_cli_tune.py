@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import nbtune.api
+import autotune.api
 from autotune.config.reader import read_config
 from autotune.report import Report
 
@@ -25,13 +25,13 @@ def forget_examples():
 @pytest.fixture
 def calls(monkeypatch):
     """Records what reaches autotune, for the tests that are about the command alone."""
-    signature, seen = inspect.signature(nbtune.api.autotune), SimpleNamespace(report=Report("Net"), names=None)
+    signature, seen = inspect.signature(autotune.api.autotune), SimpleNamespace(report=Report("Net"), names=None)
 
     def record(*args, **kwargs):
         seen.arguments, seen.names = signature.bind(*args, **kwargs).arguments, set(signature.parameters)
         return seen
 
-    monkeypatch.setattr(nbtune.api, "autotune", record)
+    monkeypatch.setattr(autotune.api, "autotune", record)
     return seen
 
 
@@ -50,6 +50,7 @@ def test_every_option_of_autotune_can_be_given(run, calls):
     Path("net.py").write_text("def make(): return 'model', (1, 2), {'mask': 3}")
     options = "--budget 2m --trials 7 -c net.json --freeze --strict --executor interpreter --target sm80"
     more = "--disable epilogue,attention --disable pointwise --compile-after 0 --max-plans 3"
+    more += " --ray auto --storage sqlite:///studies.db"
     assert run("tune", "net.py:make", *options.split(), *more.split()).status == 0
     assert calls.arguments == {
         "model": "model",
@@ -65,8 +66,11 @@ def test_every_option_of_autotune_can_be_given(run, calls):
         "disable": {"epilogue", "attention", "pointwise"},
         "compile_after": 0,
         "max_plans": 3,
+        "workers": "auto",
+        "storage": calls.arguments["storage"],
     }
     assert set(calls.arguments) == calls.names
+    assert calls.arguments["storage"].url == "sqlite:///studies.db"
 
 
 @pytest.mark.parametrize("name", ["net.py", "my net-2.py", "json.py"])

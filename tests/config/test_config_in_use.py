@@ -61,13 +61,21 @@ def test_config_match_on_a_cpu(path, tuned_text):
     assert compiled(config=path).report.config_match == "other_device"
 
 
-@pytest.mark.parametrize(("freeze", "key"), [(True, "941d2376-4426027a2a1b"), (False, "afc49496-818941138511")])
-def test_a_graph_keeps_the_key_that_users_files_know_it_by(freeze, key):
-    model = torch.nn.Sequential(
-        torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU(), torch.nn.MaxPool2d(2)
-    )
-    fast = nbtune.compile(model.eval(), torch.ones(1, 8, 10, 10), freeze=freeze, strict=True)
-    assert [program.key for program in controller_of(fast).programs] == [key]
+KEYS = {
+    True: ["941d2376-3f328676e44a", "cee438c0-891b5dbd25be"],
+    False: ["afc49496-e078f25efde2", "fdfb482a-051482bc5951"],
+}
+
+
+def test_a_graph_keeps_the_key_that_users_files_know_it_by(freeze):
+    """On every release of torch, though some leave a copy where a dropout was."""
+    nn = torch.nn
+    examples = [
+        (nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)), (1, 8, 10, 10)),
+        (nn.TransformerEncoderLayer(32, 2, 64, activation="gelu", batch_first=True), (2, 8, 32)),
+    ]
+    fast = [nbtune.compile(model.eval(), torch.ones(shape), freeze=freeze, strict=True) for model, shape in examples]
+    assert [program.key for each in fast for program in controller_of(each).programs] == KEYS[freeze]
 
 
 def test_a_named_file_must_be_whole_but_the_default_need_not(tmp_path, monkeypatch):

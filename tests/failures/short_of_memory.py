@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import nbtune
-from compiler.runtime.checking import recover_memory
+from compiler.runtime.memory import recover_memory
 from compiler.runtime.workspace import Tenant
 
 GIB = 1 << 30

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from compiler.accuracy import Upcasting
+from compiler.reference import Upcasting
 from compiler.torch_private import convolve_without_tf32
 
 pytestmark = pytest.mark.usefixtures("without_gradients")

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import nbtune
-from autotune.comparison import Comparison
 from autotune.search.importance import importances
+from autotune.speedup import Comparison
 from autotune.workers import Outcome
 from benchmarks.replay_search import RECORDED, Recording
 from compiler.candidate import Candidate

@@ -11,7 +11,7 @@ import torch
 
 from autotune import budget, costs, memory, session, timing
 from autotune.exploring import bench, kernel
-from autotune.search import tuner
+from autotune.search import sites
 from autotune.workers import Outcome
 from compiler import kernels, phases
 from compiler import module as compiled_module
@@ -98,7 +98,7 @@ class World:
         monkeypatch.setattr(kernels, "objection", lambda spec, candidate, device: objection(candidate))
         monkeypatch.setattr(kernels, "sources", lambda spec, candidate, device: [(spec, candidate)])
         monkeypatch.setattr(selection, "build", lambda source, device: self.built.append(source) or done())
-        monkeypatch.setattr(tuner, "describe", lambda device: GPU)
+        monkeypatch.setattr(sites, "describe", lambda device: GPU)
         monkeypatch.setattr(memory, "compiled_bytes", lambda programs: 0)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
         for module in (session, bench):

@@ -24,7 +24,7 @@ def test_candidates_are_built_checked_in_the_worker_and_chosen_from_the_file(tmp
     level = KernelLevel(controller.programs[0].executable.plan.tunable(), device, chooser)
     with closing(LocalWorker("tests.tuner.interpreting_timer:InterpretingTimer", trial_seconds=120)) as worker:
         KernelSearch(level.kernels, worker, partial(start_builds, device=device), 1, Budget(Limits(trials=3))).run()
-    level.record(effort=1.0)
+    level.record(effort=1.0, versions="")
     chooser.store.save()
     (kernel,) = level.kernels
     assert len(kernel.study.times) == 3, [trial.user_attrs for trial in kernel.study.study.trials]

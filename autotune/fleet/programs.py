@@ -1,0 +1,78 @@
+"""A captured graph as it would run on a GPU that is somewhere else."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compiler.candidate import Candidate, Choices, Chooser
+from compiler.device import Device
+from compiler.plan import Plan
+from compiler.planning import LAUNCH_OPTIONS, Planner
+from compiler.runtime.launch import Machine
+from compiler.runtime.selection import defaults
+from compiler.serialization import digest, type_to_json
+
+
+class SharedGraph:
+    """A plan is the same for every kind of GPU, so their searches share the making of it."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner.for_gpu()
+        self.key = self._planner.key
+        inputs = [(type_to_json(node.type), node.args["role"]) for node in self._planner.graph.inputs]
+        self.message = {"name": digest([self.key, inputs], 16), "inputs": inputs}
+        self._lock = threading.Lock()
+
+    def plan_for(self, disabled: frozenset[str]) -> Plan:
+        with self._lock:
+            return self._planner.plan_for(disabled)
+
+
+class RemotePlan:
+    """Stands for the executable that a station makes. Until that has run, its picks and options are expected ones."""
+
+    fallbacks = ()
+
+    def __init__(self, graph: SharedGraph, choices: Choices, device: Device) -> None:
+        self.graph, self.plan, self.disabled = graph, graph.plan_for(choices.disabled), choices.disabled
+        machine = Machine(torch.device("cpu"), device)
+        self.picks = {
+            spec.signature: choices.pick(spec) or defaults(spec, machine)[0] for spec, _ in self.plan.tunable()
+        }
+        self.options = self.plan.options
+
+    def to_message(self) -> dict[str, Any]:
+        """With none of the user's file names or source lines."""
+        plan = replace(self.plan, steps=tuple(replace(step, origins=()) for step in self.plan.steps))
+        picks = {signature: [pick.variant, pick.knobs] for signature, pick in self.picks.items()}
+        choices = {"picks": picks, "disabled": sorted(self.disabled)}
+        return {"name": digest([self.graph.key, choices], 16), "plan": plan.to_json(), **choices}
+
+    def learn(self, outcome: dict[str, Any]) -> None:
+        self.picks = {name: Candidate.of(variant, **knobs) for name, (variant, knobs) in outcome["picks"].items()}
+        self.options = self.plan.options | LAUNCH_OPTIONS.intersection(outcome["options"])
+
+    def release(self) -> None:
+        """It holds no memory here."""
+
+
+class RemoteProgram:
+    """A `Tunable`."""
+
+    def __init__(self, graph: SharedGraph, device: Device, chooser: Chooser, disabled: frozenset[str]) -> None:
+        self.key, self.device, self.plan_for = graph.key, device, graph.plan_for
+        self._graph, self._disabled = graph, disabled
+        self.executable = self.assemble(chooser(self.key, device))
+
+    def assemble(self, choices: Choices) -> RemotePlan:
+        return RemotePlan(self._graph, replace(choices, disabled=choices.disabled | self._disabled), self.device)
+
+    def record(self, executable: RemotePlan) -> None:
+        """A station records its CUDA graph when it is raced."""
+
+    def install(self, executable: RemotePlan) -> None:
+        self.executable = executable

@@ -1,0 +1,139 @@
+"""Tunes a model for every kind of GPU in a cluster at once, and gathers what came of it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from autotune.budget import Limits
+from autotune.config import ConfigStore, ConfigWarning, DeviceKey, StoredChooser
+from autotune.fleet.cluster import Cluster
+from autotune.fleet.kind_search import KindSearch
+from autotune.fleet.programs import SharedGraph
+from autotune.fleet.site import RemoteSite
+from autotune.progress import Publisher
+from autotune.report import Report
+from autotune.search import studies
+from autotune.search.archive import Archive
+from autotune.search.sites import problem_with
+from compiler.errors import NbtuneError, summarize
+
+if TYPE_CHECKING:
+    from compiler.module import Controller
+
+_POLL_SECONDS = 0.1
+_STEPS = ["cluster", "kernels", "model", "measure"]
+_OTHER_OPS = (
+    "On a CPU, torch records training and autocast in other ops than on a GPU, so only some of these entries will "
+    "match there. Tune this model from a machine that has a GPU of any kind."
+)
+
+
+def tune_on_cluster(
+    cluster: Cluster,
+    controller: Controller,
+    store: ConfigStore,
+    limits: Limits,
+    label: str,
+    archive: Archive | None,
+    progress: Publisher,
+) -> None:
+    """Each kind has the whole of the limits. The results go to the file, the store and the controller's report."""
+    report, programs = controller.report, controller.programs
+    progress.update(phase="cluster")
+    if controller.torch_device.type == "cuda":
+        programs = [program for program in programs if program.device.is_gpu] or programs
+    elif torch.is_autocast_enabled("cpu") or any(program.planner.graph.has_backward for program in programs):
+        report.notes.append(_OTHER_OPS)
+    shared = {program: SharedGraph(program.planner) for program in dict.fromkeys(programs)}
+    graphs = [shared[program] for program in programs]
+    sites = [RemoteSite(cluster, kind, controller.settings.disable) for kind in cluster.kinds()]
+    searches = [KindSearch(site, store, report.model, archive) for site in sites]
+    try:
+        with studies.quiet(), concurrent.futures.ThreadPoolExecutor(len(searches), "nbtune-fleet") as threads:
+            running = [threads.submit(search.run, graphs, limits, label) for search in searches]
+            try:
+                _watch(searches, running, progress, report)
+            finally:
+                if not all(each.done() for each in running):
+                    cluster.close()  # Each search then ends at once, and saves its kernels' results.
+        for each in running:
+            each.result()
+    finally:
+        for search in searches:
+            _gather(search, store, report)
+        report.notes += dict.fromkeys(cluster.notes)
+        if report.save_error:
+            report.notes.append(report.save_error)
+            warnings.warn(report.save_error, ConfigWarning, stacklevel=2)
+
+
+def adopt_results(controller: Controller, chooser: StoredChooser) -> None:
+    """If the model's own GPU is of a kind that was tuned, run the new picks, once they are right on its weights."""
+    report = controller.report
+    tuned = {row.device for row in report.fleet if row.trials}
+    before = {program: program.executable for program in controller.programs if program.device.name in tuned}
+    problem: str | None = "its check was interrupted"
+    try:
+        for program in before:
+            program.install(program.assemble(chooser(program.key, program.device)))
+        problem = problem_with(controller) if before else None
+    except (NbtuneError, torch.OutOfMemoryError) as error:
+        problem = summarize(error)
+    finally:
+        if problem:
+            for program, executable in before.items():
+                program.install(executable)
+            report.notes.append(f"The cluster's plan is not used here: {problem}.")
+    if problem:
+        problem_with(controller)  # So that the errors in the report are those of the plan in use.
+
+
+def _watch(
+    searches: Sequence[KindSearch],
+    running: Sequence[concurrent.futures.Future[None]],
+    progress: Publisher,
+    report: Report,
+) -> None:
+    """After one interrupt, each search still times its best plan. A second one does not wait for that."""
+    while True:
+        try:
+            if not concurrent.futures.wait(running, _POLL_SECONDS).not_done:
+                return
+            _publish(
+                [search for search, each in zip(searches, running, strict=True) if not each.done()], searches, progress
+            )
+        except KeyboardInterrupt:
+            if report.interrupted:
+                return
+            report.interrupted = True
+            progress.update(stopping=True)
+            for search in searches:
+                search.stop.set()
+
+
+def _publish(active: Sequence[KindSearch], searches: Sequence[KindSearch], progress: Publisher) -> None:
+    """The search that is furthest behind speaks for all. Times are shown only if they are of one kind of GPU."""
+    states = [search.progress for search in active or searches]
+    last = min(states, key=lambda state: (_STEPS.index(state.phase), state.fraction or 0.0))
+    times = {"baseline_ms": last.baseline_ms, "best_ms": last.best_ms} if len(searches) == 1 else {}
+    trials = sum(search.progress.trials for search in searches)
+    progress.update(phase=last.phase, fraction=last.fraction, remaining=last.remaining, trials=trials, **times)
+
+
+def _gather(search: KindSearch, store: ConfigStore, report: Report) -> None:
+    own, device = search.report, DeviceKey.of(search.site.device)
+    if section := search.store.config.sections.get(device):
+        store.config.sections[device] = section
+    report.fleet.append(search.row)
+    report.kernel_trials += own.kernel_trials
+    report.model_trials += own.model_trials
+    report.failed_trials += own.failed_trials
+    report.search_seconds = max(report.search_seconds, own.search_seconds)
+    report.save_error = report.save_error or own.save_error
+    report.notes += [f"{device.name}: {note}" for note in own.notes]
+    report.studies |= {f"{device.name}/{name}": study for name, study in own.studies.items()}
