@@ -10,6 +10,7 @@ from autotune.budget import Limits
 from autotune.config import ConfigStore, StoredChooser
 from autotune.fleet.address import cluster_address, probe
 from autotune.session import Example, Session
+from autotune.tuning import LocalTuning
 from compiler.errors import UsageError
 from compiler.settings import Settings
 
@@ -83,10 +84,13 @@ def autotune(
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
     limits, example = Limits.of(budget, trials), example_of(inputs, kwargs)
-    address, chooser = cluster_address(workers), StoredChooser(ConfigStore.open(config))
-    if address and example is None:
-        probe(address)  # The connection itself waits for the first call.
-    return Session(chooser, limits, address, open_archive(storage)).run(model, settings, example)
+    chooser, archive = StoredChooser(ConfigStore.open(config)), open_archive(storage)
+    if (address := cluster_address(workers)) is None:
+        return Session(chooser, LocalTuning(limits, archive)).run(model, settings, example)
+    probe(address)
+    from autotune.fleet.tuning import FleetTuning
+
+    return Session(chooser, FleetTuning(address, limits, archive)).run(model, settings, example)
 
 
 def open_archive(storage: object) -> Archive | None:

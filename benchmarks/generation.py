@@ -33,7 +33,7 @@ def _rate(model: Any, subject: Subject, tokens: int, **options: Any) -> float:
     """The prompt's own pass counts too."""
     subject.enter(Step.TIME)
     calls = {"text": lambda: _generate(model, subject, tokens, **options)}
-    return 1e3 * tokens / time_calls(calls, subject.device, rounds=3, limit=3)["text"].ms
+    return 1e3 * tokens / time_calls(calls, subject.device, rounds=5)["text"].ms
 
 
 def measure_ours(options: argparse.Namespace, turns: Turns) -> None:
@@ -41,6 +41,7 @@ def measure_ours(options: argparse.Namespace, turns: Turns) -> None:
     fast = nbtune.compile(subject.model, freeze=True, strict=True)
     ours = _generate(fast, subject, tokens, **_STATIC)
     theirs = _generate(subject.model, subject, tokens, **_STATIC, disable_compile=True)
+    _generate(subject.model, subject, tokens)  # Its attention is slow the first time that it meets each length.
     turns.record(
         # With random weights the best two logits are often within rounding, and all that follows then differs.
         equal_tokens=int((ours == theirs).all(0).cumprod(0).sum()),

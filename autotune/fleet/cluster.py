@@ -18,7 +18,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.fleet.address import AUTO, ClusterError, probe, unreachable
+from autotune.fleet.address import AUTO, ClusterError, unreachable
 from autotune.fleet.dispatch import CONNECTED, READY
 from autotune.workers.command import command
 from compiler.device import Device
@@ -26,7 +26,7 @@ from compiler.spec import TEMPLATE_VERSION
 
 STATION = "autotune.fleet.station:Station"
 
-_AUTO_SECONDS = 12.0  # With no address to probe, this is all the time that a dead cluster gets.
+_AUTO_SECONDS = 12.0  # There was no address to probe, so this is all the time that a dead cluster gets.
 _CONNECT_SECONDS = 90.0
 _START_SECONDS = 330.0
 _GOODBYE_SECONDS = 5.0
@@ -48,7 +48,6 @@ class Cluster:
 
     def __init__(self, address: str) -> None:
         began = time.monotonic()
-        probe(address)
         self.notes: list[str] = []
         self._lock, self._writing, self._numbers = threading.Lock(), threading.Lock(), itertools.count()
         connected, self._ready = Future[dict[str, Any]](), Future[dict[str, Any]]()

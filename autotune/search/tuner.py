@@ -186,8 +186,8 @@ class Tuner:
             picks=search.plans.stored_picks(executable),
             finished=finished,
             budget_s=max(self._budget.limits.effort if finished else 0.0, stored.budget_s if stored else 0.0),
-            # A finalist that an interrupt kept from its last timing deserves another trial.
             tuned_with=self._site.versions,
+            # A finalist that an interrupt kept from its last timing deserves another trial.
             tried=frozenset(search.study.tried - ({search.study.best.digest} if self._report.interrupted else set())),
         )
 

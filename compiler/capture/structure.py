@@ -94,7 +94,13 @@ class _Splitter:
         return ("opaque", kind, tuple(value.shape) if isinstance(value, numpy.ndarray) else None)
 
     def _items(self, mapping: dict[Any, Any], depth: int) -> tuple[Any, ...]:
-        return tuple([(name, self.visit(item, depth + 1)) for name, item in mapping.items()])
+        # Constants are spared a call: a decoding step's cache has hundreds.
+        return tuple(
+            [
+                (name, ("constant", kind, item) if (kind := type(item)) in _CONSTANTS else self.visit(item, depth + 1))
+                for name, item in mapping.items()
+            ]
+        )
 
 
 class _Same:

@@ -14,8 +14,8 @@ class NearCluster:
         self.station, self.gpus, self.notes, self.requests = station, gpus, [], []
 
     def install(self, monkeypatch):
-        monkeypatch.setattr("autotune.api.cluster_address", lambda workers: "near")
-        monkeypatch.setattr("autotune.fleet.cluster.Cluster", lambda address: self)
+        monkeypatch.setattr("autotune.api.cluster_address", lambda workers: "auto")
+        monkeypatch.setattr("autotune.fleet.tuning.Cluster", lambda address: self)
         return self
 
     def kinds(self):

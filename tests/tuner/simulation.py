@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
-from autotune import budget, costs, memory, session, timing
+from autotune import budget, costs, memory, timing, tuning
 from autotune.exploring import bench, kernel
 from autotune.search import sites
 from autotune.workers import Outcome
@@ -101,7 +101,7 @@ class World:
         monkeypatch.setattr(sites, "describe", lambda device: GPU)
         monkeypatch.setattr(memory, "compiled_bytes", lambda programs: 0)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
-        for module in (session, bench):
+        for module in (tuning, bench):
             monkeypatch.setattr(module, "LocalWorker", lambda: _Worker(self))
         monkeypatch.setattr(kernel, "listing", lambda spec, candidate, *_: f"# {candidate}")
         monkeypatch.setattr(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
 from autotune.budget import Limits
-from autotune.config import ConfigStore, ConfigWarning, DeviceKey, StoredChooser
+from autotune.config import ConfigStore, DeviceKey, StoredChooser
 from autotune.fleet.cluster import Cluster
 from autotune.fleet.kind_search import KindSearch
 from autotune.fleet.programs import SharedGraph
@@ -20,10 +19,13 @@ from autotune.report import Report
 from autotune.search import studies
 from autotune.search.archive import Archive
 from autotune.search.sites import problem_with
+from autotune.speedup import QUICK_GRACE, QUICK_SECONDS
+from autotune.tuning import Subject
 from compiler.errors import NbtuneError, summarize
 
 if TYPE_CHECKING:
     from compiler.module import Controller
+    from compiler.settings import Settings
 
 _POLL_SECONDS = 0.1
 _STEPS = ["cluster", "kernels", "model", "measure"]
@@ -33,46 +35,61 @@ _OTHER_OPS = (
 )
 
 
-def tune_on_cluster(
-    cluster: Cluster,
-    controller: Controller,
-    store: ConfigStore,
-    limits: Limits,
-    label: str,
-    archive: Archive | None,
-    progress: Publisher,
-) -> None:
-    """Each kind has the whole of the limits. The results go to the file, the store and the controller's report."""
-    report, programs = controller.report, controller.programs
-    progress.update(phase="cluster")
-    if controller.torch_device.type == "cuda":
+class FleetTuning:
+    """A `Tuning`. Each kind of GPU has the whole of the limits."""
+
+    def __init__(self, address: str, limits: Limits, archive: Archive | None) -> None:
+        self._address, self._limits, self.archive = address, limits, archive
+        self._cluster: Cluster | None = None
+
+    def start(self, settings: Settings, progress: Publisher) -> None:
+        self._connect(progress)
+
+    def run(self, subject: Subject) -> None:
+        cluster, graphs, store = self._connect(subject.progress), _graphs_of(subject), subject.chooser.store
+        sites = [RemoteSite(cluster, kind, subject.controller.settings.disable) for kind in cluster.kinds()]
+        searches = [KindSearch(site, store, subject.report.model, self.archive) for site in sites]
+        try:
+            with studies.quiet(), concurrent.futures.ThreadPoolExecutor(len(searches), "nbtune-fleet") as threads:
+                running = {each: threads.submit(each.run, graphs, self._limits, subject.label) for each in searches}
+                try:
+                    _watch(running, subject.progress, subject.report)
+                finally:
+                    self.close()  # A search that is still running then ends at once, and saves its kernels' results.
+            for each in running.values():
+                each.result()
+        finally:
+            for search in searches:
+                _gather(search, store, subject.report)
+            subject.report.notes += dict.fromkeys(cluster.notes)
+            if reason := next(filter(None, (search.report.save_error for search in searches)), None):
+                subject.tell_not_saved(reason)
+        if subject.report.mode == "gpu":
+            _adopt_results(subject.controller, subject.chooser)
+            subject.compare(QUICK_SECONDS, QUICK_GRACE)
+
+    def close(self) -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.close()
+
+    def _connect(self, progress: Publisher) -> Cluster:
+        progress.update(phase="cluster")
+        self._cluster = self._cluster or Cluster(self._address)
+        return self._cluster
+
+
+def _graphs_of(subject: Subject) -> list[SharedGraph]:
+    programs = subject.controller.programs
+    if subject.controller.torch_device.type == "cuda":
         programs = [program for program in programs if program.device.is_gpu] or programs
     elif torch.is_autocast_enabled("cpu") or any(program.planner.graph.has_backward for program in programs):
-        report.notes.append(_OTHER_OPS)
+        subject.report.notes.append(_OTHER_OPS)
     shared = {program: SharedGraph(program.planner) for program in dict.fromkeys(programs)}
-    graphs = [shared[program] for program in programs]
-    sites = [RemoteSite(cluster, kind, controller.settings.disable) for kind in cluster.kinds()]
-    searches = [KindSearch(site, store, report.model, archive) for site in sites]
-    try:
-        with studies.quiet(), concurrent.futures.ThreadPoolExecutor(len(searches), "nbtune-fleet") as threads:
-            running = [threads.submit(search.run, graphs, limits, label) for search in searches]
-            try:
-                _watch(searches, running, progress, report)
-            finally:
-                if not all(each.done() for each in running):
-                    cluster.close()  # Each search then ends at once, and saves its kernels' results.
-        for each in running:
-            each.result()
-    finally:
-        for search in searches:
-            _gather(search, store, report)
-        report.notes += dict.fromkeys(cluster.notes)
-        if report.save_error:
-            report.notes.append(report.save_error)
-            warnings.warn(report.save_error, ConfigWarning, stacklevel=2)
+    return [shared[program] for program in programs]
 
 
-def adopt_results(controller: Controller, chooser: StoredChooser) -> None:
+def _adopt_results(controller: Controller, chooser: StoredChooser) -> None:
     """If the model's own GPU is of a kind that was tuned, run the new picks, once they are right on its weights."""
     report = controller.report
     tuned = {row.device for row in report.fleet if row.trials}
@@ -93,32 +110,25 @@ def adopt_results(controller: Controller, chooser: StoredChooser) -> None:
         problem_with(controller)  # So that the errors in the report are those of the plan in use.
 
 
-def _watch(
-    searches: Sequence[KindSearch],
-    running: Sequence[concurrent.futures.Future[None]],
-    progress: Publisher,
-    report: Report,
-) -> None:
+def _watch(running: Mapping[KindSearch, concurrent.futures.Future[None]], progress: Publisher, report: Report) -> None:
     """After one interrupt, each search still times its best plan. A second one does not wait for that."""
     while True:
         try:
-            if not concurrent.futures.wait(running, _POLL_SECONDS).not_done:
+            if not (unfinished := concurrent.futures.wait(running.values(), _POLL_SECONDS).not_done):
                 return
-            _publish(
-                [search for search, each in zip(searches, running, strict=True) if not each.done()], searches, progress
-            )
+            _publish([search for search in running if running[search] in unfinished], list(running), progress)
         except KeyboardInterrupt:
             if report.interrupted:
                 return
             report.interrupted = True
             progress.update(stopping=True)
-            for search in searches:
+            for search in running:
                 search.stop.set()
 
 
 def _publish(active: Sequence[KindSearch], searches: Sequence[KindSearch], progress: Publisher) -> None:
     """The search that is furthest behind speaks for all. Times are shown only if they are of one kind of GPU."""
-    states = [search.progress for search in active or searches]
+    states = [search.progress for search in active]
     last = min(states, key=lambda state: (_STEPS.index(state.phase), state.fraction or 0.0))
     times = {"baseline_ms": last.baseline_ms, "best_ms": last.best_ms} if len(searches) == 1 else {}
     trials = sum(search.progress.trials for search in searches)
@@ -134,6 +144,5 @@ def _gather(search: KindSearch, store: ConfigStore, report: Report) -> None:
     report.model_trials += own.model_trials
     report.failed_trials += own.failed_trials
     report.search_seconds = max(report.search_seconds, own.search_seconds)
-    report.save_error = report.save_error or own.save_error
     report.notes += [f"{device.name}: {note}" for note in own.notes]
     report.studies |= {f"{device.name}/{name}": study for name, study in own.studies.items()}
