@@ -26,8 +26,8 @@ def example() -> tuple[nn.Module, torch.Tensor]:
 
 def search(address: str, trials: int) -> Report:
     with tempfile.TemporaryDirectory() as folder:
-        options = {"config": Path(folder, "tuned.json"), "freeze": True, "strict": True}
-        return nbtune.autotune(*example(), budget=None, trials=trials, workers=address, **options).report
+        (model, x), path = example(), Path(folder, "tuned.json")
+        return nbtune.autotune(model, x, None, trials, config=path, freeze=True, strict=True, workers=address).report
 
 
 def main(argv: Sequence[str] | None = None) -> int:

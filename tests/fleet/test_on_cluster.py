@@ -158,3 +158,17 @@ def test_nodes_without_a_real_gpu_are_a_plain_error(tune, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     with pytest.raises(nbtune.NbtuneError, match=r"Nothing can be tuned.*torch finds no GPU there"):
         tune("autotune.fleet.station:Station", workers="ray")
+
+
+@pytest.mark.gpu
+def test_a_driver_that_sees_no_gpu_tunes_for_a_real_one(cluster, tmp_path):
+    (tmp_path / "net.py").write_text("from benchmarks.fleet import example")
+    command = [sys.executable, "-m", "nbtune", "tune", "net.py:example", "--ray", cluster.address, "--trials", "20"]
+    options = {"cwd": tmp_path, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}, "capture_output": True, "text": True}
+    done = subprocess.run([*command, "--freeze", "--budget", "2m", "-c", "net.json", "--json"], **options)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["mode"] == "cpu" and report["model_trials"] and report["fleet"][0]["workers"] == 2, report["notes"]
+    model, x = example()
+    fast = nbtune.compile(model.cuda(), x.cuda(), config=tmp_path / "net.json", freeze=True, strict=True)
+    assert fast.report.config_match == "exact" and fast.report.triton_kernels
