@@ -19,7 +19,7 @@ from tests.docs.stand_ins import names_for
 
 RUN_ELSEWHERE = {
     "docs/architecture.md": "They change the source, so test_extending.py runs them on a copy.",
-    "docs/fleet.md": "They need a cluster, which tests/fleet starts.",
+    "docs/fleet.md": "Its command needs a Ray cluster, so it is left to tests/fleet.",
 }
 CHECKED_ELSEWHERE = {
     "json": "tests/config reads the sample config.",
