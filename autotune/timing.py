@@ -109,7 +109,7 @@ def _calls_in(seconds: float, call: Call, device: torch.device, deadline: float)
     each = _round(call, 1, device)
     if (count := int(seconds / 4 / each)) > 1:  # One call alone is mostly the synchronisation.
         each = _round(call, count, device)
-    return math.ceil(seconds / each)  # Rounded down to one, a round would time a latency.
+    return max(math.ceil(seconds / each), 1)  # Rounded down to one, a round would time a latency.
 
 
 def _round(call: Call, count: int, device: torch.device) -> float:

@@ -8,6 +8,7 @@ import http.server
 import json
 import os
 import secrets
+import signal
 import socket
 import struct
 import subprocess
@@ -15,10 +16,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import psutil
 
 _ROOT = Path(__file__).parents[1]
 _NEW_NETWORK = 0x40000000
@@ -70,10 +73,18 @@ def loopback_cluster(gpus: Sequence[int]) -> Iterator[Loopback]:
         os.environ.pop("RAY_ADDRESS", None)
         port = free_port()
         command = [sys.executable, "-m", "benchmarks.loopback", json.dumps([list(gpus), port])]
-        process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        )
-        yield Loopback(process, port)
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        stack.callback(_kill_session, process.pid)
+        yield Loopback(stack.enter_context(process), port)
+
+
+def _kill_session(leader: int) -> None:
+    """Ray's agents outlive their nodes for a while."""
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                os.kill(pid, signal.SIGKILL)
 
 
 def free_port() -> int:

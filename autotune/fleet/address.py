@@ -33,7 +33,7 @@ def cluster_address(workers: object) -> str | None:
     if not isinstance(workers, str) or not (workers in ("ray", AUTO) or _is_address(workers)):
         raise UsageError(f"workers is {repr(workers)[:80]}. Give 'local', 'ray', or a cluster's address: {_FORMS}.")
     if importlib.util.find_spec("ray") is None:
-        raise UsageError("Tuning on a cluster needs Ray, which is not installed. Run: pip install 'nbtune[ray]'")
+        raise UsageError("Tuning on a cluster needs Ray, which is not installed. Run: pip install 'ray[client]'")
     address = _usual_address() if workers == "ray" else workers
     if address != AUTO and not _is_address(address):
         raise UsageError(f"RAY_ADDRESS is {address[:80]!r}. Make it {_FORMS}.")

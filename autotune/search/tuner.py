@@ -61,7 +61,7 @@ class Tuner:
         searches: list[ModelSearch] = []
         with studies.quiet():
             with self._interruptible():
-                self._search_kernels(programs, reserve)
+                self._search_kernels(programs, *self._left_for_graphs(programs, reserve))
             self._complete &= not self._report.interrupted
             with self._interruptible():
                 self._search_graphs(programs, searches, reserve)
@@ -82,7 +82,7 @@ class Tuner:
     def run_kernels(self, programs: Sequence[Tunable]) -> None:
         """All that can be done where whole plans cannot be timed."""
         with studies.quiet(), self._interruptible():
-            self._search_kernels(programs, reserve=0.0)
+            self._search_kernels(programs, spare_seconds=0.0, spare_trials=0)
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -91,17 +91,20 @@ class Tuner:
         except KeyboardInterrupt:
             self._report.interrupted = True
 
-    def _search_kernels(self, programs: Sequence[Tunable], reserve: float) -> None:
+    def _left_for_graphs(self, programs: Sequence[Tunable], reserve: float) -> tuple[float, float]:
+        """Seconds and trials."""
+        limits = self._budget.limits
+        share = _MODEL_SHARE * limits.seconds if limits.seconds < math.inf else 0.0
+        trials = max(len(set(programs)), limits.trials // 5) if limits.trials < math.inf else 0
+        return reserve + max(share, self._trial_seconds), trials
+
+    def _search_kernels(self, programs: Sequence[Tunable], spare_seconds: float, spare_trials: float) -> None:
         whole, site, device = self._budget, self._site, self._site.device
         programs = [program for program in programs if program.device == device]
         if not (uses := unsettled_kernels(programs, self._chooser, whole.limits)):
             return
         level = KernelLevel(uses, device, self._chooser)
-        share = _MODEL_SHARE * whole.limits.seconds if whole.limits.seconds < math.inf else 0.0
-        model_trials = max(len(set(programs)), whole.limits.trials // 5) if whole.limits.trials < math.inf else 0
-        budget = whole.part(
-            whole.seconds_left - reserve - max(share, self._trial_seconds), whole.trials_left - model_trials
-        )
+        budget = whole.part(whole.seconds_left - spare_seconds, whole.trials_left - spare_trials)
         saved_at = 0.0
 
         def on_step() -> None:

@@ -73,4 +73,4 @@ def test_a_dashboard_in_ray_address(monkeypatch):
 
 def test_without_ray(monkeypatch):
     monkeypatch.setattr(address.importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'nbtune[ray]'" in refusal("ray")
+    assert "pip install 'ray[client]'" in refusal("ray")

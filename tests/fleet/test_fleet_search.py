@@ -73,7 +73,7 @@ def test_kernels_are_tuned_even_if_no_whole_plan_runs(monkeypatch, tmp_path):
     NearCluster(station).install(monkeypatch)
     report = tune(tmp_path / "tuned.json").report
     kernels, graphs = entries(tmp_path / "tuned.json")[H100["name"]]
-    assert sum(len(kernel.tried) for kernel in kernels) == report.kernel_trials > 20 and not graphs
+    assert sum(len(kernel.tried) for kernel in kernels) == report.kernel_trials == 30 and not graphs
     assert any("Only single kernels were tuned" in note and "out of memory" in note for note in report.notes)
 
 

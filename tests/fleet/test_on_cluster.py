@@ -123,9 +123,9 @@ def test_an_interrupt_keeps_the_best_so_far_and_no_port_is_opened(tune, cluster,
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in listening["rays"])
 
 
-def test_the_command_tunes_through_ray_client(cluster, tmp_path):
+def test_a_laptop_without_triton_tunes_through_ray_client(cluster, tmp_path):
     stand_in = "import autotune.fleet.cluster as c; c.STATION = 'tests.fleet.stations:Journaling'"
-    program = f"{stand_in}; import nbtune.cli; nbtune.cli.main()"
+    program = f"import sys; sys.modules['triton'] = None; {stand_in}; import nbtune.cli; nbtune.cli.main()"
     (tmp_path / "net.py").write_text("from benchmarks.fleet import example")
     arguments = [
         "tune",
@@ -142,6 +142,16 @@ def test_the_command_tunes_through_ray_client(cluster, tmp_path):
     assert done.returncode == 0, done.stderr
     assert [(row["workers"], row["trials"]) for row in json.loads(done.stdout)["fleet"]] == [(2, 10)]
     assert list(entries(tmp_path / "net.json")) == [H100["name"]]
+
+
+def test_the_cluster_that_the_user_joined_is_the_usual_one(cluster):
+    program = f"""
+import ray
+from autotune.fleet.address import cluster_address
+ray.init({cluster.address!r})
+print(cluster_address("ray"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split()[-1] == cluster.address
 
 
 def test_a_wrong_token_is_named_in_time(tune, monkeypatch):

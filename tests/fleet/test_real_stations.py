@@ -12,7 +12,7 @@ from autotune.fleet.programs import RemotePlan, SharedGraph
 from autotune.fleet.station import Station
 from autotune.fleet.timer import Racer
 from benchmarks.fleet import example
-from benchmarks.recorded_station import H100
+from benchmarks.recorded_station import H100, RecordedStation
 from benchmarks.workloads import find_workload
 from compiler.candidate import Choices
 from compiler.device import Device
@@ -88,6 +88,17 @@ def test_a_plan_runs_from_its_message_on_made_up_weights(monkeypatch, build, dev
     [executable] = racer._executables.values()
     outputs = executable.binding().run(executable._example)
     assert executable.triton_kernels and all(0 < output.std() < 100 for output in outputs)
+
+
+def test_a_whole_search_with_real_races_in_the_interpreter(monkeypatch, tmp_path):
+    station, racer = RecordedStation(), Racer(torch.device("cpu"))
+    station.race = lambda **arguments: {"result": json.loads(json.dumps(racer.race(**arguments)))}
+    NearCluster(station).install(monkeypatch)
+    monkeypatch.setattr(Planner, "for_gpu", lambda planner: planner)
+    path = tmp_path / "tuned.json"
+    report = nbtune.autotune(lambda x: x.exp() + 1, torch.randn(64), None, 10, config=path, strict=True).report
+    assert report.fleet[0].untuned_ms and report.model_trials and not report.failed_trials, report.notes
+    assert [graph.finished for graph in entries(path)[H100["name"]][1]] == [True]
 
 
 class DescribedTimer(InterpretingTimer):
