@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,7 +36,16 @@ class Loopback:
         self._process = process
         self.pid = process.pid
         self.address: str = self._ask(None)
-        self.client_address = f"ray://127.0.0.1:{client_port}"
+        self._client_port = client_port
+
+    @property
+    def client_address(self) -> str:
+        """Waits for Ray Client's server, which starts after the nodes."""
+        for _ in range(600):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self._client_port)):
+                break
+            time.sleep(0.1)
+        return f"ray://127.0.0.1:{self._client_port}"
 
     def add_node(self, gpus: int) -> None:
         self._ask({"add": gpus})

@@ -21,6 +21,8 @@ _MOST_CALLS = 64  # At once in one actor.
 _STALE_SECONDS = 2.0
 _PARTING_SECONDS = 4.0
 _TICK_SECONDS = 0.5
+_PULSE_SECONDS = 2.0
+_SILENCE_SECONDS = 45.0
 
 
 def serve(address: str, station: str, template: int) -> None:
@@ -51,6 +53,7 @@ def serve(address: str, station: str, template: int) -> None:
         say(number=CONNECTED, lost=reason_of(error))
         os._exit(1)
     say(number=CONNECTED)
+    threading.Thread(target=_end_with_the_head, daemon=True).start()
     dispatcher.start(*_count_gpus())
     while True:
         try:
@@ -85,6 +88,24 @@ class _Ray:
 
     def gpus(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
+
+
+def _end_with_the_head() -> None:
+    """Ray Client would wait for ever for the answers of a cluster that is gone."""
+
+    def give_up() -> None:
+        print("its head stopped answering", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    while True:
+        time.sleep(_PULSE_SECONDS)
+        deadline = threading.Timer(_SILENCE_SECONDS, give_up)
+        deadline.start()
+        try:
+            ray.cluster_resources()
+        except Exception:
+            give_up()
+        deadline.cancel()
 
 
 def _count_gpus() -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on loopback. Recorded H100 timings stand in for its GPUs."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -168,6 +169,22 @@ def test_nodes_without_a_real_gpu_are_a_plain_error(tune, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     with pytest.raises(nbtune.NbtuneError, match=r"Nothing can be tuned.*torch finds no GPU there"):
         tune("autotune.fleet.station:Station", workers="ray")
+
+
+def test_a_head_that_dies_under_ray_client_ends_the_search(tune, tmp_path):
+    killed = []
+
+    def kill_the_head(event):
+        if not killed and event.trials > 5:
+            for process in psutil.Process(doomed.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    killed.append(process.kill())
+
+    with loopback_cluster([1]) as doomed:
+        report = tune(listener=kill_the_head, workers=doomed.client_address, trials=100_000)
+    kernels, _ = entries(tmp_path / "tuned.json")[H100["name"]]
+    assert sum(len(kernel.tried) for kernel in kernels) == report.kernel_trials > 5
+    assert any("the connection to the cluster" in note for note in report.notes)
 
 
 @pytest.mark.gpu
