@@ -1,8 +1,8 @@
 """Timing, the search and the tuned-config file.
 
 `api` has `compile` and `autotune`. Each runs a `session`, which compiles with the choices in `config`, may improve on
-them by a `search` whose trials go to `workers`, and fills in a `report`. `profiling`, `comparing`, `exploring` and
-`backend` serve the other public calls.
+them by `tuning`, and fills in a `report`. That runs a `search`, whose trials go to `workers` here or to a `fleet`.
+`profiling`, `comparing`, `exploring` and `backend` serve the other public calls.
 """
 
 from importlib.util import find_spec

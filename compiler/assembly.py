@@ -17,7 +17,6 @@ from compiler.options import OPTIONS
 from compiler.planning import LAUNCH_OPTIONS, Planner
 from compiler.proofs import Proofs, is_proven, record_proof
 from compiler.runtime.arena import last_uses
-from compiler.runtime.bench import launching
 from compiler.runtime.checking import Expectation, same_draws
 from compiler.runtime.executable import Executable
 from compiler.runtime.launch import Machine
@@ -48,7 +47,7 @@ class Assembler:
         disabled = choices.disabled | settings.disable
         settings.on_phase("plan")
         plan = self.planner.plan_for(disabled)
-        selection = Selection(plan, choices, launching(self.machine, disabled), settings.strict, self._proven)
+        selection = Selection(plan, choices, self.machine.with_options(disabled), settings.strict, self._proven)
         settings.on_phase("build")
         picks = selection.start()
         proof = None if choices.proven else self._proofs.key(plan, picks)

@@ -5,6 +5,6 @@ An `executable` holds them. It has `settling` run the steps that no call repeats
 in the order of a `schedule` and at their places in an `arena`. On a GPU that run becomes a `recording`, in the
 `workspace` that a model's plans share.
 
-`bench` runs one kernel alone for the tuner, and `watching` lets a profiler see each step.
-`copying` and `memory` are small helpers.
+`bench` runs one kernel on made-up data for the tuner, and `plan_bench` a whole plan.
+`watching` lets a profiler see each step. `copying` and `memory` are small helpers.
 """

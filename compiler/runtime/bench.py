@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,12 +33,7 @@ def bench_machine(device: torch.device, disabled: frozenset[str] = frozenset()) 
     if device.type != "cuda":
         return Machine(device, TARGETS["sm90"], interprets=True)
     device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-    return launching(Machine(device, describe(device)), disabled)
-
-
-def launching(machine: Machine, disabled: frozenset[str]) -> Machine:
-    can_start_early = machine.device.capability >= 90 and machine.torch_device.type == "cuda"
-    return replace(machine, starts_early=can_start_early and "dependent_launch" not in disabled)
+    return Machine(device, describe(device)).with_options(disabled)
 
 
 class Bench:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -33,6 +33,10 @@ class Machine:
     interprets: bool = False
     starts_early: bool = False
     """Whether a kernel may start while the one before it drains."""
+
+    def with_options(self, disabled: frozenset[str]) -> Machine:
+        can_start_early = self.device.capability >= 90 and self.torch_device.type == "cuda"
+        return replace(self, starts_early=can_start_early and "dependent_launch" not in disabled)
 
 
 class Kernel:

@@ -28,7 +28,7 @@ def test_a_linear_layer_squeezed_to_one_number(device):
         return [random((1, 8), torch.float32, device), weight]
 
     weight = random((1, 8), torch.float32, device)
-    check(lambda x, weight: F.linear(x, weight).squeeze(), inputs, device, weights=[1])
+    check(lambda x, weight: F.linear(x, weight).squeeze().tanh(), inputs, device, weights=[1])
 
 
 def test_a_sum_over_a_dimension_of_one_number_in_training(device):
