@@ -1,5 +1,7 @@
 """What every test shares: a throwaway cache folder, one thread, and no GPU tests without a GPU."""
 
+import signal
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ import torch
 def isolated_session(tmp_path_factory):
     """Keeps tests and their child processes out of the user's cache, and off each other's cores."""
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("nbtune-cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
