@@ -25,7 +25,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from compiler.capture.lock import compile_lock
+from compiler.capture.lock import compile_lock_if_free
 from compiler.capture.quiet import quietly
 from compiler.errors import UnsupportedGraphError
 from compiler.graph import TensorType
@@ -80,12 +80,8 @@ class FrameCompiler:
     def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
         if frame.f_code in self._skipped:
             return _SKIP_THIS_CALL
-        if not compile_lock.acquire(blocking=False):  # Its holder may be waiting for Dynamo. A later call compiles.
-            return _SKIP_WITH_CALLEES
-        try:
-            return self._compile(frame, cache_entry, hooks, frame_state, skip + 1)
-        finally:
-            compile_lock.release()
+        with compile_lock_if_free() as is_held:  # If not, a later call compiles.
+            return self._compile(frame, cache_entry, hooks, frame_state, skip + 1) if is_held else _SKIP_WITH_CALLEES
 
     def _compile(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
         code = frame.f_code

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
-from compiler.capture.lock import compile_lock
+from compiler.capture.lock import compile_lock, compile_lock_if_free
 from compiler.capture.structure import tensors_in
 from compiler.device import main_device
 from compiler.errors import UsageError
@@ -30,6 +30,7 @@ from compiler.program import Program
 from compiler.settings import Fallback, PlanSummary, Settings
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
+_BUSY = "A call ran eagerly, because another thread was compiling. Such a call is compiled when it comes again."
 _TRAIN_MODE = "The model is in train mode. For inference, .eval() would be faster."
 _TRAINING = (
     "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
@@ -235,9 +236,12 @@ class Controller:
     def _compile_call(
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
     ) -> Specialization | None:
-        self.settings.on_phase("eager")
-        example = Example(args, kwargs, trains)
-        with compile_lock:
+        with compile_lock_if_free() as is_held:
+            if not is_held:
+                self._notes[_BUSY] = None
+                return None
+            self.settings.on_phase("eager")
+            example = Example(args, kwargs, trains)
             try:
                 baseline, _ = settled_baseline(self.forward, example)
             except Exception:  # The eager call raises it again, as the user knows it.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from compiler.capture.autocast import autocasting, current_autocast
-from compiler.capture.lock import compile_lock
+from compiler.capture.lock import compile_lock_if_free
 from compiler.capture.runner import Record
 from compiler.capture.structure import NotRebuildableError, Structure, builder, flatten, tensors_in
 from compiler.module.reachable import Reachable
@@ -92,11 +92,14 @@ class WithGradients:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
         census = self._take_census()
+        probe: _Probe | None
         if census.is_training and census.parameters:
             probe = _eagerly("is in eval mode but calls a model that is in train mode")
         else:
             key = (census.key, *[tensor.requires_grad for tensor in (*tensors, *self._loose)])
             probe = self._probes.get(key) or self._add_probe(key, census, args, kwargs)
+        if probe is None:
+            return self.forward(*args, **kwargs)
         if probe.obstacle is not None:
             self._record.add_note(probe.obstacle)
             return self.forward(*args, **kwargs)
@@ -135,11 +138,16 @@ class WithGradients:
             self._builders = {structure: builder(structure)}
         return self._builders[structure]
 
-    def _add_probe(self, key: Hashable, census: _Census, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Probe:
+    def _add_probe(
+        self, key: Hashable, census: _Census, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Probe | None:
+        """None while another thread compiles."""
         if len(self._probes) >= _MAX_PROBES:
             self._probes.clear()
         try:
-            with compile_lock:
+            with compile_lock_if_free() as is_held:
+                if not is_held:
+                    return None
                 probe = _run_probe(self.forward, census, args, kwargs)
         except NotRebuildableError as error:
             probe = _eagerly(f"takes or returns {error}")

@@ -42,9 +42,11 @@ def test_copies_that_are_first_called_side_by_side_all_compile_and_leave_the_pro
     before, copies = process(), [copy.deepcopy(fast) for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda twin, x: twin(x), copies, inputs))
-    torch.testing.assert_close(torch.stack(results), answers[:3])
+    results += [twin(x) for twin, x in zip(copies, inputs[3:], strict=False)]
+    torch.testing.assert_close(torch.stack(results), answers[:6])
     for controller in map(controller_of, copies):
-        assert (len(controller.programs), controller.fallbacks, controller.notes) == (1, [], [])
+        assert (len(controller.programs), controller.fallbacks) == (1, [])
+        assert all("another thread was compiling" in note for note in controller.notes)
     assert process() == before
 
 
@@ -55,6 +57,30 @@ def test_a_changed_model_does_not_wait_for_another_threads_compilation():
     with ThreadPoolExecutor(1) as pool, compile_lock:
         assert pool.submit(torch.no_grad()(fast), x).result(timeout=60).tolist() == [3, 3]
     assert fast(x).tolist() == [3, 3]
+
+
+def test_a_first_call_does_not_wait_for_another_threads_compilation_and_the_next_one_compiles():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU()).eval(), torch.randn(2, 4)
+    fast = nbtune.compile(model, strict=True)
+    with ThreadPoolExecutor(1) as pool, compile_lock:
+        assert torch.equal(pool.submit(fast, x).result(timeout=60), model(x))
+    assert "another thread was compiling" in str(fast.report)
+    assert_right(fast, model, x)
+
+
+@pytest.mark.parametrize("with_example", [False, True])
+def test_a_forward_may_wait_for_compiled_models_in_other_threads(with_example):
+    x, pool = torch.randn(2, 4), ThreadPoolExecutor(2)
+    members = [nn.Sequential(nn.Linear(4, 4), nn.GELU()).eval() for _ in range(2)]
+    compiled = [nbtune.compile(each, x if with_example else None, strict=True) for each in members]
+
+    def ensemble(x):
+        return sum(pool.map(lambda member: member(x), compiled, timeout=30))
+
+    with pool:
+        torch.testing.assert_close(nbtune.compile(ensemble, x)(x), sum(member(x) for member in members))
+    for fast, member in zip(compiled, members, strict=True):
+        assert_right(fast, member, x)
 
 
 @pytest.mark.gpu
