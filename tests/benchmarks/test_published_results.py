@@ -17,18 +17,27 @@ from compiler.module import controller_of
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
+PAGE = (ROOT / "docs" / "performance.md").read_text()
+
+
+def entries(kind):
+    return json.loads(RESULTS.with_stem(f"h100{kind}").read_text())["workloads"]
+
+
+def is_in_docs(name, text):
+    return any(line.startswith(f"| `{name}`") and f"| {text} |" in line for line in PAGE.splitlines())
 
 
 def test_the_docs_and_the_chart_give_the_recorded_figures(tmp_path):
-    entries, page = json.loads(RESULTS.read_text())["workloads"], (ROOT / "docs" / "performance.md").read_text()
-    assert not [problem for entry in entries.values() for problem in problems(entry)]
-    gains = {name: entries[name]["inductor_ms"] / entries[name]["nbtune_ms"] for name in WORKLOADS}
+    frozen = entries("")
+    assert not [problem for entry in frozen.values() for problem in problems(entry)]
+    gains = {name: frozen[name]["inductor_ms"] / frozen[name]["nbtune_ms"] for name in WORKLOADS}
     draw(RESULTS, tmp_path / "speed.svg")
     for name, gain in gains.items():
-        assert f"| {gain:.2f}x |" in next(line for line in page.splitlines() if line.startswith(f"| `{name}`"))
+        assert f"| {gain:.2f}x |" in next(line for line in PAGE.splitlines() if line.startswith(f"| `{name}`"))
         assert all(f">{gain:.2f}<" in (folder / "speed.svg").read_text() for folder in (tmp_path, ROOT / "docs"))
     headline = f"**{statistics.geometric_mean(gains.values()):.2f}x**"
-    assert headline in page and headline in (ROOT / "README.md").read_text()
+    assert headline in PAGE and headline in (ROOT / "README.md").read_text()
 
 
 @torch.no_grad()
@@ -44,13 +53,7 @@ def test_the_committed_config_has_a_winner_for_each_kernel_of_resnet18():
 
 
 def test_the_other_runs_meet_their_targets_and_are_in_the_docs():
-    def entries(kind):
-        return json.loads(RESULTS.with_stem(f"h100{kind}").read_text())["workloads"]
-
-    def is_in_docs(name, text):
-        return any(line.startswith(f"| `{name}`") and f"| {text} |" in line for line in lines)
-
-    lines, frozen = (ROOT / "docs" / "performance.md").read_text().splitlines(), entries("")
+    frozen = entries("")
     others = {name: entry for name, entry in frozen.items() if entry["inductor_ms"] and name not in WORKLOADS}
     for name, entry in (*entries("-unfrozen").items(), *entries("-max-autotune").items(), *others.items()):
         assert not problems(entry) and is_in_docs(name, f"{entry['inductor_ms'] / entry['nbtune_ms']:.2f}x")
@@ -63,3 +66,15 @@ def test_the_other_runs_meet_their_targets_and_are_in_the_docs():
         beyond = warm["seconds"] - warm["phase_seconds"]["capture"]
         assert share <= 0.5 and beyond <= 2 and is_in_docs(name, f"{share:.0%}") and is_in_docs(name, f"{beyond:.1f}")
         assert not any(entry[start][count] for start in ("warm", "rerun") for count in ("builds", "trials"))
+
+
+def test_training_and_generation_beat_eager_and_are_in_the_docs():
+    for name, entry in entries("-training").items():
+        step = " | ".join(format(entry[f"{each}_ms"], "#.3g") for each in ("eager", "inductor", "nbtune"))
+        passes = " | ".join(format(entry[f"{each}_passes_ms"], "#.3g") for each in ("inductor", "nbtune"))
+        gain = entry["eager_ms"] / entry["nbtune_ms"]
+        assert gain > 1 and is_in_docs(name, f"{step} | {gain:.2f}x | {passes} | {entry['loss_gap']:.1e}")
+    for name, entry in entries("-generation").items():
+        eager, inductor, ours = (entry[f"{each}_tokens_per_s"] for each in ("eager", "inductor", "nbtune"))
+        assert ours > eager and entry["equal_tokens"] == entry["tokens"]
+        assert is_in_docs(name, f"{eager} | {inductor} | {ours} | {ours / inductor:.2f}x")
