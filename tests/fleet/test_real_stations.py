@@ -50,8 +50,9 @@ def signatures(planner):
 def test_a_driver_with_no_gpu_plans_what_an_h100_recorded(monkeypatch, name):
     model, draw = find_workload(name)("cpu")
     planner = planner_of(monkeypatch, model, draw(), freeze=True).for_gpu()
-    kernels, _ = entries(TUNED_ON_H100)[H100["name"]]
+    kernels, graphs = entries(TUNED_ON_H100)[H100["name"]]
     assert set(signatures(planner)) <= {kernel.signature for kernel in kernels}
+    assert planner.key in {graph.key for graph in graphs}
 
 
 @pytest.mark.gpu
