@@ -16,6 +16,7 @@ from torch._dynamo import callback as _callback
 from torch._dynamo import config as _config
 from torch._dynamo import convert_frame as _convert_frame
 from torch._dynamo import utils as _utils
+from torch._dynamo.exc import InternalTorchDynamoError
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import config as _aot_config
@@ -27,7 +28,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.capture.lock import compile_lock_if_free
 from compiler.capture.quiet import quietly
-from compiler.errors import UnsupportedGraphError
+from compiler.errors import UnsupportedGraphError, summarize
 from compiler.graph import TensorType
 from compiler.layout import is_dense
 
@@ -58,6 +59,8 @@ _SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, Fram
 class GraphBreak:
     message: str
     stack: Sequence[traceback.FrameSummary]
+    is_crash: bool = False
+    """The message is that of a fault inside Dynamo, and not about the model."""
 
 
 class FrameCompiler:
@@ -94,7 +97,11 @@ class FrameCompiler:
                 result = self._torchdynamo_orig_backend(frame, cache_entry, hooks, frame_state, skip=skip + 1)
         except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
             start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-            breaks.append(GraphBreak(str(error), getattr(error, "real_stack", None) or [start]))
+            stack = getattr(error, "real_stack", None) or [start]
+            if isinstance(error, AssertionError | IndexError):  # Dynamo wraps all its faults but these.
+                breaks.append(GraphBreak(summarize(error), stack, is_crash=True))
+            else:
+                breaks.append(GraphBreak(str(error), stack, isinstance(error, InternalTorchDynamoError)))
         breaks += [GraphBreak(found.reason, found.user_stack) for found in _utils.graph_break_reasons[known:]]
         del _utils.graph_break_reasons[known:]
         for found in breaks:

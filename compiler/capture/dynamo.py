@@ -94,6 +94,8 @@ class DynamoCapture:
         reason = explanation[1].strip() if explanation else headline
         if headline.startswith("generic_jump"):
             headline, reason = "Data-dependent branching", "Which branch runs depends on a tensor's values."
+        elif found.is_crash:
+            headline, reason = "Tracing failed", f"This function runs eagerly, as torch's tracer failed on it: {reason}"
         self._record.add_fallback(Fallback("graph_break", headline[:80], where, reason[:200]))
 
 

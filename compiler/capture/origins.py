@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from traceback import FrameSummary
 from typing import Any
@@ -13,14 +14,20 @@ from compiler.graph import Origin
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
 _INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
 _STEP = re.compile(r"\['?([^\]']*)'?\]")
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_FRAMEWORK) and os.path.dirname(file) != _STANDARD_LIBRARY
+    if file.startswith(_FRAMEWORK):
+        return False
+    if not file.startswith(_STANDARD_LIBRARY):
+        return True
+    # The standard library's folder may hold site-packages too.
+    top = file.removeprefix(_STANDARD_LIBRARY).partition(os.sep)[0]
+    return top.removesuffix(".py") not in sys.stdlib_module_names
 
 
 def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]:

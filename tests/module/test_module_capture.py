@@ -5,6 +5,8 @@ import inspect
 import logging
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.testing import assert_close
 
 from compiler.capture.dynamo import MAX_VERSIONS
 from compiler.capture.lowering import lower
-from compiler.capture.origins import origin_of
+from compiler.capture.origins import is_users, origin_of
 from tests.models.support import executor_for
 from tests.module.support import prepared
 
@@ -125,6 +127,36 @@ def test_graph_breaks_are_listed_with_the_line_every_time(freeze, capfd, caplog)
         assert len(controller.programs) == 3
     assert tuple(capfd.readouterr()) == ("", "")
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_a_break_inside_a_package_of_the_standard_library_names_the_users_line(freeze):
+    def model(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.sin, x * 2).result()
+
+    x = torch.ones(3)
+    fast, controller = prepared(model, x, freeze=freeze)
+    assert_close(fast(x), model(x))
+    assert controller.fallbacks[0].where == line_of(model, "with Thread")
+    assert all(found.where.startswith(__file__) for found in controller.fallbacks)
+
+
+def test_packages_installed_inside_the_standard_librarys_folder_are_the_users():
+    folder = Path(inspect.__file__).parent
+    assert is_users(str(folder / "site-packages" / "timm" / "layers.py"))
+    assert not is_users(str(folder / "json" / "decoder.py")) and not is_users(inspect.__file__)
+
+
+@pytest.mark.parametrize("kind", [AssertionError, IndexError, KeyError])
+def test_a_fault_inside_the_tracer_is_called_that(monkeypatch, kind):
+    def fail(*arguments, **options):
+        raise kind
+
+    monkeypatch.setattr("torch._dynamo.symbolic_convert.InstructionTranslator.run", fail)
+    fast, controller = prepared(lambda x: x * 2, torch.ones(2))
+    assert fast(torch.ones(2)).tolist() == [2, 2]
+    assert {found.op for found in controller.fallbacks} == {"Tracing failed"}
+    assert f"runs eagerly, as torch's tracer failed on it: {kind.__name__}" in controller.fallbacks[0].reason
 
 
 def test_like_layers_keep_their_own_weights_after_a_break(freeze):
