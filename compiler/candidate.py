@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from compiler.device import Device
@@ -35,6 +35,15 @@ class Candidate:
 
 ATEN = Candidate("aten")
 """The kernel's own ATen subgraph: its reference, its fallback and, without a GPU, its only way."""
+
+
+def picks_to_json(picks: Mapping[str, Candidate]) -> dict[str, Any]:
+    """By signature, as saved models hold them and a fleet sends them."""
+    return {signature: [pick.variant, pick.knobs] for signature, pick in picks.items()}
+
+
+def picks_from_json(data: Mapping[str, Any]) -> dict[str, Candidate]:
+    return {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in data.items()}
 
 
 @dataclass(frozen=True)

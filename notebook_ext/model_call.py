@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autotune.source_files import is_installed, is_standard_library
+from compiler.source_files import is_installed, is_standard_library
 from compiler.torch_private import pytree
 
 RECORDER = "__nbtune_recorder__"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from autotune.source_files import is_cell, with_short_paths
+from compiler.source_files import is_cell, with_short_paths
 from compiler.units import figure
 
 if TYPE_CHECKING:

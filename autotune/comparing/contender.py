@@ -22,7 +22,7 @@ class Contender:
 
 
 Backend = Callable[[Subject], AbstractContextManager[Contender]]
-"""Compiles and makes the first call on contender, and lets go of all that it holds on exit."""
+"""Compiles and makes the first call on entry, and lets go of all that it holds on exit."""
 
 
 class NoResultError(NbtuneError):

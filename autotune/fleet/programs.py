@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compiler.candidate import Candidate, Choices, Chooser
+from compiler.candidate import Choices, Chooser, picks_from_json, picks_to_json
 from compiler.device import Device
 from compiler.plan import Plan
 from compiler.planning import LAUNCH_OPTIONS, Planner
@@ -48,12 +48,11 @@ class RemotePlan:
     def to_message(self) -> dict[str, Any]:
         """With none of the user's file names or source lines."""
         plan = replace(self.plan, steps=tuple(replace(step, origins=()) for step in self.plan.steps))
-        picks = {signature: [pick.variant, pick.knobs] for signature, pick in self.picks.items()}
-        choices = {"picks": picks, "disabled": sorted(self.disabled)}
+        choices = {"picks": picks_to_json(self.picks), "disabled": sorted(self.disabled)}
         return {"name": digest([self.graph.key, choices], 16), "plan": plan.to_json(), **choices}
 
     def learn(self, outcome: dict[str, Any]) -> None:
-        self.picks = {name: Candidate.of(variant, **knobs) for name, (variant, knobs) in outcome["picks"].items()}
+        self.picks = picks_from_json(outcome["picks"])
         self.options = self.plan.options | LAUNCH_OPTIONS.intersection(outcome["options"])
 
     def release(self) -> None:

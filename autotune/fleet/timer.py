@@ -9,7 +9,7 @@ import torch
 from autotune import timing
 from autotune.workers.timer import KernelTimer
 from compiler.build import has_triton
-from compiler.candidate import Candidate, Choices
+from compiler.candidate import Choices, picks_from_json, picks_to_json
 from compiler.device import describe
 from compiler.errors import KernelError
 from compiler.plan import Plan
@@ -81,14 +81,14 @@ class Racer:
 
 
 def _choices(entrant: dict[str, Any]) -> Choices:
-    picks = {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in entrant["picks"].items()}
+    picks = picks_from_json(entrant["picks"])
     return Choices(frozenset(entrant["disabled"]), lambda spec: picks.get(spec.signature))
 
 
 def _outcome(executable: Executable, time: timing.Timing) -> dict[str, Any]:
     return {
         "samples": time.samples,
-        "picks": {signature: [pick.variant, pick.knobs] for signature, pick in executable.picks.items()},
+        "picks": picks_to_json(executable.picks),
         "options": sorted(executable.options),
         "failures": [f"{each.op}: {each.reason}" for each in executable.fallbacks if each.kind == "failed"],
     }

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from autotune.profiling.peaks import Peaks
 from autotune.profiling.tables import KernelRow, LineRow, ModuleRow, Row
 from autotune.profiling.verdict import Verdict
-from autotune.source_files import short_name
 from autotune.views import find_view
 from compiler.errors import UsageError
 from compiler.files import replace_atomically
+from compiler.source_files import short_name
 from compiler.units import byte_size, duration
 
 if TYPE_CHECKING:

@@ -21,11 +21,11 @@ from autotune.profiler_private import Span, hide_from_dynamo
 from autotune.profiling.places import Line, ModulePaths, Place
 from autotune.profiling.trace import CALL, MARKER, Marker
 from autotune.profiling.work import Work, work_of_spec
-from autotune.source_files import is_installed, is_standard_library
 from compiler.capture.origins import is_users
 from compiler.graph import Origin
 from compiler.ops.table import kind_of
 from compiler.plan import Step
+from compiler.source_files import is_installed
 from compiler.torch_private import call_module
 
 MOST_MARKERS = 100_000
@@ -140,7 +140,7 @@ def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
         return False
     if is_installed(file):
         return any(value is torch or value is nn or value is torch.Tensor for value in list(scope.values()))
-    return not is_standard_library(file)
+    return True
 
 
 def _main_origin(step: Step) -> Origin:

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from traceback import FrameSummary
 from typing import Any
@@ -11,23 +10,17 @@ from typing import Any
 import torch
 
 from compiler.graph import Origin
+from compiler.source_files import is_standard_library
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
 _INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
 _STEP = re.compile(r"\['?([^\]']*)'?\]")
 
 
 def is_users(file: str) -> bool:
-    if file.startswith(_FRAMEWORK):
-        return False
-    if not file.startswith(_STANDARD_LIBRARY):
-        return True
-    # The standard library's folder may hold site-packages too.
-    top = file.removeprefix(_STANDARD_LIBRARY).partition(os.sep)[0]
-    return top.removesuffix(".py") not in sys.stdlib_module_names
+    return not file.startswith(_FRAMEWORK) and not is_standard_library(file)
 
 
 def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.candidate import Candidate, Choices
+from compiler.candidate import Candidate, Choices, picks_from_json, picks_to_json
 from compiler.capture.fx_import import Result
 from compiler.device import Device
 from compiler.errors import summarize
@@ -47,14 +47,14 @@ class Tuning:
             "device": self.device,
             "disabled": sorted(self.disabled),
             "version": TEMPLATE_VERSION,
-            "picks": {signature: [pick.variant, pick.knobs] for signature, pick in self.picks.items()},
+            "picks": picks_to_json(self.picks),
         }
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Tuning:
         """The knobs' values are checked against each kernel's own ranges when it is built."""
         stored = data["picks"] if data["version"] == TEMPLATE_VERSION else {}  # Another may lay them out otherwise.
-        picks = {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in stored.items()}
+        picks = picks_from_json(stored)
         _texts([data["arch"], data["device"], *(pick.variant for pick in picks.values())])
         return Tuning(data["arch"], data["device"], _options(data["disabled"]), picks)
 
