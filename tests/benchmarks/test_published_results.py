@@ -60,7 +60,7 @@ def test_the_other_runs_beat_inductor_and_are_in_the_docs():
         assert not problems(entry) and gain >= 1 and is_in_docs(name, f"{gain:.2f}x")
     for name, entry in entries("-max-autotune").items():
         theirs, ours = entry["inductor_ms"], frozen[name]["nbtune_ms"]
-        assert is_in_docs(name, f"{theirs:#.3g} | {ours:#.3g} | {theirs / ours:.2f}x")
+        assert not problems(entry) and is_in_docs(name, f"{theirs:#.3g} | {ours:#.3g} | {theirs / ours:.2f}x")
 
 
 def test_the_docs_own_up_to_each_unfrozen_model_over_its_limit():
