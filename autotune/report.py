@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.views import find_view
 from compiler.errors import UsageError
+from compiler.file_kinds import PAGE
 from compiler.files import replace_atomically
 from compiler.graph import Origin
 from compiler.settings import Fallback, PlanSummary
@@ -160,7 +161,7 @@ class Report:
             raise UsageError(f"A report is saved as a page. Give a path such as 'report.html', not {path!r}.")
         page = find_view("page")(self).encode(errors="replace")
         try:
-            replace_atomically(Path(path).expanduser(), page)
+            replace_atomically(Path(path).expanduser(), page, PAGE)
         except OSError as error:
             raise UsageError(f"Could not save {path}: {error.strerror or error}. Give another path.") from None
 

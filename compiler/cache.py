@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 
 from compiler.errors import UsageError
-from compiler.paths import cache_dir
+from compiler.paths import cache_dir, make_cache_dir, make_private
 
 _DEFAULT_MB = 1024
 _SLACK = 0.1  # The share of the limit that a trim frees, and that a process writes before its next one.
@@ -46,7 +46,9 @@ def put(key: str, value: bytes) -> None:
     path, packed, limit = _path(key), zlib.compress(value, 1), limit_bytes()
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_dir()
+        path.parent.mkdir(0o700, exist_ok=True)
+        draft.touch(0o600, exist_ok=False)
         draft.write_bytes(_checksum(path, packed) + packed)
         draft.replace(path)
         _room[path.parent] = _room.get(path.parent, 0) - _CHECKSUM_BYTES - len(packed)
@@ -59,7 +61,8 @@ def put(key: str, value: bytes) -> None:
 
 
 def _path(key: str) -> Path:
-    return cache_dir() / "built" / hashlib.sha256(key.encode()).hexdigest()
+    make_private(folder := cache_dir() / "built")  # For where the cache folder itself is shared.
+    return folder / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _checksum(path: Path, packed: bytes) -> bytes:

@@ -17,7 +17,7 @@ from autotune.config.tables import TunedConfig, name_of, version_of
 from autotune.config.writer import render
 from compiler.errors import UsageError
 from compiler.files import replace_atomically
-from compiler.paths import cache_dir
+from compiler.paths import cache_dir, make_cache_dir
 
 if TYPE_CHECKING:
     from compiler.device import Device
@@ -91,6 +91,8 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
     failure = f"Could not save {printable(path, 1000)}"
     try:
         target = Path(os.path.realpath(path))
+        if is_default := path == default_path():
+            make_cache_dir()
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not target.is_file():
             raise ConfigSaveError(f"{failure}: it is not a regular file. Give another path.")
@@ -100,7 +102,7 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
             data = render(config).encode()
             if len(data) > MAX_BYTES:
                 raise ConfigSaveError(f"{failure}: it would pass {MAX_BYTES // 10**6} MB. Start another file.")
-            replace_atomically(target, data, locked=True)
+            replace_atomically(target, data, locked=True, mode=0o600 if is_default else 0o666)
     except ConfigError as error:
         raise ConfigSaveError(f"Not saved, so as not to overwrite a file that cannot be read. {error}") from None
     except OSError as error:

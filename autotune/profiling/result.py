@@ -14,6 +14,7 @@ from autotune.profiling.tables import KernelRow, LineRow, ModuleRow, Row
 from autotune.profiling.verdict import Verdict
 from autotune.views import find_view
 from compiler.errors import UsageError
+from compiler.file_kinds import PAGE, TRACE, FileKind
 from compiler.files import replace_atomically
 from compiler.source_files import short_name
 from compiler.units import byte_size, duration
@@ -83,13 +84,13 @@ class Profile:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the traced call as JSON, which ui.perfetto.dev and chrome://tracing open."""
-        _write(_checked(path), zlib.decompress(self.packed_trace))
+        _write(_checked(path), zlib.decompress(self.packed_trace), TRACE)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs nothing else."""
         if (file := _checked(path)).suffix.lower() not in (".html", ".htm"):
             raise UsageError("A profile is saved as a page: end the name with .html. For a trace, use export_trace.")
-        _write(file, find_view("profile")(self, page=True).encode(errors="replace"))
+        _write(file, find_view("profile")(self, page=True).encode(errors="replace"), PAGE)
 
     def _repr_html_(self) -> str:
         return str(find_view("profile")(self))
@@ -142,8 +143,8 @@ def _checked(path: object) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes, kind: FileKind) -> None:
     try:
-        replace_atomically(path, data)
+        replace_atomically(path, data, kind)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from None

@@ -17,13 +17,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from compiler.errors import UsageError
+from compiler.file_kinds import CONFIG, LFS_POINTER, MODEL, kind_of_file
 from compiler.files import replacing
 from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
 from compiler.serialization import dtype_name
 
 FORMAT = 1
 _FORMAT_KEY, _MODEL_KEY, _CHECKSUM_KEY = "nbtune_format", "nbtune_model", "nbtune_sha256"
-_HEAD_BYTES = 1 << 16
 
 
 def as_path(path: object) -> Path:
@@ -38,7 +38,7 @@ def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tens
     text = json.dumps({**description, "tensors": _fingerprints(stored)}, separators=(",", ":"), allow_nan=False)
     metadata = {_FORMAT_KEY: str(FORMAT), _MODEL_KEY: text, _CHECKSUM_KEY: _checksum(text)}
     try:
-        with replacing(path) as draft:
+        with replacing(path, MODEL) as draft:
             save_file(stored, draft, metadata)
     except (OSError, SafetensorError) as error:
         raise SavedModelError(
@@ -53,18 +53,21 @@ def read(path: Path) -> tuple[Any, dict[str, Tensor], str]:
     try:
         if path.exists() and not path.is_file():
             raise OSError(errno.EINVAL, "It is not a regular file")
-        with open(path, "rb") as file:
-            head = file.read(_HEAD_BYTES)
+        found = kind_of_file(path)
     except OSError as error:
         kind = SavedModelNotFoundError if isinstance(error, FileNotFoundError) else SavedModelError
         raise kind(f"Cannot read {path}: {error.strerror}. Give a file that fast.save() wrote.") from None
+    if found is LFS_POINTER:
+        raise SavedModelError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if found is CONFIG:
+        raise SavedModelError(f"{path} is a tuned config, not a saved model. Give it to nbtune.compile as config=.")
     try:
         with safe_open(path, "pt") as opened:
             metadata = opened.metadata() or {}
             _check_format(path, metadata)
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is no dict)
     except (SafetensorError, OSError, RuntimeError):
-        if b'"nbtune_' in head:
+        if found is MODEL:
             raise damaged(path, "it is cut short, or its header is broken") from None
         raise _foreign(path) from None
     text = metadata.get(_MODEL_KEY, "")

@@ -1,6 +1,7 @@
 """A save that goes wrong loses nothing."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -57,3 +58,39 @@ def test_a_reader_that_blocks_the_move_as_on_windows_is_waited_for(path, monkeyp
     monkeypatch.setattr(os, "replace", blocked_at_first)
     files.replace_atomically(path, b"new")
     assert path.read_bytes() == b"new"
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from compiler import files
+with files.replacing(Path(sys.argv[1])) as draft:
+    draft.write_bytes(b"theirs")
+    draft.with_name(".tmp1234").write_bytes(b"as safetensors makes")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_any_save_in_the_folder_clears_a_killed_ones_draft_but_no_live_ones(path, is_killed, pytestconfig):
+    other, pipe = path.with_name("other"), subprocess.PIPE
+    command = [sys.executable, "-c", WRITER, other]
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdin=pipe, stdout=pipe) as writer:
+        writer.stdout.readline()
+        if is_killed:
+            writer.kill()
+            writer.wait()
+        assert len(os.listdir(path.parent)) == 2
+        files.replace_atomically(path, b"new")
+    left = {each.name: each.read_bytes() for each in path.parent.iterdir()}
+    assert left == {"net.json": b"new"} | ({} if is_killed else {"other": b"theirs"})
+
+
+def test_a_folder_with_no_draft_yet_is_cleared_only_once_it_is_old(path):
+    (left := path.with_name(".nbtune-draft-1")).mkdir()
+    files.replace_atomically(path, b"new")
+    assert left.exists()
+    os.utime(left, (0, 0))
+    files.replace_atomically(path, b"new")
+    assert list(path.parent.iterdir()) == [path]
