@@ -13,6 +13,7 @@ from compiler.errors import UsageError
 from compiler.file_kinds import PAGE
 from compiler.files import replace_atomically
 from compiler.graph import Origin
+from compiler.redaction import redacted
 from compiler.settings import Fallback, PlanSummary
 from compiler.units import byte_size, figure
 
@@ -121,7 +122,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         data = {item.name: as_json(getattr(self, item.name)) for item in fields(self) if item.name != "studies"}
-        return {**data, "trials": self.trials}
+        return redacted({**data, "trials": self.trials})
 
     @property
     def headline(self) -> str:
@@ -159,7 +160,7 @@ class Report:
         """Write the report as one HTML page that needs no other file."""
         if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"A report is saved as a page. Give a path such as 'report.html', not {path!r}.")
-        page = find_view("page")(self).encode(errors="replace")
+        page = find_view("page")(redacted(self)).encode(errors="replace")
         try:
             replace_atomically(Path(path).expanduser(), page, PAGE)
         except OSError as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.report import as_json
 from autotune.views import find_view
+from compiler.redaction import redacted
 from compiler.units import byte_size, duration, figure
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Standings:
         return min((row for row in self.rows if row.status == "ok"), key=lambda row: row.steady_ms or 0, default=None)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"model": self.model, "device": self.device, "rows": as_json(self.rows), "notes": list(self.notes)}
+        return redacted({"model": self.model, "device": self.device, "rows": as_json(self.rows), "notes": self.notes})
 
     def to_dataframe(self) -> DataFrame:
         import pandas

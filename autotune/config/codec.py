@@ -10,6 +10,7 @@ from typing import Any
 from autotune.config.entries import Entry, GraphEntry, KernelEntry, Pick, Timing, fastest
 from autotune.config.errors import EntryError, printable
 from compiler.candidate import Candidate
+from compiler.redaction import without_paths
 
 KERNEL_FIELDS = (
     *("signature", "version", "label", "family", "dtype", "sizes"),
@@ -31,7 +32,7 @@ _TYPE_NAMES = {str: "text", bool: "true or false", dict: "an object", list: "a l
 def encode(entry: Entry) -> dict[str, Any]:
     shared = {
         **entry.extra,
-        "label": entry.label,
+        "label": without_paths(entry.label),
         "finished": bool(entry.finished),
         "budget_s": _rounded(min(entry.budget_s, 1e15)),
         "tuned_with": entry.tuned_with,

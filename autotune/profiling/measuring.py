@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from autotune.api import example_of
 from autotune.profiling.accounting import parts_of
+from autotune.profiling.excerpts import sources_of
 from autotune.profiling.peaks import peaks_of
 from autotune.profiling.places import Line, ModulePaths
 from autotune.profiling.recording import Recorder, Recording, check_not_profiling, has_profiled_gpu
@@ -151,6 +151,6 @@ def _profile(
         peaks=peaks,
         verdict=judge(parts, peaks, circumstances),
         notes=[_CUT_SHORT] * recording.is_cut_short,
-        sources={row.file: linecache.getlines(row.file) for row in lines if row.file},
+        sources=sources_of(lines),
         packed_trace=recording.packed_trace,
     )

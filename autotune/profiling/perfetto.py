@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 import linecache
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from autotune.profiling.places import Place
 from autotune.profiling.trace import MARKER, Event, Marker, TracedCall
+from compiler.redaction import redacted
 from compiler.source_files import short_name
 
 _PROCESS = 1 << 30  # Past any real process's or device's number.
@@ -21,12 +23,29 @@ def packed_trace(events: Sequence[Event], markers: Sequence[Marker], call: Trace
     for event in events:
         if event["ph"] != "M" and not call.start <= event["ts"] <= call.end:
             continue
-        if not event["name"].startswith(MARKER):
+        if event["ph"] == "M":
+            kept.append(_anonymous(event))
+        elif not event["name"].startswith(MARKER):
             kept.append(event)
         elif label := markers[int(event["name"].removeprefix(MARKER))].label:
             kept.append(event | {"name": label})
     kept += [*_track(1, "Lines", call, _line_names), *_track(2, "Modules", call, lambda place: place.module)]
-    return zlib.compress(json.dumps({"traceEvents": kept, "displayTimeUnit": "ms"}).encode(), level=1)
+    return zlib.compress(json.dumps({"traceEvents": list(map(_pathless, kept)), "displayTimeUnit": "ms"}).encode(), 1)
+
+
+def _pathless(event: Event) -> Event:
+    """Few events of the many have a slash, and looking for one is far quicker than copying them all."""
+    text = repr(event)
+    return redacted(event) if "/" in text or "\\" in text else event
+
+
+def _anonymous(metadata: Event) -> Event:
+    """Torch names the process and its threads after the program, which may be the user's script."""
+    if metadata["name"] == "process_name":
+        return metadata | {"args": {"name": "python"}}
+    if metadata["name"] == "thread_name":
+        return metadata | {"args": {"name": re.sub(r" \(.*", "", metadata["args"]["name"])}}
+    return metadata
 
 
 def _line_names(place: Place) -> list[str]:

@@ -16,6 +16,7 @@ from autotune.views import find_view
 from compiler.errors import UsageError
 from compiler.file_kinds import PAGE, TRACE, FileKind
 from compiler.files import replace_atomically
+from compiler.redaction import redacted
 from compiler.source_files import short_name
 from compiler.units import byte_size, duration
 
@@ -49,7 +50,7 @@ class Profile:
     eager: Profile | None = None
     """The original's profile, if this is a compiled model's."""
     sources: dict[str, list[str]] = field(default_factory=dict)
-    """The text of each file in `lines`, as it was."""
+    """The lines of each file in `lines`, as they were. Those outside the code that ran are empty."""
     packed_trace: bytes = b""
 
     @property
@@ -67,7 +68,7 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("name", "device", "compiled", "ms", "traced_ms", "waiting_ms", "launches")
-        return {
+        data = {
             **{name: getattr(self, name) for name in (*names, "allocated_bytes", "peak_bytes")},
             **{f"{by}s": self._records(by) for by in ("line", "module", "kernel")},
             "verdict": {**asdict(self.verdict), "name": self.verdict.name},
@@ -75,6 +76,7 @@ class Profile:
             "notes": list(self.notes),
             "eager": self.eager and self.eager.to_dict(),
         }
+        return redacted(data)
 
     def to_dataframe(self, by: str = "kernel") -> pandas.DataFrame:
         """One row for each "line", "module" or "kernel"."""

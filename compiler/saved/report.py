@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from compiler.redaction import redacted
 from compiler.settings import Fallback
 
 
@@ -25,7 +26,7 @@ class LoadReport:
     speedup: None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return redacted(asdict(self))
 
     def __repr__(self) -> str:
         lines = [

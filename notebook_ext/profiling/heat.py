@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from markupsafe import Markup
 
 from autotune.profiling import Profile
 from autotune.profiling.tables import LineRow
+from compiler.redaction import redacted
 from compiler.source_files import is_cell, is_installed, short_name
 from notebook_ext.highlighting import highlight
 
 _MOST_LINES = 20  # Of the slowest, and of their callers. `to_dataframe` has the rest.
 _LEAST_SHARE = 0.005
-_WHOLE_CELL = 80  # A longer one is shown in part, as files are.
+_WHOLE_CELL = 80  # All that ran of a cell is shown, up to so many lines.
 _BRIDGED = 3  # A gap of so many lines takes no more room to show than to leave out.
 _WIDTH = 160
 
@@ -33,7 +35,7 @@ class Listing(NamedTuple):
     lines: list[Shown]
 
 
-def listings(profile: Profile) -> list[Listing]:
+def listings(profile: Profile, redact: bool = False) -> list[Listing]:
     """One for each file, the user's first. A compiled model's lines are paired with its original's."""
     before = profile.eager
     rows = {(row.file, row.line): row for row in profile.lines if row.file}
@@ -41,19 +43,25 @@ def listings(profile: Profile) -> list[Listing]:
     chosen: dict[str, list[int]] = {}
     for row in _slowest(profile) + (_slowest(before) if before else []):
         chosen.setdefault(row.file, []).append(row.line)
-    sources = profile.sources | (before.sources if before else {})
     result: list[Listing] = []
     for file, numbers in chosen.items():
-        text = sources[file]
-        if is_cell(file) and not result and len(text) <= _WHOLE_CELL:
+        text = _text(profile, file)
+        text = redacted(text) if redact else text
+        if is_cell(file) and not result and sum(map(bool, text)) <= _WHOLE_CELL:
             numbers += [number for number, line in enumerate(text, 1) if line.strip()]
         shown = sorted({*numbers, *(header for number in numbers for header in _headers(text, number))})
         lines = [
             Shown(number, _code(text, number), rows.get((file, number)), eager.get((file, number)), after_gap)
-            for number, after_gap in _bridged(shown)
+            for number, after_gap in _bridged(shown, text)
         ]
         result.append(Listing(_title(file), lines))
     return result
+
+
+def _text(profile: Profile, file: str) -> list[str]:
+    """The lines that ran in the compiled model or in its original."""
+    texts = [each.sources.get(file, []) for each in (profile.eager, profile) if each]
+    return [next(filter(None, same), "") for same in itertools.zip_longest(*texts)]
 
 
 def _slowest(profile: Profile) -> list[LineRow]:
@@ -79,9 +87,9 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def _bridged(numbers: list[int]) -> Iterator[tuple[int, bool]]:
+def _bridged(numbers: list[int], text: Sequence[str]) -> Iterator[tuple[int, bool]]:
     for previous, number in zip([numbers[0], *numbers], numbers, strict=False):
-        is_near = number - previous <= _BRIDGED
+        is_near = number - previous <= _BRIDGED and all(text[previous : number - 1])
         yield from ((between, False) for between in range(previous + 1, number) if is_near)
         yield number, not is_near
 

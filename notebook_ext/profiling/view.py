@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from autotune.profiling import Profile
 from autotune.profiling.tables import ModuleRow
+from compiler.redaction import redacted
 from compiler.units import byte_size, duration
 from notebook_ext.profiling.heat import listings
 from notebook_ext.profiling.roofline import roofline
@@ -25,11 +26,13 @@ class Branch(NamedTuple):
 
 
 def render_profile(profile: Profile, page: bool = False) -> str:
-    """With `page`, a whole document."""
+    """With `page`, a whole document, with no absolute path."""
+    shown = listings(profile, redact=page)  # First, while files of one name can still be told apart.
+    profile = redacted(profile) if page else profile
     html = render(
         "profile",
         profile=profile,
-        listings=listings(profile),
+        listings=shown,
         tree=_tree(profile),
         roofline=roofline(profile),
         most_kernels=_MOST_KERNELS,
