@@ -72,7 +72,9 @@ def _own_draft(parent: Path) -> Iterator[Path]:
 
     for left in parent.glob(f"{_DRAFT_FOLDER}*"):
         with contextlib.suppress(OSError, NotImplementedError):
-            if not left.is_symlink() and ((left / "draft").exists() or left.stat().st_mtime < time.time() - _STARTING_S):
+            if not left.is_symlink() and (
+                (left / "draft").exists() or left.stat().st_mtime < time.time() - _STARTING_S
+            ):
                 FileLock(left / "lock").acquire(timeout=0).lock.release()
                 shutil.rmtree(left)
     folder = Path(tempfile.mkdtemp(prefix=_DRAFT_FOLDER, dir=parent))

@@ -2,7 +2,8 @@
 
 The `container` holds tensors and the `contents`: a graph, which `graphs` checks against `op_names`, and the nesting of
 the call and its result, as `values`. `loading` makes a `model` of them, which matches each call's `arguments` and hands
-their tensors to a `runner`. `saving` tries the same runner out before it writes.
+their tensors to a `runner`. `checked_runner` checks that on `trial_inputs` and on the first call. `saving` tries the
+same runner out before it writes. `privacy` keeps the example out of the file, with `digests` for its Python values.
 """
 
 from compiler.saved.errors import SavedModelError

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compiler.errors import UsageError
 from compiler.graph import TensorType
+from compiler.saved.digests import matches
 from compiler.saved.errors import quoted
 from compiler.saved.values import Description, constant, describe_constant
 from compiler.serialization import dtype_name
@@ -40,19 +41,20 @@ class Signature:
         self._positional, self._arguments, self._types = positional, arguments, types
         self._devices = [device if each.device == device.type else torch.device(each.device) for each in types]
 
-    def tensors_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], dict[int | str, Any]]:
+        """The call's tensors, and by their digests its private values, which the result may hold."""
         given = by_name(self._positional, args, kwargs)
         if given.keys() != self._arguments.keys():
             raise UsageError(f"This model takes {self}, but was given ({', '.join(given)}).\n{_CURE}")
-        found: list[Any] = [None] * len(self._types)
+        found: dict[int | str, Any] = {}
         for name, description in self._arguments.items():
             self._gather(description, given[name], name, found)
-        return found
+        return [found.pop(position) for position in range(len(self._types))], found
 
     def __str__(self) -> str:
         return f"({', '.join(f'{name}: {self._shown(each)}' for name, each in self._arguments.items())})"
 
-    def _gather(self, description: Description, value: Any, name: str, found: list[Any]) -> None:
+    def _gather(self, description: Description, value: Any, name: str, found: dict[int | str, Any]) -> None:
         kind, content = description[0], description[1]
         parts: list[tuple[Description, Any, str]] | None = None
         if kind == "tensor":
@@ -63,19 +65,21 @@ class Signature:
                 parts = [(item, value[place], f"{name}[{place}]") for place, item in enumerate(items)]
         elif kind == "dict":
             # A model may go through a dict in order.
-            if isinstance(value, Mapping) and [key for key, _ in content] == list(map(describe_constant, value)):
-                parts = [(item, value[key], f"{name}[{key!r}]") for (_, item), key in zip(content, value, strict=True)]
+            if isinstance(value, Mapping) and len(value) == len(content):
+                pairs = list(zip(content, value, strict=True))
+                if all(_is_same(saved, key, found) for (saved, _), key in pairs):
+                    parts = [(item, value[key], f"{name}[{key!r}]") for (_, item), key in pairs]
         elif kind in ("object", "output"):
             fields = [field for group in description[1:] for field in group]
             parts = [(item, _field(value, key, item), f"{name}.{key}") for key, item in fields]
-        elif describe_constant(value) == description:
+        elif kind == "unread" or _is_same(description, value, found):
             return None
         if parts is None:
             raise self._mismatch(name, description, value)
         for part in parts:
             self._gather(*part, found)
 
-    def _take(self, position: int, value: Any, name: str, found: list[Any]) -> None:
+    def _take(self, position: int, value: Any, name: str, found: dict[int | str, Any]) -> None:
         wanted, device = self._types[position], self._devices[position]
         is_tensor = isinstance(value, Tensor) and is_plain_tensor(value)
         if not (is_tensor and value.shape == wanted.shape and value.dtype == wanted.dtype):
@@ -85,12 +89,11 @@ class Signature:
                 f"{name} is on {value.device}, but this model takes it on {device}.\n"
                 f"Move it with .to('{device}'), or load the model with device='{value.device}'."
             )
-        if found[position] is not None and found[position] is not value:
+        if found.setdefault(position, value) is not value:
             raise UsageError(
                 f"{name} must be the same tensor as an earlier argument, since it was in the example.\n"
                 "To pass different ones, compile and save the model with different ones."
             )
-        found[position] = value
 
     def _mismatch(self, name: str, description: Description, value: Any) -> UsageError:
         return UsageError(
@@ -104,23 +107,34 @@ class Signature:
             case ["tuple" | "list" | "named_tuple", items]:
                 return f"a sequence of {len(items)}"
             case ["dict", pairs]:
-                return _keys([constant(key) for key, _ in pairs])
+                return _keys([... if key[0] == "digest" else constant(key) for key, _ in pairs])
             case ["object" | "output", *groups]:
                 return f"an object with {quoted(list(dict(field for group in groups for field in group)))}"
+            case ["digest", kind, *_]:
+                return f"the example's {kind}"
+            case ["unread", _]:
+                return "anything"
         return quoted(constant(description))
 
 
+def _is_same(description: Description, value: Any, found: dict[int | str, Any]) -> bool:
+    if description[0] != "digest":
+        return describe_constant(value) == description
+    found[description[-1]] = value
+    return matches(description, value)
+
+
 def _field(value: Any, key: str, description: Description) -> Any:
-    """A dict can stand in for an object whose class is not at hand, and may leave out what was None."""
+    """A dict can stand in for an object whose class is not at hand, and may leave out what was None or unread."""
     if isinstance(value, Mapping) and key in value:
         return value[key]
-    return getattr(value, key, None if description[0] == "none" else _MISSING)
+    return getattr(value, key, None if description[0] in ("none", "unread") else _MISSING)
 
 
 def _seen(value: Any) -> str:
     if isinstance(value, Tensor):
         return _tensor(value.dtype, value.shape) if is_plain_tensor(value) else "not a plain, dense tensor"
-    if describe_constant(value):
+    if describe_constant(value) or isinstance(value, bytes):
         return quoted(value)
     if isinstance(value, tuple | list):
         return f"a sequence of {len(value)}"

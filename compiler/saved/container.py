@@ -22,7 +22,7 @@ from compiler.files import replacing
 from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
 from compiler.serialization import dtype_name
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_KEY, _MODEL_KEY, _CHECKSUM_KEY = "nbtune_format", "nbtune_model", "nbtune_sha256"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from compiler.errors import summarize
 from compiler.graph import Graph
 from compiler.layout import allocate
 from compiler.options import OPTIONS
+from compiler.redaction import without_paths
 from compiler.runtime.executable import Executable
 from compiler.saved import graphs, values
 from compiler.saved.errors import InvalidError, quoted, require
@@ -64,8 +65,8 @@ class Contents:
     name: str
     graph: Graph
     """Its inputs are the weights and state, then the arguments, then the constants."""
-    inputs: list[str]
-    """The name of the stored tensor for each input. For an argument it is the example."""
+    inputs: list[str | None]
+    """The name of the stored tensor for each input. An argument has none, except in format 1."""
     results: tuple[Result, ...]
     mutations: tuple[tuple[int, int], ...]
     positional: list[str]
@@ -89,10 +90,13 @@ class Contents:
         arguments = {name: values.moved(each, device) for name, each in self.arguments.items()}
         return replace(self, arguments=arguments, result=values.moved(self.result, device))
 
-    def tensors(self, stored: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
-        """A new tensor for each input, laid out as the graph reads it."""
-        found = []
+    def tensors(self, stored: Mapping[str, Tensor], device: torch.device) -> list[Tensor | None]:
+        """A new tensor for each stored input, laid out as the graph reads it."""
+        found: list[Tensor | None] = []
         for name, node in zip(self.inputs, self.graph.inputs, strict=True):
+            if name is None:
+                found.append(None)
+                continue
             tensor = stored.get(name)
             wanted = ((*node.shape, 2), node.dtype.to_real()) if node.dtype.is_complex else (node.shape, node.dtype)
             if tensor is None or (tensor.shape, tensor.dtype) != wanted:
@@ -101,9 +105,13 @@ class Contents:
             found.append(allocate(node.type, device).copy_(tensor))
         return found
 
+    def to_store(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Of a tensor for each input, those that the file holds, by name."""
+        return {name: tensor for name, tensor in zip(self.inputs, tensors, strict=True) if name is not None}
+
     def to_json(self) -> dict[str, Any]:
         return {
-            "name": self.name,
+            "name": without_paths(self.name),
             "graph": graph_to_json(self.graph),
             "inputs": self.inputs,
             "results": [["input" if each.of_input else "output", each.source, each.view] for each in self.results],
@@ -124,7 +132,7 @@ class Contents:
             contents = Contents(
                 _texts([data["name"]])[0],
                 graph,
-                _texts(data["inputs"]),
+                list(data["inputs"]),
                 tuple(_result(graph, *each) for each in data["results"]),
                 tuple(_mutation(graph, *each) for each in data["mutations"]),
                 _texts(data["positional"]),
@@ -141,21 +149,21 @@ class Contents:
     def _check(self) -> None:
         order = [*self.places("weight", "state"), *self.places("argument"), *self.places("constant")]
         require(order == list(range(len(self.inputs))), "its inputs are not those of its graph")
-        values.builder(self.result, len(self.results))
-        count, taken = len(self.places("argument")), _Taken()
+        arguments = self.places("argument")
+        _texts([name for place, name in enumerate(self.inputs) if name is not None or place not in arguments])
+        count, taken, returned = len(arguments), _Taken(), _Taken()
         for name in _texts(list(self.arguments)):
             values.builder(self.arguments[name], count)(taken)
-        require(len(taken.positions) == count, "its graph reads a tensor that no argument gives")
+        values.builder(self.result, len(self.results))(returned)
+        require(taken.keys() >= set(range(count)), "its graph reads a tensor that no argument gives")
+        require(all(type(key) is int or key in taken for key in returned), "it returns a value that no argument gives")
 
 
-class _Taken(list[Any]):
-    """Notes which tensors a builder asks for."""
+class _Taken(dict[int | str, Any]):
+    """Notes which tensors and digests a builder asks for."""
 
-    def __init__(self) -> None:
-        self.positions: set[int] = set()
-
-    def __getitem__(self, position: Any) -> Any:
-        self.positions.add(position)
+    def __missing__(self, key: int | str) -> None:
+        self[key] = None
 
 
 def _texts(data: Any) -> list[str]:

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from compiler.build.pool import builds_so_far
-from compiler.candidate import ATEN, Choices
-from compiler.device import Device
-from compiler.errors import KernelError, NbtuneError, UsageError, summarize
-from compiler.options import OPTIONS
+from compiler.errors import NbtuneError, UsageError, summarize
 from compiler.phases import PhaseClock
-from compiler.program import Program
-from compiler.runtime.checking import Expectation, same_draws
-from compiler.saved import container, known_good
-from compiler.saved.contents import Contents, Tuning
+from compiler.saved import container
+from compiler.saved.checked_runner import CheckedRunner
+from compiler.saved.contents import Contents
 from compiler.saved.errors import InvalidError, SavedModelError
-from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError, check_types
+from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError
 from compiler.saved.model import LoadedModel
-from compiler.saved.report import LoadReport
-from compiler.saved.runner import FileRunner, lasting
-from compiler.settings import Fallback, Settings
+from compiler.saved.runner import lasting
+from compiler.settings import Settings
 
 
 def load(
@@ -59,7 +51,7 @@ def load(
 
 def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clock: PhaseClock) -> LoadedModel:
     description, stored, checksum = container.read(file)
-    contents, builds, notes = Contents.from_json(description), builds_so_far(), []
+    contents, notes = Contents.from_json(description), []
     device = find_device(wanted, contents.device_type if settings.executor == "auto" else "cpu")
     if device.type != contents.device_type:
         notes.append(f"It was saved on {contents.device_type}, so its tuning does not apply on {device.type}.")
@@ -68,60 +60,10 @@ def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clo
         clock.begin("weights")
         tensors = contents.tensors(stored, device)
         del stored
-        clock.begin("lookup")
-        known = known_good.find(checksum, device, settings.executor)
-
-        def choose(graph_key: str, device: Device) -> Choices:
-            return replace(known.choices(device), proven=True) if known else contents.tuning.choices(device)
-
-        settings = replace(settings, disable=contents.disable, chooser=choose)
-        if known:
-            runner = FileRunner(contents, tensors, settings)
-        else:
-            runner, is_right = _checked(contents, tensors, device, settings)
-            if is_right:
-                known_good.record(checksum, device, settings.executor, runner.program)
-    program, executable = runner.program, runner.program.executable
+        runner = CheckedRunner(contents, tensors, checksum, device, settings)
     clock.begin("done")
-    report = LoadReport(
-        model=contents.name,
-        device=program.device.name,
-        triton_kernels=executable.triton_kernels,
-        library_calls=executable.library_calls,
-        config_match=_match(contents.tuning, program),
-        checked=known is None,
-        builds=builds_so_far() - builds,
-        fallbacks=executable.fallbacks,
-        notes=[*notes, *executable.notes],
-        phase_seconds=clock.seconds,
-    )
-    return LoadedModel(contents, runner, device, report)
-
-
-def _checked(
-    contents: Contents, tensors: list[Tensor], device: torch.device, settings: Settings
-) -> tuple[FileRunner, bool]:
-    """And whether it passed. A program checks its kernels, but leaves a near miss to a check of the whole."""
-    settings.on_phase("check")
-    with same_draws(device):
-        check_types(contents.graph, tensors)
-    runner = FileRunner(contents, tensors, settings)
-    try:
-        Expectation(contents.graph, tensors, device, tf32=False).check(runner.outputs_on(tensors, device), alone=False)
-    except torch.OutOfMemoryError:
-        runner.program.executable.notes.append("Memory was too short to check the model as a whole.")
-        return runner, False
-    except KernelError as error:
-        if settings.strict:
-            raise KernelError(f"The loaded model is wrong: {error}. Without strict=True it runs in ATen.") from None
-        fallback = Fallback("failed", "model", "", f"with our kernels {error}")
-    else:
-        return runner, True
-    del runner
-    in_aten = Choices(frozenset(OPTIONS), lambda spec: ATEN)
-    runner = FileRunner(contents, tensors, replace(settings, chooser=lambda key, found: in_aten))
-    runner.program.executable.fallbacks.append(fallback)
-    return runner, False
+    runner.report.notes[:0], runner.report.phase_seconds = notes, clock.seconds
+    return LoadedModel(contents, runner, device)
 
 
 def find_device(wanted: str | torch.device | None, saved: str) -> torch.device:
@@ -137,12 +79,3 @@ def find_device(wanted: str | torch.device | None, saved: str) -> torch.device:
     if not has_gpu or (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f"This machine has no device {device}. Load with device='cpu', or name a GPU that it has.")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-
-
-def _match(tuning: Tuning, program: Program) -> str:
-    """As for a tuned config: how much of what was saved is in use."""
-    if program.device.is_gpu != (tuning.arch != "cpu"):
-        return "none"
-    if (program.device.name, program.device.arch) != (tuning.device, tuning.arch):
-        return "other_device"
-    return "exact" if program.executable.picks == tuning.picks else "partial"

@@ -76,6 +76,16 @@ ATEN_OPS = frozenset(
     ).split()
 )
 
+VALUE_CHECKED_OPS = frozenset(
+    f"""{_LOOKUPS} {_LOSSES} {_CHECKS}
+    _linalg_eigh _linalg_svd bernoulli cholesky_inverse fake_quantize_per_channel_affine_cachemask histc histogram
+    linalg_eig linalg_lu_solve linalg_pinv lu_unpack max_unpool2d max_unpool3d multinomial mvlgamma normal poisson
+    triangular_solve
+    """.split()
+)
+"""Those that raise on some values of their tensors. `DIVISIONS` do so on integers."""
+DIVISIONS = frozenset({"div", "floor_divide", "fmod", "remainder"})
+
 WORDS = frozenset(
     {"none", "tanh", "floor", "trunc", "left", "right", "L", "U", "reduced", "complete", "r"}
     | {"add", "multiply", "sum", "prod", "mean", "amax", "amin", "gesvd", "gesvdj", "gesvda"}

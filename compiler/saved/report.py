@@ -17,7 +17,7 @@ class LoadReport:
     library_calls: int
     config_match: str
     checked: bool
-    """Whether this load checked the kernels. If not, an earlier save or load on this machine did."""
+    """Whether this load checks the kernels, and then the first call. If not, this machine has done so before."""
     builds: int
     fallbacks: list[Fallback]
     notes: list[str]
@@ -33,7 +33,7 @@ class LoadReport:
             f"{self.model}, loaded on {self.device} in {sum(self.phase_seconds.values()):.2f} s.",
             f"A call launches {self.triton_kernels} generated kernels and makes {self.library_calls} library calls.",
             f"{self.builds} kernels were built. "
-            + ("The answer was checked just now." if self.checked else "The answer was checked here before."),
+            + ("Its first answer is checked." if self.checked else "The answer was checked here before."),
             *(f"{fallback.op} runs in ATen: {fallback.reason}" for fallback in self.fallbacks),
         ]
         return "\n".join([*lines, *self.notes])

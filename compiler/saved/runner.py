@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -67,16 +66,15 @@ class FileRunner:
         """The graph's outputs for the tensors that it was made with, which stay as they were."""
         contents = self._contents
         before = {place: tensors[place].clone() for place, _ in contents.mutations}
-        with same_draws(device):
-            results = self._run([tensors[place] for place in contents.places("argument")])
-        outputs = dict(zip(self._plain, results[len(contents.results) :], strict=True))
-        for place, output in contents.mutations:
-            outputs[output] = tensors[place].clone()
-            tensors[place].copy_(before[place])
+        try:
+            with same_draws(device):
+                results = self._run([tensors[place] for place in contents.places("argument")])
+            outputs = dict(zip(self._plain, results[len(contents.results) :], strict=True))
+            outputs |= {output: tensors[place].clone() for place, output in contents.mutations}
+        finally:
+            for place, tensor in before.items():
+                tensors[place].copy_(tensor)
         return [outputs[output] for output in sorted(outputs)]
-
-    def __reduce__(self) -> NoReturn:
-        raise UsageError("A loaded model cannot be copied or pickled. Call nbtune.load on its file again.")
 
     def _refuse_overlap(self, given: list[Tensor]) -> None:
         pairs = [(given[one], given[other]) for one in self._written for other in range(len(given)) if one != other]

@@ -35,9 +35,9 @@ from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.graphs import UnknownOpError, check_op
 from compiler.saved.loading import find_device
+from compiler.saved.privacy import describe_call, drop_messages, refuse_leaks
 from compiler.saved.refusals import refuse_breaks, refuse_effects, refuse_hooks
 from compiler.saved.runner import FileRunner, lasting
-from compiler.saved.values import describe
 from compiler.settings import Settings
 from compiler.tensors import is_plain_tensor
 from compiler.torch_private import pytree
@@ -71,7 +71,7 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
         except Exception as error:
             raise SavedModelError(f"Cannot save the model, since its graph failed: {summarize(error)}") from error
         contents = replace(contents, tuning=Tuning.of(program.executable, program.device))
-        checksum = container.write(file, contents.to_json(), dict(zip(contents.inputs, tensors, strict=True)))
+        checksum = container.write(file, contents.to_json(), contents.to_store(tensors))
     known_good.record(checksum, device, controller.settings.executor, program)
     if others:
         warnings.warn(
@@ -100,11 +100,10 @@ def _capture(
     controller: Controller, example: Example, baseline: Baseline
 ) -> tuple[Contents, list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """With the tensor for each of the graph's inputs, and what builds the model's own kind of result."""
-    forward, roots = controller.forward, Reachable(controller.forward).roots
+    forward, reachable = controller.forward, Reachable(controller.forward)
     structure, given = flatten((example.args, example.kwargs))
-    positional, positions = _positional(forward), {id(tensor): place for place, tensor in enumerate(given)}
+    positional, roots = _positional(forward), reachable.roots
     named = by_name(positional, example.args, example.kwargs)
-    arguments = {name: describe(value, positions) for name, value in named.items()}
     with baseline.rehearsal.run():
         dense = list(map(_dense, given))
         graph, weights, build_result = export(forward, roots, structure, dense)
@@ -118,6 +117,8 @@ def _capture(
     for place, _ in captured.mutations:
         shared = place < len(weights) and sum(overlap(weights[place], other) for other in weights) > 1
         require(not shared, "it writes to a buffer that shares memory with another")
+    arguments, result = describe_call(named, given, build_result(stand_ins), stand_ins)
+    drop_messages(captured.graph)
     contents = Contents(
         name=getattr(controller.model, "__name__", type(controller.model).__name__),
         graph=captured.graph,
@@ -126,11 +127,13 @@ def _capture(
         mutations=captured.mutations,
         positional=positional,
         arguments=arguments,
-        result=describe(build_result(stand_ins), {id(tensor): place for place, tensor in enumerate(stand_ins)}),
+        result=result,
         disable=controller.settings.disable,
         tuning=Tuning(),
     )
-    return contents, [*weights, *given, *captured.constants], build_result
+    tensors = [*weights, *given, *captured.constants]
+    refuse_leaks(contents, tensors, named, reachable.tensors)
+    return contents, tensors, build_result
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -146,8 +149,8 @@ def _positional(forward: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 
-def _names(roots: Sequence[nn.Module], weights: Sequence[Tensor], arguments: int, constants: int) -> list[str]:
-    """A weight keeps its name in the state dict, where it has one."""
+def _names(roots: Sequence[nn.Module], weights: Sequence[Tensor], arguments: int, constants: int) -> list[str | None]:
+    """A weight keeps its name in the state dict, where it has one. An argument is not stored."""
     known = {
         id(tensor): name if len(roots) == 1 else f"{number}.{name}"
         for number, root in enumerate(roots)
@@ -155,7 +158,7 @@ def _names(roots: Sequence[nn.Module], weights: Sequence[Tensor], arguments: int
     }
     return [
         *(known.get(id(weight), f".weight.{place}") for place, weight in enumerate(weights)),
-        *(f".example.{place}" for place in range(arguments)),
+        *[None] * arguments,
         *(f".constant.{place}" for place in range(constants)),
     ]
 

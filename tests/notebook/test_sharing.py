@@ -21,7 +21,7 @@ from compiler.saved.report import LoadReport
 from compiler.settings import Fallback
 from tests.config.samples import graph, graphs_in, save
 
-SOURCE = '''import torch
+SOURCE = """import torch
 TOKEN = "top-level secret"
 class Net(torch.nn.Linear):
     KEY = "class secret"
@@ -37,7 +37,7 @@ class Net(torch.nn.Linear):
 def twice(x): return x * 2
 BETWEEN = "neighbouring secret"
 def model(x, net=Net(4, 4).eval()): return net(x)
-'''
+"""
 
 
 @pytest.fixture
@@ -108,7 +108,9 @@ def test_a_path_is_cut_before_a_long_text_is(tmp_path):
 def test_a_profile_as_a_dict_a_page_and_a_trace(model, folder, tmp_path, is_compiled):
     x = torch.randn(2, 4)
     with torch.no_grad():
-        profile = nbtune.profile(nbtune.compile(model, x, strict=True, executor="interpreter") if is_compiled else model, x)
+        profile = nbtune.profile(
+            nbtune.compile(model, x, strict=True, executor="interpreter") if is_compiled else model, x
+        )
     profile.save(page := tmp_path / "profile.html")
     profile.export_trace(trace := tmp_path / "trace.json")
     for text in (json.dumps(profile.to_dict()), text_of(page), trace.read_text()):
@@ -121,7 +123,8 @@ def test_a_profile_as_a_dict_a_page_and_a_trace(model, folder, tmp_path, is_comp
 
 @pytest.mark.parametrize("magic", ["", "%config Completer.greedy = False\n"])
 def test_a_profile_holds_only_what_ran_of_a_cell(shell, tmp_path, magic):
-    for cell in ("%load_ext nbtune\nrow = torch.ones(4)", magic + SOURCE, "%%profile\nPASSWORD = 'cell secret'\nmodel(row)"):
+    setup = "%load_ext nbtune\nrow = torch.ones(4)"
+    for cell in (magic + SOURCE, setup, "%%profile\nPASSWORD = 'cell secret'\nnet = Net(4, 4)\nnet(row)"):
         (outcome := shell.run_cell(cell, store_history=True)).raise_error()
     outcome.result.save(page := tmp_path / "profile.html")
     assert "twice(y).sort()" in text_of(page) and "secret" not in text_of(page)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from tests.module.support import prepared
 
-SAMPLE = Path(__file__).with_name("format-1.nbt")
+SAMPLE, SAMPLE_2 = (Path(__file__).with_name(f"format-{number}.nbt") for number in (1, 2))
 
 
 def compiled(model, *args, kwargs=None, **options):

@@ -17,7 +17,17 @@ from compiler.ops.table import LOWERINGS
 from compiler.passes.simplify import REWRITES
 from compiler.saved.op_names import ATEN_OPS
 from tests.models.support import executor_for
-from tests.saved.support import SAMPLE, compiled, description_of, edited, opened, row, sample_call, set_argument
+from tests.saved.support import (
+    SAMPLE,
+    SAMPLE_2,
+    compiled,
+    description_of,
+    edited,
+    opened,
+    row,
+    sample_call,
+    set_argument,
+)
 
 LOGITS = [
     [[-0.0759731, -0.2738357, 0.0872805, 0.3643144], [-0.0763417, -0.2706689, 0.0863769, 0.3666587]],
@@ -45,6 +55,35 @@ def test_the_sample_of_format_1_opens_whole(device):
     loaded = nbtune.load(SAMPLE, device, strict=True, executor=executor_for(device))
     assert_answers_as_the_sample(loaded, device)
     assert loaded.report.triton_kernels > 0
+
+
+def test_the_sample_of_format_2_opens_whole(device):
+    """Every release must pass this. Never edit the sample: add another beside it."""
+    assert hashlib.sha256(SAMPLE_2.read_bytes()).hexdigest()[:16] == "aa3648a20e0dfc6b"
+    loaded = nbtune.load(SAMPLE_2, device, strict=True, executor=executor_for(device))
+    request = {"ids": torch.tensor([[3, 1], [0, 2]], device=device), "user": "ann", "blob": b"\0\xff", "note": "any"}
+    options = {"a key": 123456, "sizes": [1, 2, 3, 4, 5.5]}
+    for calls in (1, 2):
+        result = loaded(request, options)
+        assert_close(result["scores"], torch.tensor([[12.5, 4.5], [0.5, 8.5]], device=device))
+        assert (result["calls"], result["user"], result["ann"], result["label"]) == (calls, "ann", 123456, "fixed")
+    with pytest.raises(nbtune.NbtuneError, match="saved for the example's bytes"):
+        loaded(request | {"blob": b"other"}, options)
+    assert loaded.report.triton_kernels > 0
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda d: d["inputs"].__setitem__(0, None), "a name is not text"),
+        (lambda d: d.update(result=["digest", "text", "0", "1"]), "a value that no argument gives"),
+        (lambda d: d["arguments"][1].__setitem__(1, ["digest", "code", "0", "1"]), "describes no value"),
+        (lambda d: row(d, "aten.sum.dim_IntList")[2]["tensor"][0].__setitem__(0, 9), "does not give the float32"),
+        (lambda d: set_argument(d, "aten.sum.dim_IntList", "dim", [7]), "does not run here"),
+    ],
+)
+def test_a_description_of_format_2_that_does_not_add_up(edit, words, path):
+    refused(edited(SAMPLE_2, path, edit), words)
 
 
 def test_a_file_from_a_gpu_runs_on_the_cpu(path):
@@ -83,8 +122,8 @@ def test_a_file_is_safetensors_and_json_and_nothing_else(path):
     compiled(model, torch.ones(4), executor="interpreter").save(path)
     (metadata, tensors), data = opened(path), path.read_bytes()
     assert sorted(metadata) == ["nbtune_format", "nbtune_model", "nbtune_sha256"]
-    assert metadata["nbtune_format"] == "1"
-    assert_close(tensors, {**model.state_dict(), ".example.0": torch.ones(4)})
+    assert metadata["nbtune_format"] == "2"
+    assert_close(tensors, dict(model.state_dict()))
     assert len(data) == 8 + int.from_bytes(data[:8], "little") + sum(tensor.nbytes for tensor in tensors.values())
     for text in ("/", ".py", "remark", "super", "tl.", __name__, sys.prefix, f'"{getpass.getuser()}'):
         assert text not in metadata["nbtune_model"]
@@ -120,7 +159,7 @@ def test_a_file_that_is_missing_foreign_or_newer(path):
     for write in (torch.save, save_file, lambda tensors, path: path.write_bytes(pickle.dumps(tensors))):
         write({"weight": torch.ones(2)}, path)
         refused(path, "not a saved nbtune model")
-    refused(edited(SAMPLE, path, nbtune_format="2"), "has format 2, and this nbtune reads up to 1. Upgrade")
+    refused(edited(SAMPLE, path, nbtune_format="3"), "has format 3, and this nbtune reads up to 2. Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -150,11 +189,12 @@ def places(value, trail=()):
         yield trail
 
 
-def test_text_is_refused_in_every_field_that_a_kernel_is_made_from(path, monkeypatch):
-    description = description_of(SAMPLE)
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2], ids=["1", "2"])
+def test_text_is_refused_in_every_field_that_a_kernel_is_made_from(sample, path, monkeypatch):
+    description = description_of(sample)
     fields = {name: description[name] for name in ("graph", "inputs", "results", "mutations")}
     kinds = {trail[:6]: trail for trail in places(fields)}
-    monkeypatch.setattr("compiler.saved.loading._checked", lambda *args: pytest.fail(f"{trail} got through"))
+    monkeypatch.setattr("compiler.saved.loading.CheckedRunner", lambda *args: pytest.fail(f"{trail} got through"))
     for trail in kinds.values():
 
         def put_text(holder, trail=trail):
@@ -162,7 +202,7 @@ def test_text_is_refused_in_every_field_that_a_kernel_is_made_from(path, monkeyp
                 holder = holder[key]
             holder[trail[-1]] = "1 + 1"
 
-        refused(edited(SAMPLE, path, put_text), "Cannot load")
+        refused(edited(sample, path, put_text), "Cannot load")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from compiler.candidate import Choices
 from compiler.device import target_device
 from compiler.module import controller_of
 from compiler.runtime import checking, launch
-from compiler.saved import known_good, loading
+from compiler.saved import checked_runner, known_good
 from compiler.saved.contents import Tuning
 from tests.models.support import executor_for
 from tests.saved.support import compiled, description_of, edited
@@ -114,7 +114,7 @@ def test_a_check_of_the_whole_that_fails_is_reported_and_proves_nothing(error, s
     def fail(*args, **kwargs):
         raise error
 
-    monkeypatch.setattr(loading, "Expectation", fail)
+    monkeypatch.setattr(checked_runner, "Expectation", fail)
     for _ in range(2):
         loaded = nbtune.load(path)
         assert loaded.report.checked
