@@ -9,7 +9,7 @@ from typing import Any
 from compiler.source_files import short_name
 
 # A slash that follows a word or a bracket is a division, or part of a URL or a relative path.
-_POSIX_ROOT = r"(?:(?<![\w.~)\]}/*<])|(?<=://)|(?<=:///)|(?<= -[IL]))/(?:[^\W\d]|\.)[\w.@+-]*/+"
+_POSIX_ROOT = r"(?:(?<![\w.~)\]}/*<])|(?<=://)|(?<=:///)|(?<= -[IL]))/[\w.][\w@+-]*(?:\.[\w.@+-]*|(?: \w+)*)/+"
 _WINDOWS_ROOT = r"(?<!\w)[A-Za-z]:(?:\\+|/(?!/))|(?<![\w\\])\\{2,4}\w[\w.-]+\\+"
 # A folder's name may hold spaces and punctuation, so it ends only where prose or another path plainly begins.
 _END = r"""\.(?:py|json|html|nbt)\b[\s:,)']|[:;.] |[ :=][(\['`]?(?:/|[A-Za-z]:\\)|'[\s,)\]]"""
