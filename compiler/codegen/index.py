@@ -2,44 +2,61 @@
 
 A chain of views becomes sums, quotients and remainders of the kernel's axes. Knowing each part's range
 lets most of them cancel, which is what keeps loads through views wide and cheap.
+
+What does not cancel is a DAG: `x // a` and `x % a` share `x`. Nothing here may walk it as a tree, whose size doubles
+with each reshape.
 """
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
 
 from compiler.codegen.value import Axis, Value, apply, counter
 
+_KEY_END = 256  # Characters kept at each end of a long key.
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False, repr=False)
 class Atom:
     """An axis, a quotient or remainder of an index, or a value read from memory."""
 
     key: str
+    """Its text, without the middle if that is long. The terms of a sum are sorted by it."""
+    identity: str
+    """Equal only for equal atoms, and compared in constant time."""
     low: int
     high: int
     axis: Axis | None = None
-    loaded: Value | None = None
-    operator: str = field(default="", compare=False)
+    operator: str = ""
     numerator: Index | None = None
-    divisor: int = field(default=1, compare=False)
+    divisor: int = 1
+    built: Value | None = None
+    """A quotient or remainder gets its value when that is first asked for."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.identity == other.identity
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self.identity)
 
     def value(self) -> Value:
-        if self.axis:
-            return counter(self.axis)
-        if self.numerator is not None:
-            return _arithmetic(self.operator, self.numerator.value(), self.divisor)
-        assert self.loaded is not None
-        return self.loaded
+        # Inner atoms come first, by a loop: they can nest deeper than Python's stack.
+        pending = [self]
+        while self.built is None:
+            atom = pending[-1]
+            assert atom.numerator is not None
+            if missing := next((inner for inner, _ in atom.numerator.terms if inner.built is None), None):
+                pending.append(missing)
+            else:
+                pending.pop().built = _arithmetic(atom.operator, atom.numerator.value(), atom.divisor)
+        return self.built
 
 
 @dataclass(frozen=True)
@@ -107,12 +124,15 @@ _serials = itertools.count()
 
 
 def along(axis: Axis) -> Index:
-    return Index(((Atom(axis.name, 0, axis.size - 1, axis=axis), 1),)) if axis.size > 1 else ZERO
+    if axis.size <= 1:
+        return ZERO
+    return Index(((Atom(axis.name, repr(axis), 0, axis.size - 1, axis=axis, built=counter(axis)), 1),))
 
 
 def from_value(value: Value, size: int) -> Index:
     """An index computed from data, which the caller has made sure lies in `range(size)`."""
-    return Index(((Atom(f"~{next(_serials):012}", 0, size - 1, loaded=value), 1),))
+    name = f"~{next(_serials):012}"
+    return Index(((Atom(name, name, 0, size - 1, built=value), 1),))
 
 
 def weighted_sum(position: Iterable[Index], strides: Iterable[int]) -> Index:
@@ -205,7 +225,11 @@ def _split_multiples(index: Index, divisor: int) -> tuple[Index, Index]:
 def _division(index: Index, operator: str, divisor: int) -> Index:
     """A quotient or remainder that cannot be simplified."""
     low, high = (index.low // divisor, index.high // divisor) if operator == "//" else (0, divisor - 1)
-    atom = Atom(f"({index}){operator}{divisor}", low, high, operator=operator, numerator=index, divisor=divisor)
+    text = f"({index}){operator}{divisor}"
+    key = text if len(text) <= 2 * _KEY_END else text[:_KEY_END] + text[-_KEY_END:]
+    parts = [(atom.identity, factor) for atom, factor in index.terms], index.offset, operator, divisor
+    identity = hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+    atom = Atom(key, identity, low, high, operator=operator, numerator=index, divisor=divisor)
     return Index(((atom, 1),))
 
 

@@ -17,7 +17,8 @@ from compiler.passes.projections import are_gated
 
 _LOAD_COST = 4
 _SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
-_LARGEST_COST = 400  # Above this, a kernel would take too long to build.
+_LARGEST_SIZE = 400  # Above this, a kernel would take too long to build.
+_MAP_SIZE = 8  # A view's or map's index arithmetic. It is cheap to run, but its code must be built all the same.
 _LONGEST_EPILOGUE = 96
 _DEEP_PRODUCT, _LARGE_PRODUCT = 512, 1 << 30
 
@@ -60,6 +61,8 @@ class Grouping:
         """The highest rank among the groups of its own phase that a node depends on."""
         self._work: dict[Node, dict[Node, int]] = {}
         """For a node that floats: what reading it costs, part by part."""
+        self._code: dict[Node, dict[Node, int]] = {}
+        """For a node that floats: how much code reading it takes, in the same units."""
         matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
@@ -69,8 +72,14 @@ class Grouping:
     def cost(self, node: Node) -> int:
         return sum(self._work_of(node).values())
 
+    def code_size(self, node: Node) -> int:
+        return sum(self._code_of(node).values())
+
     def _work_of(self, node: Node) -> dict[Node, int]:
         return self._work.get(node, {node: _LOAD_COST})
+
+    def _code_of(self, node: Node) -> dict[Node, int]:
+        return self._code.get(node, {node: _LOAD_COST})
 
     def _place(self, node: Node) -> None:
         phase = self.phase[node]
@@ -105,6 +114,7 @@ class Grouping:
     def _join(self, group: Group, node: Node, home: Position) -> None:
         group.homes[node], self.group_of[node], self._latest[node] = home, group, group.rank
         self._work.pop(node, None)
+        self._code.pop(node, None)
 
     def _can_read(self, group: Group, operand: Node) -> bool:
         return self.phase[operand] < group.phase or self._latest.get(operand, -1) < group.rank
@@ -165,10 +175,13 @@ class Grouping:
         # Through a map the same operand is read at another position, so no work is shared with its other uses.
         if lowering.kind == "pointwise":
             self._work[node] = work | {node: lowering.cost}
+            code = {part: size for operand in node.operands for part, size in self._code_of(operand).items()}
+            self._code[node] = code | {node: lowering.cost}
         else:
             self._work[node] = {node: lowering.cost + sum(work.values())}
-        limit = _SHARED_COST if len(self.users[node]) > 1 else _LARGEST_COST
-        if lowering.kind != "view" and self.cost(node) > limit:
+            self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
+        is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
+        if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, anywhere(node.shape))
 
     def _place_reduction(self, node: Node) -> None:
@@ -215,3 +228,10 @@ class Grouping:
             node = node.source
         shared = any(len(self.users[member]) > 1 for member in chain)
         return chain if shared and self.switches.use("pointwise") else []
+
+
+def is_worth_storing(node: Node) -> bool:
+    """False for a view that repeats its source's elements, or that only marks a layout or a phase."""
+    if kind_of(node) != "view":
+        return True
+    return node.op not in ("nbtune.restride", "nbtune.recall") and node.type.numel <= node.source.type.numel

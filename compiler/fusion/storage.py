@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compiler.codegen.index import weighted_sum
 from compiler.fusion.demands import Accept, Demand, demands_of, exactly, padded_shape
-from compiler.fusion.groups import Group, Grouping
+from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
 from compiler.graph import Graph, Node, TensorType
 from compiler.layout import Strides, dense_strides, densified, same_layout
@@ -18,6 +18,8 @@ from compiler.passes.phases import CONSTANT, RUN
 _SHORT_SEQUENCE = 256
 _MANY_ELEMENTS = 1 << 20
 _CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
+_LONG_INDEXING = 96  # The code that views may add to each read, where a window reads an element many times.
+_MOST_REPEATED = 12  # Trivial ops of an epilogue that a reader may repeat.
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +179,7 @@ class Storage:
             seen.add(read)
             if node in self._grouping.group_of:
                 self._store_for_reading(node)
-            elif kind_of(node) == "view" or self._inlines(node, group, once):
+            elif self._inlines(node, group, once):
                 pending += [(operand, once) for operand in node.operands]
             else:
                 self._store(node, self._natural(node))
@@ -196,6 +198,9 @@ class Storage:
         return is_computed and is_short and self._switches.use("rotary")
 
     def _inlines(self, node: Node, reader: Group, once: bool) -> bool:
+        if kind_of(node) == "view":
+            indexing = self._grouping.code_size(node) - self._grouping.cost(node)
+            return once or indexing <= _LONG_INDEXING or not is_worth_storing(node)
         if reader.is_copier and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
             return True
         cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
@@ -205,7 +210,7 @@ class Storage:
     def _store_for_reading(self, node: Node) -> None:
         """Store a group's member, or better an earlier one from which its reader gets it for next to nothing."""
         group, chain = self._grouping.group_of[node], [node]
-        while node not in group.anchors and len(node.operands) == 1 and _is_trivial(node):
+        while node not in group.anchors and _is_trivial(node) and len(chain) <= _MOST_REPEATED:
             chain.append(node := node.source)
         if not any(buffer.writer is group for member in chain for buffer in self._buffers.get(member, ())):
             smallest = min(reversed(chain), key=lambda member: member.dtype.itemsize)
@@ -213,4 +218,4 @@ class Storage:
 
 
 def _is_trivial(node: Node) -> bool:
-    return LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar"
+    return len(node.operands) == 1 and (LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar")

@@ -9,11 +9,13 @@ from compiler.layout import Strides, channels_last, dense_strides, densified
 from compiler.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
 from compiler.options import Switches
 
+_LONGEST_CHAIN = 16  # Each view in a chain looks back along it, which without a limit takes quadratic time.
+
 
 def view_chain(node: Node) -> Iterator[tuple[Node, Position]]:
-    """The node and each tensor that it is a view of, with the position there of any of its elements."""
+    """The node and the nearest tensors that it is a view of, with the position there of any of its elements."""
     position = anywhere(node.shape)
-    while True:
+    for _ in range(_LONGEST_CHAIN):
         yield node, position
         pull = LOWERINGS[node.op].pull if node.op in LOWERINGS and node.type.numel else None
         if pull is None:
