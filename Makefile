@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
+OLDEST := .venv/oldest
+OLDEST_RELEASES := torch==2.11.0 triton==3.6.0 torchvision==0.26.0
 
-.PHONY: demo test lint lab opinfo browser
+.PHONY: demo test test-oldest lint lab opinfo browser
 
 demo: .venv/has-demo  ## Tune ResNet-18, or without a GPU show and check its kernels.
 	$(BIN)/nbtune demo
 
 test: .venv/has-test browser  ## Run the tests. Those that need a GPU skip without one.
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-oldest: $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
+	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract $(ARGS)
 
 lint: .venv/has-test .venv/has-lint  ## Check style, types and the direction of imports.
 	$(BIN)/ruff check
@@ -30,6 +35,13 @@ browser:  ## Install Chromium for the JupyterLab tests where that takes no passw
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbtune needs Python 3.11 or newer: run make with PYTHON=python3.11.")'
 	$(PYTHON) -m venv .venv
+
+# These releases shadow the venv's and share its other packages. Torch looks for CUDA's libraries beside itself.
+$(OLDEST)/installed: Makefile | .venv/has-test
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(OLDEST) $(OLDEST_RELEASES)
+	ln -s "$$($(BIN)/python -c 'import nvidia; print(nvidia.__path__[0])')" $(OLDEST)/nvidia
+	@touch $@
 
 # Installs the project with one extra, and again whenever its requirements change.
 .venv/has-%: pyproject.toml | $(BIN)/pip
