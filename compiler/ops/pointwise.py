@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _CONDITIONS = ("condition", "mask")
 _SETTINGS = ("exponent", "decimals", "eps")  # Numbers that select a formula, and stay Python's.
-_FLOAT32_SIXTH = 0.1666666716337204
+FLOAT32_SIXTH = 0.1666666716337204
 _CALL = 8  # The cost of a call into the math library.
 
 
@@ -84,7 +84,7 @@ def logical(function: Callable[..., Value]) -> Lowering:
 def _hard_gate(sixfold: Callable[[Value], Value], cost: int) -> Lowering:
     def emit(site: Site) -> Value:
         if site.node.type.device == "cuda":  # There eager multiplies by a float32 sixth, even in float64.
-            return _evaluate(site, lambda x: sixfold(x) * _FLOAT32_SIXTH, site.node.dtype)
+            return _evaluate(site, lambda x: sixfold(x) * FLOAT32_SIXTH, site.node.dtype)
         return _evaluate(site, lambda x: sixfold(x) / 6, site.node.dtype)
 
     return Lowering("pointwise", emit, cost=cost)
@@ -97,6 +97,11 @@ def _true_divide(site: Site) -> Value:
         wide = torch.tensor(float(divisor), dtype=torch.promote_types(dtype, torch.float32), device="cpu")
         return site.operand(site.node.source, dtype) * wide.reciprocal().item()
     return _evaluate(site, lambda a, b: a / b, dtype)
+
+
+def _threshold(site: Site) -> Value:
+    is_rounded = site.node.type.device == "cuda"  # There eager rounds the threshold to the tensor's type.
+    return _evaluate(site, lambda x, limit, value: where(x <= limit, value, x), site.node.dtype, compares=is_rounded)
 
 
 def _add(a: Value, b: Value, alpha: Value) -> Value:
@@ -220,7 +225,7 @@ POINTWISE: dict[str, Lowering] = {
     "aten.hardtanh.default": arithmetic(fn.clamp),
     "aten.leaky_relu.default": arithmetic(lambda x, slope: where(x > 0, x, x * slope), 2),
     "aten._prelu_kernel.default": arithmetic(lambda x, slope: where(x > 0, x, x * slope), 2),
-    "aten.threshold.default": arithmetic(lambda x, threshold, value: where(x <= threshold, value, x), step=True),
+    "aten.threshold.default": Lowering("pointwise", _threshold, is_step=lambda node: True),
     "aten.sigmoid.default": arithmetic(fn.sigmoid, 6),
     "aten.silu.default": arithmetic(fn.silu, 6),
     "aten.gelu.default": arithmetic(fn.gelu, 2 * _CALL),
