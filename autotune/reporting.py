@@ -111,6 +111,7 @@ def add_plan(report: Report, controller: Compilation, chooser: StoredChooser, de
 def add_times(report: Report, comparison: Comparison) -> None:
     report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
     report.speedup, report.eager_bytes = comparison.speedup, comparison.eager_bytes
+    report.notes += [comparison.note] if comparison.note and comparison.note not in report.notes else []
     report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
 
 

@@ -20,8 +20,8 @@ from autotune.speedup import BRIEF_SECONDS, QUICK_GRACE
 from autotune.stored import graph_in_use
 from autotune.tuning import Subject, Tuning
 from compiler.build.pool import builds_so_far
+from compiler.draws import private_draws
 from compiler.phases import PhaseClock
-from compiler.runtime.checking import same_draws
 from compiler.serialization import inputs_label
 from compiler.settings import Settings
 
@@ -42,14 +42,13 @@ class Session:
         self._progress: Publisher | None = None
         self._clock = PhaseClock()
         self._inputs = ""
-        self._is_deferred, self._is_measuring = True, False
+        self._is_waiting = self._is_measuring = False
         self._earlier_builds = builds_so_far()
 
     def run(self, model: Any, settings: Settings, example: Example | None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
         with self._running() if example is not None else nullcontext() as progress:
             if progress:
-                self._is_deferred = False
                 if self._tuning:
                     self._tuning.start(settings, progress)
                 self._clock.begin("capture")
@@ -61,14 +60,16 @@ class Session:
             if example is not None:
                 self._inputs = inputs_label(*example)
                 controller.prepare(*example)
+        self._is_waiting = self._report.mode == "pending"
         return fast
 
-    def _attach(self, controller: Controller) -> None:
+    def _attach(self, controller: Controller, is_waiting: bool = False) -> None:
+        self._is_waiting = is_waiting
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
         self._report = controller.report = reporting.LiveReport(controller, self._chooser)
         controller.on_prepared = self._on_prepared
         controller.around_compiling = self._running
-        controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy)
+        controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)
 
     @contextmanager
     def _running(self) -> Iterator[Publisher]:
@@ -80,6 +81,8 @@ class Session:
             stack.enter_context(nullcontext() if self._tuning else _postponing_full_collections())
             stack.callback(self._stop)
             self._progress = stack.enter_context(publishing())
+            if self._is_waiting:  # What happened while waiting for this call is not its cost.
+                self._clock, self._earlier_builds = PhaseClock(), builds_so_far()
             yield self._progress
 
     def _stop(self) -> None:
@@ -89,8 +92,6 @@ class Session:
 
     def _on_phase(self, phase: str) -> None:
         if self._report.mode == "pending":
-            if phase == "eager" and self._is_deferred:  # What happened while waiting for this call is not its cost.
-                self._clock, self._earlier_builds = PhaseClock(), builds_so_far()
             self._clock.begin(phase)
         if self._progress and not self._is_measuring:
             self._progress.update(phase=phase)
@@ -98,14 +99,14 @@ class Session:
     def _on_prepared(self) -> None:
         report, controller, tuning = self._report, self._controller, self._tuning
         self._clock.begin("measure")
-        self._is_measuring = True  # The search assembles many plans, and tells its own progress.
+        self._is_waiting, self._is_measuring = False, True  # The search tells its own progress.
         report.compile_seconds, report.phase_seconds = self._clock.total, self._clock.seconds
         report.mode = reporting.mode_of(controller)
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if tuning or report.config_match != "none":
             report.config = str(self._chooser.store.path)
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
-        with self._running() as progress, torch.no_grad(), same_draws(controller.torch_device):
+        with self._running() as progress, torch.no_grad(), private_draws():
             label = f"{report.model} {self._inputs}".strip()
             subject = Subject(controller, self._chooser, report, progress, self._clock, label)
             if tuning and controller.programs:

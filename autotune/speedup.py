@@ -22,6 +22,8 @@ class Comparison:
     eager: timing.Timing
     compiled: timing.Timing
     eager_bytes: int | None
+    note: str | None = None
+    """What was timed, if not the user's own call."""
 
     @property
     def speedup(self) -> float | None:
@@ -36,9 +38,9 @@ class Comparison:
 def compare_with_eager(
     controller: Controller, seconds: float, grace: float, earlier: Comparison | None = None
 ) -> Comparison:
-    with controller.trial_calls() as (eager, compiled):
+    with controller.trial_calls() as calls:
         timings = timing.time_calls(
-            {"eager": eager, "compiled": compiled}, controller.torch_device, limit=seconds, grace=grace
+            {"eager": calls.eager, "compiled": calls.compiled}, controller.torch_device, limit=seconds, grace=grace
         )
-        eager_bytes = earlier.eager_bytes if earlier else memory.eager_bytes(eager, controller.torch_device)
-    return Comparison(timings["eager"], timings["compiled"], eager_bytes)
+        eager_bytes = earlier.eager_bytes if earlier else memory.eager_bytes(calls.eager, controller.torch_device)
+    return Comparison(timings["eager"], timings["compiled"], eager_bytes, calls.note)

@@ -40,6 +40,17 @@ def reference_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return torch.float32 if narrow else torch.float64
 
 
+def are_constant(arguments: Sequence[torch.Tensor]) -> bool:
+    """Whether a check on these would prove little, as on zeros. A constant mask beside varied data is no matter."""
+    floats = [each for each in arguments if each.is_floating_point() and each.numel() > 1 and each.itemsize > 1]
+    integers = [each for each in arguments if not (each.is_floating_point() or each.is_complex()) and each.numel() > 1]
+    deciding = [max(floats, key=torch.numel)] if floats else []
+    varied = [[bool(each.detach().amax() > each.detach().amin()) for each in group] for group in (deciding, integers)]
+    if floats and integers and deciding[0].numel() <= max(map(torch.numel, integers)):
+        return not any(varied[0] + varied[1])
+    return bool(floats or integers) and not any(varied[0] or varied[1])
+
+
 def judge(ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]) -> Verdict:
     if len(ours) != len(eager):
         return Verdict(math.inf, 0.0, f"there are {len(ours)} outputs where eager has {len(eager)}")

@@ -8,16 +8,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from compiler.accuracy import are_constant
 from compiler.build import has_triton
 from compiler.candidate import Candidate, Choices
 from compiler.device import describe, target_device
+from compiler.draws import private_draws
 from compiler.errors import KernelError, UnsuitableError, UsageError, summarize
-from compiler.graph import Graph
 from compiler.options import OPTIONS
 from compiler.planning import LAUNCH_OPTIONS, Planner
 from compiler.proofs import Proofs, is_proven, record_proof
 from compiler.runtime.arena import last_uses
-from compiler.runtime.checking import Expectation, same_draws
+from compiler.runtime.checking import Expectation
 from compiler.runtime.executable import Executable
 from compiler.runtime.launch import Machine
 from compiler.runtime.memory import recover_memory
@@ -32,18 +33,19 @@ _ROUNDING_OPTIONS = ("tf32", "fold_batch_norm")  # They round where eager does n
 class Assembler:
     _executable_type: type[Executable] = Executable
 
-    def __init__(self, graph: Graph, example: list[Tensor], device: torch.device, settings: Settings) -> None:
-        self._graph, self._example, self._settings = graph, example, settings
+    def __init__(self, planner: Planner, example: list[Tensor], device: torch.device, settings: Settings) -> None:
+        self._graph, self._example, self._settings = planner.graph, example, settings
+        self._streams = settings.workspaces[device].streams
         self.machine = _machine(device, settings)
         self.device = describe(device) if self.machine.interprets else self.machine.device
-        self.planner = Planner(graph, device.type, settings)
+        self.planner = planner
         self._settle = Settler(self.machine)
-        self._proofs = Proofs(graph, example, self.machine)
+        self._proofs = Proofs(planner.graph, example, self.machine)
         self._right_plans: set[int] = set()
         self._proven: set[tuple[str, Candidate]] = set()
 
     def assemble(self, choices: Choices) -> Executable:
-        settings, device = self._settings, self.machine.torch_device
+        settings = self._settings
         disabled = choices.disabled | settings.disable
         settings.on_phase("plan")
         plan = self.planner.plan_for(disabled)
@@ -60,7 +62,7 @@ class Assembler:
             selection.fallbacks += build_for_target(plan, target_device(settings.target), settings.strict)
         settings.on_phase("check")
         buffers, steps = dict(enumerate(self._example)) | settled, plan.call_steps
-        with same_draws(device):
+        with private_draws():
             run_steps(steps, last_uses(steps, {buffer for buffer, _ in plan.outputs}), buffers, selection)
         outputs = [view_of(buffers[buffer], tensor) for buffer, tensor in plan.outputs]
         near_miss = expectation and self._near_miss(expectation, outputs)
@@ -71,10 +73,10 @@ class Assembler:
             return executable
         self._right_plans.add(id(plan))
         went_as_picked = all(selection.kernels[spec].candidate == pick for spec, pick in picks.items())
-        if went_as_picked and not (near_miss or selection.notes or selection.fallbacks):
+        if went_as_picked and not (near_miss or selection.notes or selection.fallbacks or self._proves_nothing()):
             record_proof(proof)
         shown_for = self.machine.device if self.machine.device.is_gpu else target_device(settings.target or "sm90")
-        return self._executable_type(selection, self._example, self._settle, disabled, shown_for)
+        return self._executable_type(selection, self._example, self._settle, disabled, shown_for, self._streams)
 
     def assemble_safely(self, choices: Choices) -> Executable:
         """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""
@@ -93,6 +95,10 @@ class Assembler:
                     executable.fallbacks.append(Fallback("failed", ", ".join(names), "", reason))
                     return executable
             raise
+
+    def _proves_nothing(self) -> bool:
+        inputs = zip(self._graph.inputs, self._example, strict=True)
+        return are_constant([tensor for node, tensor in inputs if node.args["role"] == "argument"])
 
     def _suspects(self, disabled: frozenset[str]) -> list[str]:
         try:

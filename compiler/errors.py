@@ -25,6 +25,10 @@ class UnsupportedGraphError(NbtuneError):
     """A captured graph holds something that a plan cannot express."""
 
 
+class OutdatedError(Exception):
+    """A weight has another shape, dtype or device than a graph was traced with."""
+
+
 def summarize(error: BaseException, limit: int = 200) -> str:
     """Another library's error as one short line."""
     lines = str(error).strip().splitlines()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,6 +39,10 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.extent * self.dtype.itemsize
+
+
+InputOrder = Sequence[int | TensorType]
+"""Each item is the position of one of a graph's inputs, or the type of an argument that the graph does not read."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,13 @@ class Graph:
             for operand in dict.fromkeys(node.operands):
                 users[operand].append(node)
         return users
+
+    def with_inputs(self, order: InputOrder) -> Graph:
+        """Constants stay last."""
+        inputs = [self.inputs[each] if isinstance(each, int) else input_node(each) for each in order]
+        return Graph(
+            [*inputs, *(node for node in self.inputs if node.args["role"] == "constant")], self.nodes, self.outputs
+        )
 
     def verify(self) -> None:
         defined = set(self.inputs)

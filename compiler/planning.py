@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compiler.fusion.planner import make_plan
-from compiler.graph import Graph, Node, TensorType
+from compiler.graph import Graph, InputOrder, Node, TensorType
 from compiler.ops.aten import is_view
 from compiler.plan import Plan
 from compiler.serialization import digest, graph_to_json
@@ -23,8 +23,8 @@ _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
 
 
 class Planner:
-    def __init__(self, graph: Graph, device: str, settings: Settings) -> None:
-        self.graph, self._device, self._settings = graph, device, settings
+    def __init__(self, graph: Graph, device: str, settings: Settings, keyed_inputs: InputOrder | None = None) -> None:
+        self.graph, self._device, self._settings, self._keyed_inputs = graph, device, settings, keyed_inputs
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device == "cuda")
         self._plans: dict[frozenset[str], Plan] = {}
@@ -39,13 +39,17 @@ class Planner:
     def key(self) -> str:
         """The first part is the same for one model at any size. The whole is the same on any device."""
         graph, frozen = _without_layouts(self.graph), self._settings.freeze
+        if self._keyed_inputs is not None:
+            graph = graph.with_inputs(self._keyed_inputs)
         structure = [node.op for node in graph.nodes if not is_view(node)]
         details = [graph_to_json(graph, with_devices=False), frozen, sorted(self.tf32)]
         return f"{digest([structure, frozen], 8)}-{digest(details, 12)}"
 
     def for_gpu(self) -> Planner:
         """As if the model had been captured on a GPU."""
-        return self if self._device == "cuda" else Planner(_moved(self.graph, "cuda"), "cuda", self._settings)
+        if self._device == "cuda":
+            return self
+        return Planner(_moved(self.graph, "cuda"), "cuda", self._settings, self._keyed_inputs)
 
 
 def _without_layouts(graph: Graph) -> Graph:

@@ -16,7 +16,7 @@ from compiler.options import check_option_names
 if TYPE_CHECKING:
     import torch
 
-    from compiler.runtime.workspace import Workspace
+    from compiler.runtime.cuda_graph import Workspace
 
 
 @dataclass(frozen=True)

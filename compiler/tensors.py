@@ -12,3 +12,11 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
 def storage_address(tensor: torch.Tensor) -> int:
     """The same for all views of one tensor."""
     return tensor.untyped_storage().data_ptr()
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, gaps and overlaps included, and no history."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    extent = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()

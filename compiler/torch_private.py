@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import _C, nn
 from torch._decomp import get_decompositions
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.overrides import _get_current_function_mode_stack as _function_mode_stack
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "get_decompositions", "pytree"]
@@ -27,8 +31,13 @@ call_module = nn.Module._call_impl
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
-CHANGING_WEIGHTS = ("load_state_dict", "_apply")
-"""The methods of a module behind which its weights change. `to()`, `half()` and their kin all call the second."""
+fused_dropout = torch._fused_dropout
+
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+"""Where a module keeps its tensors and children."""
+
+dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
 
@@ -37,11 +46,16 @@ backward_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_gra
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _innermost_transform = torch._C._functorch.peek_interpreter_stack
+_function_modes = torch._C._len_torch_function_stack
 _jit_trace = torch._C._get_tracing_state
 
 
-def forget_cublas_workspaces() -> None:
-    torch._C._cuda_clearCublasWorkspaces()
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep the memory alive. It must not be used once that has been freed."""
+    storage = tensor.untyped_storage()
+    view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:
@@ -57,30 +71,8 @@ def spare_dynamo_import(mode: TorchDispatchMode) -> None:
         vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
 
-@contextlib.contextmanager
-def leaving_no_buffer_hook() -> Iterator[None]:
-    """When export fails, torch 2.11 leaves a global hook behind, which holds the model and breaks later graphs."""
-    hooks = _module._global_buffer_registration_hooks
-    before = set(hooks)
-    try:
-        yield
-    finally:
-        for key in hooks.keys() - before:
-            del hooks[key]
-
-
 def was_written_to(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
-
-
-@contextlib.contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Eager code takes the branches that it keeps for when it is traced."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -104,28 +96,53 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tor
 
 
 def convolve_without_tf32(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """`aten.convolution`, whatever cuDNN's flag says."""
-    flags = {"benchmark": False, "deterministic": False, "cudnn_enabled": torch.backends.cudnn.enabled}
+    """`aten.convolution`, under all of cuDNN's flags but that for TF32."""
+    cudnn = torch.backends.cudnn
+    is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    flags = {"benchmark": cudnn.benchmark, "deterministic": is_deterministic, "cudnn_enabled": cudnn.enabled}
     return torch.ops.aten._convolution.default(*args, **kwargs, **flags, allow_tf32=False)
 
 
+def library_flags() -> tuple[Any, ...]:
+    """The process's settings that choose a library's kernel, which a CUDA graph would otherwise fix for good."""
+    return (
+        fp32_precision("cuda", "matmul"),
+        fp32_precision("cuda", "conv"),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+    )
+
+
 def is_observed() -> bool:
-    """Whether a tracer, a dispatch mode or a transform such as `vmap` expects to see each op."""
-    return bool(_dispatch_modes() or _innermost_transform() is not None or _jit_trace())
+    """Whether a tracer, a mode, forward-mode AD or a transform such as `vmap` expects to see each op."""
+    if _dispatch_modes() or _innermost_transform() is not None or _jit_trace() or forward_ad._current_level >= 0:
+        return True
+    return bool(_function_modes()) and not all(isinstance(mode, DeviceContext) for mode in _function_mode_stack())
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Under `vmap`, or the older one behind `is_grads_batched`."""
+    return _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+def default_device() -> torch.device | None:
+    """As `torch.set_default_device` or `with torch.device(...)` has set it. For a call that is not observed."""
+    return _function_mode_stack()[-1].device if _function_modes() else None
 
 
-def enables_gradients(node: torch.fx.Node) -> bool:
-    """Whether this node of Dynamo's or export's graph opens a region of `enable_grad`."""
-    is_switch = getattr(node.target, "__name__", "") in ("_set_grad_enabled", "wrap_with_set_grad_enabled")
-    return is_switch and bool(node.args[0])
+def hook_registries(module: nn.Module) -> list[dict[Any, Any]]:
+    return [value for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
+
+
+def sets_grad_mode(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
 
 
 def final_grad_mode(graph: torch.fx.Graph, initial: bool) -> bool:
@@ -138,20 +155,8 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-@contextlib.contextmanager
-def without_gradient_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    registries = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
-    try:
-        for hooks, _ in registries:
-            hooks.clear()
-        yield
-    finally:
-        for hooks, entries in registries:
-            hooks.update(entries)
-
-
 def has_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+    return bool(module._forward_pre_hooks or _module._global_forward_pre_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -4,150 +4,77 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import traceback
+import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._dynamo import callback as _callback
-from torch._dynamo import config as _config
-from torch._dynamo import convert_frame as _convert_frame
-from torch._dynamo import utils as _utils
-from torch._dynamo.exc import InternalTorchDynamoError
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import config as _aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from compiler.capture.lock import compile_lock_if_free
-from compiler.capture.quiet import quietly
-from compiler.errors import UnsupportedGraphError, summarize
+from compiler.errors import UnsupportedGraphError
 from compiler.graph import TensorType
 from compiler.layout import is_dense
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
 
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
 
+# Torch 2.11 would drop it as unused, and with it the error for a matrix that cannot be factorized.
+fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+
 on_compile_end = _callback.on_compile_end
 """Registers a function for when `torch.compile` has compiled a frame and not yet run it."""
 
-_SETTINGS = {
-    "assume_static_by_default": True,
-    "automatic_dynamic_shapes": False,
-    "specialize_int": True,
-    "specialize_float": True,
-    "capture_scalar_outputs": False,
-    "capture_dynamic_output_shape_ops": False,
-    "skip_nnmodule_hook_guards": False,
-    "record_runtime_overhead": False,
-    # These limits count every model that ever shared a function. The caller keeps its own count.
-    "recompile_limit": 1 << 30,
-    "accumulated_recompile_limit": 1 << 30,
-}
-_SKIP_THIS_CALL = ConvertFrameReturn(apply_to_code=False)
-_SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
+@contextlib.contextmanager
+def sparing_generators() -> Iterator[None]:
+    """The tracers draw nothing, yet end by rewinding the generators. Other threads would draw their numbers again."""
+    thread = threading.get_ident()
 
-@dataclasses.dataclass(frozen=True)
-class GraphBreak:
-    message: str
-    stack: Sequence[traceback.FrameSummary]
-    is_crash: bool = False
-    """The message is that of a fault inside Dynamo, and not about the model."""
+    def for_other_threads(restore: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args, **kwargs: None if threading.get_ident() == thread else restore(*args, **kwargs)
 
-
-class FrameCompiler:
-    """Dynamo for one backend. Its settings apply only while it compiles, so they cost a call nothing."""
-
-    def __init__(
-        self,
-        backend: Callable[[fx.GraphModule, list[Any]], Callable[..., Any]],
-        admit: Callable[[CodeType], bool],
-        on_break: Callable[[GraphBreak], None],
-    ) -> None:
-        self._admit, self._on_break = admit, on_break
-        self._torchdynamo_orig_backend = _convert_frame.convert_frame_assert(backend, one_graph=False)
-        # Dynamo would skip these for good, and so hide their graph breaks from the next model.
-        self._skipped: set[CodeType] = set()
-
-    def callback(self) -> Any:
-        return _convert_frame.catch_errors_wrapper(self, Hooks())
-
-    def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
-        if frame.f_code in self._skipped:
-            return _SKIP_THIS_CALL
-        with compile_lock_if_free() as is_held:  # If not, a later call compiles.
-            return self._compile(frame, cache_entry, hooks, frame_state, skip + 1) if is_held else _SKIP_WITH_CALLEES
-
-    def _compile(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int) -> Any:
-        code = frame.f_code
-        if not self._admit(code):
-            return _SKIP_WITH_CALLEES
-        known = len(_utils.graph_break_reasons)
-        breaks, result = [], _SKIP_THIS_CALL
-        try:
-            with _config.patch(_SETTINGS), quietly():
-                result = self._torchdynamo_orig_backend(frame, cache_entry, hooks, frame_state, skip=skip + 1)
-        except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
-            start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-            stack = getattr(error, "real_stack", None) or [start]
-            if isinstance(error, AssertionError | IndexError):  # Dynamo wraps all its faults but these.
-                breaks.append(GraphBreak(summarize(error), stack, is_crash=True))
-            else:
-                breaks.append(GraphBreak(str(error), stack, isinstance(error, InternalTorchDynamoError)))
-        breaks += [GraphBreak(found.reason, found.user_stack) for found in _utils.graph_break_reasons[known:]]
-        del _utils.graph_break_reasons[known:]
-        for found in breaks:
-            self._on_break(found)
-        if breaks and result.guarded_code is None:
-            self._skipped.add(code)
-            return _SKIP_THIS_CALL
-        return result
-
-
-def always_trace(code: CodeType) -> None:
-    """Dynamo passes over a function whose tensors it does not see at a glance."""
-    _convert_frame.always_optimize_code_objects[code] = True
-
-
-def cached_backends(code: CodeType) -> list[Any]:
-    """The backend of each version that Dynamo holds of `code`."""
-    return [entry.backend for entry in _eval_frame._debug_get_cache_entry_list(code)]
-
-
-def forget_code(code: CodeType) -> None:
-    _eval_frame.reset_code(code)
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((random, "setstate"), (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state")):
+            stack.enter_context(mock.patch.object(owner, name, for_other_threads(getattr(owner, name))))
+        yield
 
 
 @dataclasses.dataclass(frozen=True)
 class Functionalized:
     graph: fx.GraphModule
-    call: Callable[..., Sequence[Any]]
-    """Takes the original inputs, runs the graph, and restores what aliased what."""
-    is_direct: bool
-    """Whether `call` adds nothing to running the graph."""
+    call: Callable[[Sequence[torch.Tensor], Run], Sequence[Any]]
+    """Takes the original inputs and what runs in the graph's place. It restores what aliased what."""
     mutated: list[int]
 
 
 def functionalize(
-    module: torch.nn.Module,
-    tensors: Sequence[torch.Tensor],
-    decompositions: dict[Any, Any],
-    run: Callable[[list[torch.Tensor]], Sequence[Any]],
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
 ) -> Functionalized:
-    """Trace `module` with AOTAutograd, as if no inputs overlapped. `run` stands in for the graph."""
+    """Trace `module` with AOTAutograd, as if no inputs overlapped."""
     seen: list[tuple[Any, Any]] = []
     trace: Any = aot_module_simplified
+    current = threading.local()
 
     def run_boxed(inputs: list[torch.Tensor]) -> Sequence[Any]:
-        return run(inputs)
+        return current.run(inputs)
+
+    def call_wrapped(inputs: Sequence[torch.Tensor], run: Run) -> Sequence[Any]:
+        current.run = run
+        try:
+            return call(*inputs)
+        finally:
+            del current.run
 
     def keep(graph: fx.GraphModule, inputs: Any) -> Any:
         seen.append((graph, TracingContext.get().fw_metadata))
@@ -164,7 +91,7 @@ def functionalize(
         and len(graph.graph.output_node().args[0]) == len(facts.output_info)
         and facts.grad_enabled_mutation is None
     )
-    return Functionalized(graph, call, is_direct, mutated)
+    return Functionalized(graph, (lambda inputs, run: run(inputs)) if is_direct else call_wrapped, mutated)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,12 +156,5 @@ def _fake_inputs(tensors: Sequence[torch.Tensor], differentiable: bool = False) 
                 leaf = fakes[place].requires_grad_()
                 may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
                 fakes[place] = leaf.clone() if may_be_written else leaf
-    with tracing(TracingContext(mode)):
+    with tracing(TracingContext(mode)), sparing_generators():
         yield fakes
-
-
-def choose_traced_frames(choose: Callable[[Sequence[traceback.FrameSummary]], list[traceback.FrameSummary]]) -> None:
-    """For the rest of the running export, which would keep only the frames of functions named `forward`."""
-    if mode := get_proxy_mode():
-        tracer: Any = mode.tracer
-        tracer._filter_traceback_frames = lambda stack: traceback.StackSummary.from_list(choose(stack))

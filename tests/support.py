@@ -29,9 +29,9 @@ def as_list(result):
     return [result] if isinstance(result, torch.Tensor) else list(result)
 
 
-def trace(function, inputs, run=lambda tensors: []):
+def trace(function, inputs):
     with torch.no_grad(), keeping_ops_whole():
-        return functionalize(_Traced(function), inputs, decompositions(), run)
+        return functionalize(_Traced(function), inputs, decompositions())
 
 
 def capture(function, inputs, weights=()):
@@ -42,7 +42,7 @@ class Compiled:
     """On the CPU its kernels run in the interpreter. A kernel that fails raises."""
 
     def __init__(self, function, inputs, device, weights=(), **settings):
-        self._traced = trace(function, inputs, lambda tensors: self.program(tensors))
+        self._traced = trace(function, inputs)
         executor = "interpreter" if device == "cpu" else "auto"
         captured = import_fx(self._traced.graph, weights)
         self.program = Program(captured, inputs, Settings(strict=True, executor=executor, **settings))
@@ -50,7 +50,7 @@ class Compiled:
 
     def __call__(self, *inputs):
         with torch.no_grad():
-            return list(self._traced.call(*inputs))
+            return list(self._traced.call(inputs, self.program))
 
     def assert_generated(self):
         assert not self.executable.fallbacks, self.executable.fallbacks

@@ -10,13 +10,16 @@ from typing import Any
 from torch import fx
 
 from autotune.backend.dynamo_graph import DynamoGraph
-from autotune.backend.layers import Layers
 from autotune.backend.options import Options, parse_options
-from autotune.backend.specialization import RehearsalError, Specialization, tune
+from autotune.backend.specialization import Specialization, tune
 from autotune.backend.telling import tell_eager
+from compiler.errors import summarize
 from compiler.module.admission import Admission
+from compiler.module.controller import CHECKPOINTED
+from compiler.module.graph_runner import BadInputs
 from compiler.module.key import call_key
-from compiler.module.training import CHECKPOINTED
+from compiler.module.layers import Layers
+from compiler.runtime.cuda_graph import is_capturing
 from compiler.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COMPILES = 256  # For one shape. More than any model has like layers, so its weights must be new at each call.
@@ -51,8 +54,8 @@ class CompiledGraph:
         layers = self._shapes.get(key)
         try:
             found = (layers and layers.find(weights)) or self._meet(key, inputs, tensors, weights)
-        except RehearsalError as error:
-            reason = str(error)
+        except BadInputs as error:
+            reason = f"A trial run of it raised {summarize(error.__cause__ or error)}"
         else:
             return found.run(tensors) if found else traced.graph.forward(*inputs)
         outputs = traced.graph.forward(*inputs)  # If the fault is the model's, this raises it as the user knows it.
@@ -64,6 +67,8 @@ class CompiledGraph:
     ) -> Specialization | None:
         """None means that the call runs eagerly."""
         traced = self._traced
+        if is_capturing():
+            return None
         with self._lock:
             # Here and not while Dynamo compiles, which would bury an error in its own advice.
             options = self._options = self._options or parse_options(*self._given)
@@ -74,12 +79,10 @@ class CompiledGraph:
             layers = self._shapes.setdefault(key, Layers())
             if found := layers.find(weights):
                 return found
-            if found := layers.take_spare():
-                found.refresh()
-            elif layers.made >= _MAX_COMPILES:
-                self._tell("Its parameters are new at each call, so it runs eagerly. Change their values in place.")
-                return None
-            else:
+            if (found := layers.take_spare()) is None:
+                if layers.made >= _MAX_COMPILES:
+                    self._tell("Its parameters are new at each call, so it runs eagerly. Change their values in place.")
+                    return None
                 values = traced.scalar_values(inputs)
                 if options.search and not traced.trains:
                     options = self._options = tune(traced, values, tensors, options)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autotune.backend.graph_private import break_after, is_static, sets_grad_mode, traced_modules
+from autotune.backend.graph_private import break_after, is_static, traced_modules
 from compiler.capture.places import first_line, users_line
 from compiler.settings import Fallback
 from compiler.torch_private import final_grad_mode
@@ -43,8 +43,6 @@ class DynamoGraph:
         is_eval = bool(layers) and not any(layer.training for layer in layers)
         ends_in_no_grad = not final_grad_mode(graph.graph, True)
         self.trains = torch.is_grad_enabled() and (ends_in_no_grad or (needs_gradients and not is_eval))
-        self.forgot_no_grad = torch.is_grad_enabled() and not self.trains
-        """It runs as inference all the same, and is recomputed if `backward()` is ever called."""
         self.fallbacks: list[Fallback] = []
         if found := break_after(graph):
             headline = found.message.strip().partition("\n")[0][:80]
@@ -55,8 +53,8 @@ class DynamoGraph:
         values = [inputs[place] for place in self.scalars]
         return [value.item() if isinstance(value, Tensor) else value for value in values]
 
-    def specialized(self, values: Sequence[Any], with_grad_switches: bool) -> fx.GraphModule:
-        """It takes the inputs that are not scalars. The end of a `no_grad` block in it would turn gradients on."""
+    def specialized(self, values: Sequence[Any]) -> fx.GraphModule:
+        """It takes the inputs that are not scalars."""
         placeholders = self.graph.graph.find_nodes(op="placeholder")
         fixed = {placeholders[place]: value for place, value in zip(self.scalars, values, strict=True)}
         graph = fx.Graph()
@@ -66,9 +64,6 @@ class DynamoGraph:
             copies[node] = graph.call_function(operator.getitem, ((value,), 0))
             copies.update({user: copies[node] for user in node.users if _is_item(user)})
         graph.output(graph.graph_copy(self.graph.graph, copies))
-        if not with_grad_switches:
-            for node in filter(sets_grad_mode, list(graph.nodes)):
-                graph.erase_node(node)
         return fx.GraphModule(self.graph, graph)
 
 

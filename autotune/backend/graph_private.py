@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from compiler.tracing_private import GraphBreak
+from compiler.capture.trace import GraphBreak
 
 
 def traced_modules() -> list[nn.Module]:
@@ -24,7 +24,3 @@ def is_static(placeholder: fx.Node) -> bool:
 def break_after(graph: fx.GraphModule) -> GraphBreak | None:
     cause: Any = getattr(graph, "compile_subgraph_reason", None)
     return GraphBreak(cause.reason, cause.user_stack) if cause and cause.graph_break else None
-
-
-def sets_grad_mode(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", "") == "_set_grad_enabled"

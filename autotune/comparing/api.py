@@ -32,6 +32,7 @@ def compare(
     config: str | os.PathLike[str] | None = None,
     freeze: bool = False,
     budget: float | str | None = None,
+    repeat: bool = False,
 ) -> Standings:
     """Time a model's inference on several backends, and check each one's answer. An interrupt keeps the rows so far.
 
@@ -44,6 +45,7 @@ def compare(
         config: The tuned-config file for nbtune's row.
         freeze: Freeze the model in nbtune's row.
         budget: Tune nbtune's row for this long, as `autotune` does. Left out, there is no search.
+        repeat: Go ahead even if the call has effects that cannot be kept to a copy, and so would be repeated.
     """
     example = example_of(inputs, kwargs)
     if example is None:
@@ -56,7 +58,7 @@ def compare(
         ConfigStore.open(config, must_exist=budget is None)
     with progress.publishing() as publisher:
         publisher.update(phase="eager")
-        subject = Subject(model, *example)
+        subject = Subject(model, *example, repeat)
         standings = Standings(subject.name, describe(subject.device).name, notes=_notes(subject))
         try:
             for name, backend in chosen.items():

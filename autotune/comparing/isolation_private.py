@@ -82,3 +82,15 @@ def _own_cuda_graphs() -> Iterator[None]:
 
 def _graph_managers() -> dict[int, Any]:
     return torch._C._get_obj_in_tls(_GRAPH_MANAGERS) if torch._C._is_key_in_tls(_GRAPH_MANAGERS) else {}
+
+
+@contextlib.contextmanager
+def leaving_no_buffer_hook() -> Iterator[None]:
+    """When export fails, torch 2.11 leaves a global hook behind, which holds the model and breaks later graphs."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - before:
+            del hooks[key]

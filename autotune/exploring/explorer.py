@@ -24,9 +24,9 @@ from autotune.stored import tunable
 from compiler import kernels
 from compiler.candidate import Candidate
 from compiler.device import target_device
+from compiler.draws import private_draws
 from compiler.errors import KernelError, UsageError
 from compiler.program import Program
-from compiler.runtime.checking import same_draws
 from compiler.runtime.executable import Executable
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Explorer:
                 controller.check()
             if not (programs := dict.fromkeys(controller.programs)):
                 raise KernelError("The model no longer compiles. Its report says why.")
-            with torch.no_grad(), same_draws(controller.torch_device):
+            with torch.no_grad(), private_draws():
                 yield [Plans(program, self._chooser, controller.settings.disable) for program in programs]
         finally:
             if note and self.report.mode == "eager" and controller.programs:

@@ -21,9 +21,10 @@ from autotune.profiling.tables import by_kernel, by_line, by_module, by_size
 from autotune.profiling.tracer import MOST_MARKERS
 from autotune.profiling.verdict import Circumstances, judge
 from autotune.timing import time_calls
+from compiler.capture.structure import tensors_in
 from compiler.device import describe
 from compiler.errors import UsageError
-from compiler.module.rehearsal import rewound
+from compiler.module.validation import is_uninitialized
 from compiler.serialization import dtype_name
 
 _TIMING_SECONDS = 2.0
@@ -36,6 +37,10 @@ _ONE_RUN = (
     "The code ran once, under the profiler, so the time includes the profiler's overhead and any first call's. "
     "A model's call that is profiled alone is warmed up, and timed without it."
 )
+_NOT_REPEATED = (
+    "The call was made once, and for real, because {}. "
+    "So the time includes the profiler's overhead and any first call's."
+)
 _IN_GRAPH = "A CUDA graph counts as the line that replays it. Profile the compiled model's call alone to see within."
 _CUT_SHORT = f"After {MOST_MARKERS:,} lines had run, the rest of the time went to the outermost line."
 _SLOWED = "An earlier profile has left this process's launches slower. Restart it for exact launch-bound times."
@@ -46,7 +51,7 @@ _UNSEEN = "Only the CPU and CUDA are profiled. For the work on {}, these figures
 def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = None) -> Profile:
     """Find where a call's time and memory go: by source line, by module and by kernel. Compiles nothing.
 
-    The model is called several times, and then put back as it was. A compiled one is shown beside its original.
+    The call is repeated on a copy of what it changes, or else made once. A compiled model is shown beside its original.
 
     Args:
         model: A module or a function, eager or compiled.
@@ -57,29 +62,45 @@ def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         raise UsageError(f"The model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not callable(model):
         raise UsageError(f"The model is of type {type(model).__name__}. Pass it uncalled: profile(model, inputs).")
-    return profile_call(model, *(example_of(inputs, kwargs) or ((), {})))
+    subject = subject_of(model, *(example_of(inputs, kwargs) or ((), {})))
+    if is_uninitialized(subject.reachable):
+        raise UsageError("The model has lazy layers with no weights yet. Call it once, then profile it.")
+    return profile_single_call(subject)[0] if subject.obstacle else profile_repeats(subject)
 
 
-def profile_call(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    outer: tuple[Line, ...] = (),
-    variables: Mapping[str, object] | None = None,
+def subject_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject:
+    check_not_profiling()
+    return Subject(model, args, kwargs)
+
+
+def profile_single_call(
+    subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
+) -> tuple[Profile, Any]:
+    """Makes the call, once. Gives its result too."""
+    results = []
+    paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
+    profile = _profile_once(
+        lambda: results.append(subject.model(*subject.args, **subject.kwargs)),
+        subject.name,
+        Recorder(subject.device if subject.device.type == "cuda" else None, paths, outer),
+    )
+    profile.notes.insert(0, _NOT_REPEATED.format(subject.obstacle))
+    return profile, results[0]
+
+
+def profile_repeats(
+    subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
 ) -> Profile:
     """`outer` is the line that makes the call, and `variables` give names to the modules that a function uses."""
-    check_not_profiling()
-    subject = Subject(model, args, kwargs)
-    would_compile = subject.would_compile
-    models = {"eager": subject.eager} | ({} if would_compile or subject.eager is model else {"compiled": model})
-    calls = {name: functools.partial(each, *args, **kwargs) for name, each in models.items()}
+    would_compile, calls = subject.would_compile, subject.calls()
     on_gpu = subject.device.type == "cuda"
     paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
     recorder = Recorder(subject.device if on_gpu else None, paths, outer)
     profiles, was_slowed = {}, on_gpu and has_profiled_gpu()
-    with subject.rehearsing():
+    with subject.repeating():
+        with_gradients = any(tensor.grad_fn for tensor in tensors_in(subject.repeated(calls["eager"])()))
         # All timing comes first, since on a GPU the profiler slows every later launch of its process.
-        repeats = {name: rewound(call, subject.rewind) for name, call in calls.items()}
+        repeats = {name: subject.repeated(call) for name, call in calls.items()}
         timings = time_calls(repeats, subject.device, rounds=5, round_seconds=0.02, limit=_TIMING_SECONDS)
         for name, call in calls.items():
             ms = timings[name].ms
@@ -89,9 +110,7 @@ def profile_call(
             if on_gpu and any(stretch.is_step for stretch in recording.call.stretches):
                 real = record(stepwise=False)  # A CUDA graph's replay has the true times, but no lines.
                 recording, stepwise = (real, recording) if _replays(real) else (recording, None)
-            circumstances = Circumstances(
-                recording.call.on_gpu, name == "compiled", subject.with_gradients, subject.frozen
-            )
+            circumstances = Circumstances(recording.call.on_gpu, name == "compiled", with_gradients, subject.frozen)
             profiles[name] = _profile(subject.name, subject.device, ms, recording, stepwise, paths, circumstances)
     result = profiles.get("compiled", profiles["eager"])
     result.eager = profiles["eager"] if result.compiled else None
@@ -106,12 +125,18 @@ def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, o
     """For code whose effects must happen exactly once."""
     check_not_profiling()
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
-    paths = ModulePaths(None, (), variables)
-    recording = Recorder(gpu, paths).record(run, stepwise=gpu is None)
+    profile = _profile_once(run, name, Recorder(gpu, ModulePaths(None, (), variables)))
+    profile.notes.insert(0, _ONE_RUN)
+    return profile
+
+
+def _profile_once(run: Callable[[], object], name: str, recorder: Recorder) -> Profile:
+    gpu, paths = recorder.gpu, recorder.paths
+    recording = recorder.record(run, stepwise=gpu is None)
     ms = sum(stretch.us for stretch in recording.call.stretches) / 1e3
     device = gpu or torch.device("cpu")
     result = _profile(name, device, ms, recording, None, paths, Circumstances(recording.call.on_gpu))
-    result.notes += [_ONE_RUN] + [_IN_GRAPH] * _replays(recording)
+    result.notes += [_IN_GRAPH] * _replays(recording)
     return result
 
 

@@ -1,8 +1,9 @@
-"""A call that can be made again and again, and leaves no trace."""
+"""The call that is profiled, and whether it can be repeated."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from compiler.capture.structure import tensors_in
 from compiler.device import main_device
 from compiler.errors import UsageError
 from compiler.module import Controller, controller_of
-from compiler.module.example import as_forward_sees
-from compiler.module.rehearsal import Rehearsal, rewinder
-from compiler.module.training import is_trained
+from compiler.module.key import is_trained
+from compiler.module.reachable import Reachable
+from compiler.module.repeats import Repeats
 from compiler.module.validation import is_uninitialized
 
 
@@ -26,24 +26,25 @@ class Subject:
         holder: Any = model.__self__ if inspect.ismethod(model) else model
         self._controller = controller = _controller(holder)
         self.frozen = controller is not None and controller.settings.freeze
-        original = controller.model if controller else holder
-        self.eager: Callable[..., Any] = original
-        """The model as it was before compiling."""
+        eager = original = controller.model if controller else holder
         if holder is not model:
-            self.eager = getattr(original, model.__name__) if controller else model
-        owner = getattr(original, "__self__", original)
-        self.owner = owner if isinstance(owner, nn.Module) else None
-        self._rehearsal = Rehearsal(self.eager, args, kwargs)
-        self.reachable = self._rehearsal.reachable
-        if is_uninitialized(self.reachable):
-            raise UsageError("The model has lazy layers with no weights yet. Call it once, then profile it.")
-        self.device = main_device(self.reachable.tensors)
+            eager = getattr(original, model.__name__) if controller else model
+        owner = _owner(original)
         # As in compiling: people forget `no_grad` around a model in eval mode.
-        trains = is_trained(self.owner, controller.forward) if controller else self.owner is None or self.owner.training
+        trains = is_trained(owner, controller.forward) if controller else owner is None or owner.training
         self._gradients = torch.is_grad_enabled() and trains
-        self.with_gradients = False
-        """Whether the result has a graph behind it, which inference has no use for."""
-        self.rewind: Callable[[], None] = lambda: None
+        self.obstacle: str | None = "its lazy layers have no weights yet"
+        """Why the call is to be made only once."""
+        if not is_uninitialized(Reachable(eager)):
+            with torch.set_grad_enabled(self._gradients):
+                self._repeats = Repeats((eager, args, kwargs))
+            # A compiled model is tied to its own state, and cannot run on a copy.
+            self.obstacle = self._repeats.obstacle or (self._repeats.effects.obstacle if controller else None)
+            if not self.obstacle:
+                copy = self._repeats.copy
+                eager, args, kwargs, self.rewind = copy.function, copy.args, copy.kwargs, copy.rewind
+        self.owner, self.reachable = _owner(eager), Reachable(eager, args, kwargs)
+        self.device = main_device(self.reachable.tensors)
 
     @property
     def name(self) -> str:
@@ -57,30 +58,26 @@ class Subject:
         controller = self._controller
         if controller is None or self.model is not controller.compiled:
             return controller is not None and not controller.prepared
-        args, kwargs = as_forward_sees(controller.model, self.args, self.kwargs)
-        return not controller.is_compiled_for(args, kwargs, self._gradients)
+        return not controller.is_compiled_for(self.args, self.kwargs, self._gradients)
+
+    def calls(self) -> dict[str, Callable[[], Any]]:
+        """The eager one, and any compiled one. Each is to be followed by `rewind`."""
+        copy, is_compiled = self._repeats.copy, self._controller is not None and not self.would_compile
+        models = {"eager": copy.function} | ({"compiled": self.model} if is_compiled else {})
+        return {name: functools.partial(each, *copy.args, **copy.kwargs) for name, each in models.items()}
+
+    def repeated(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        return self._repeats.copy.rewinding(call)
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """Makes one eager call to learn what it changes, and at the end puts all of that back."""
-        rehearsal = self._rehearsal
-        gradients = [(tensor, tensor.grad) for tensor in self.reachable.tensors if tensor.is_leaf]
+    def repeating(self) -> Iterator[None]:
+        with self._repeats.running(), torch.set_grad_enabled(self._gradients):
+            yield
 
-        def put_gradients_back() -> None:
-            for tensor, gradient in gradients:
-                if tensor.grad is not gradient:
-                    tensor.grad = gradient
 
-        try:
-            with rehearsal.run(), torch.set_grad_enabled(self._gradients), rehearsal.journal:
-                result = self.eager(*self.args, **self.kwargs)
-            self.with_gradients = any(tensor.grad_fn for tensor in tensors_in(result))
-            del result
-            self.rewind = rewinder(rehearsal.changes, rehearsal.journal) or self.rewind
-            with rehearsal.run(), torch.set_grad_enabled(self._gradients):
-                yield
-        finally:
-            put_gradients_back()
+def _owner(function: Any) -> nn.Module | None:
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, nn.Module) else None
 
 
 def _controller(model: Any) -> Controller | None:

@@ -13,8 +13,8 @@ from compiler.candidate import Candidate
 from compiler.errors import KernelError
 from compiler.reference import Upcasting
 from compiler.runtime.bench import Bench
+from compiler.runtime.cuda_graph import capturing
 from compiler.runtime.memory import recover_memory
-from compiler.runtime.recording import capturing
 from compiler.spec import KernelSpec
 
 _MB = 1 << 20

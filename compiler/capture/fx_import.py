@@ -12,7 +12,7 @@ from torch import fx
 
 from compiler.capture.origins import origin_of
 from compiler.errors import UnsupportedGraphError
-from compiler.graph import Graph, Node, TensorType, input_node
+from compiler.graph import Graph, InputOrder, Node, TensorType, input_node
 from compiler.layout import densified, is_dense
 from compiler.ops.aten import OWN_OPS, parameters
 from compiler.tensors import is_plain_tensor
@@ -42,6 +42,8 @@ class Captured:
     """A `Result` for each tensor, and any other output as it is."""
     mutations: tuple[tuple[int, int], ...]
     """Pairs of an input's position and that of the output which is written to it."""
+    keyed_inputs: InputOrder | None = None
+    """The inputs as the graph's key lists them, if not as the graph does."""
 
 
 def import_fx(module: fx.GraphModule, weights: Collection[int]) -> Captured:

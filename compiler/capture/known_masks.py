@@ -49,5 +49,5 @@ def _hidden_by(mask: fx.Node, queries: int, keys: int) -> Hidden | None:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([graph.call_method("clone", (copies[mask],))])
     with torch.no_grad():
-        traced = functionalize(fx.GraphModule({}, graph), [], {}, lambda inputs: [])
+        traced = functionalize(fx.GraphModule({}, graph), [], {})
     return hidden_by(import_fx(traced.graph, ()).graph.outputs[0], queries, keys)

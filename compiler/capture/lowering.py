@@ -1,9 +1,9 @@
-"""From a graph of torch calls, Dynamo's or export's, to a functional ATen graph."""
+"""From a graph of torch calls to a functional ATen graph."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.fused_layers import SPELLED_OUT
+from compiler.capture.fx_edits import copied
 from compiler.capture.known_masks import drop_known_masks
 from compiler.capture.lock import compile_lock
 from compiler.capture.quiet import quietly
@@ -36,17 +37,16 @@ class _Interpreted(nn.Module):
             return self._run(*tensors)
 
 
-def lower(
-    graph: fx.GraphModule, tensors: Sequence[Any], run: Callable[[list[Tensor]], Sequence[Any]]
-) -> Functionalized:
-    """Trace under the caller's autocast state. `run` will be called in place of the ATen graph."""
+def lower(graph: fx.GraphModule, tensors: Sequence[Any]) -> Functionalized:
+    """Trace under the caller's autocast state."""
     with _tracing(tensors), torch.no_grad():
-        return functionalize(_Interpreted(graph), tensors, decompositions(), run)
+        return functionalize(_Interpreted(graph), tensors, decompositions())
 
 
 def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
     """None if no gradient flows through the graph."""
     with _tracing(tensors), torch.enable_grad():
+        graph = copied(graph)  # The original stays what eager runs.
         drop_known_masks(graph)
         return trace_joint(_Interpreted(graph), tensors, training_decompositions())
 

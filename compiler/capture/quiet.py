@@ -1,4 +1,4 @@
-"""Keeping rehearsals and tracers from printing, warning and logging."""
+"""Silences one thread's output, warnings and torch's logging. Other threads go on as before."""
 
 from __future__ import annotations
 
@@ -11,44 +11,74 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
-class Muted:
-    """A stream that drops what this thread writes. Other threads, a progress bar's for one, go on as before."""
+class _ThisThread:
+    """Picks out the thread that made it. It serves as a logging filter, and as a warning filter's pattern."""
 
+    def __init__(self) -> None:
+        self.ident: int | None = threading.get_ident()
+
+    def match(self, text: str) -> bool:
+        return threading.get_ident() == self.ident
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return threading.get_ident() != self.ident
+
+
+class _Muted:
     def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
-        self.thread: int | None = threading.get_ident()
-        self.was_written = False
+        self.stream, self.thread = stream, _ThisThread()
 
     def write(self, text: str) -> int:
-        if threading.get_ident() != self.thread:
-            return self.stream.write(text)
-        self.was_written |= bool(text)
-        return len(text)
+        return len(text) if self.thread.match(text) else self.stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
 
 @contextlib.contextmanager
-def muting(name: str) -> Iterator[Muted]:
-    """`name` is `stdout` or `stderr`."""
-    muted = Muted(getattr(sys, name))
+def _muting(name: str) -> Iterator[None]:
+    muted = _Muted(getattr(sys, name))
     setattr(sys, name, muted)
     try:
-        yield muted
+        yield
     finally:
-        muted.thread = None  # A logging handler may have kept hold of it.
+        muted.thread.ident = None  # A logging handler may have kept hold of it.
         if getattr(sys, name) is muted:
             setattr(sys, name, muted.stream)
 
 
 @contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """`warnings.catch_warnings` would drop every thread's, and undo the filters that they add meanwhile."""
+    thread = _ThisThread()
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", thread, Warning, None, 0))
+    try:
+        yield
+    finally:
+        thread.ident = None
+        with contextlib.suppress(ValueError):  # Someone has reset them.
+            filters.remove(entry)
+
+
+@contextlib.contextmanager
+def silently() -> Iterator[None]:
+    """For a repeat of the user's Python."""
+    with _muting("stdout"), without_warnings():
+        yield
+
+
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """For a tracer, whose complaints reach the user through the report."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    known = list(logging.root.manager.loggerDict.items())
+    loggers = [each for name, each in known if name.startswith("torch.") and isinstance(each, logging.Logger)]
+    thread = _ThisThread()
+    for logger in loggers:
+        logger.addFilter(thread)
     try:
-        with muting("stdout"), muting("stderr"), warnings.catch_warnings(action="ignore"):
+        with silently(), _muting("stderr"):
             yield
     finally:
-        logging.disable(level)
+        for logger in loggers:
+            logger.removeFilter(thread)

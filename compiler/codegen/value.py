@@ -163,6 +163,10 @@ def constant(number: Number, dtype: torch.dtype) -> Value:
         number = math.copysign(_FLOAT32.max if abs(number) < _FLOAT32_OVERFLOW else math.inf, number)
     else:
         number = float(number)
+    if repr(number) == "-0.0":  # Triton drops the sign of a zero that is written out.
+        return Value(
+            f"tl.full((), -2**31, tl.int32).to(tl.float32, bitcast=True).to(tl.{TRITON_TYPES[dtype]})", (), dtype
+        )
     # A bare literal is a float32 or an int32 to Triton, where it fits one.
     if dtype == torch.int32 or (dtype == torch.float32 and (number == 0 or _FLOAT32.tiny < abs(number) < 1e38)):
         return Value(repr(number), (), dtype, number=number)

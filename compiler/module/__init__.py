@@ -1,16 +1,12 @@
-"""The compiled module: a drop-in for the user's model, and the controller behind it.
-
-`dropin` hands each call to the `controller`, which looks up its `key`. Once `admission` lets a new kind of call in, it
-is copied to an `example` and compiled to a `specialization`, which `check` compares with eager. Each such run is a
-`rehearsal`, after which all that is `reachable` from the model is put back. With gradients enabled, a call either is
-`training`, or has forgotten `no_grad()` and goes through `gradients`.
-"""
+"""The compiled module: a drop-in for the user's model, and the controller behind it."""
 
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from compiler.errors import UsageError
 from compiler.module.controller import Controller
-from compiler.module.dropin import CONTROLLER, drop_in
+from compiler.module.dropin import CONTROLLER, drop_in, within_data_parallel
 from compiler.module.validation import check_model
 from compiler.settings import Settings
 from compiler.torch_private import without_torch_compile
@@ -22,6 +18,8 @@ def compile_model(model: Any, settings: Settings) -> Any:
     """Nothing is compiled until `Controller.prepare`, or the first call."""
     model = _original(model)
     check_model(model)
+    if isinstance(model, DistributedDataParallel):
+        return within_data_parallel(model, controller_of(compile_model(model.module, settings)))
     return drop_in(Controller(model, settings))
 
 
@@ -35,11 +33,14 @@ def controller_of(fast: Any) -> Controller:
 def _find_controller(value: Any) -> Controller | None:
     # A wrapper may pass on the attributes of a compiled model that it holds.
     controller = getattr(value, CONTROLLER, None)
-    return controller if isinstance(controller, Controller) and controller.compiled is value else None
+    is_own = CONTROLLER in vars(type(value)) or getattr(controller, "compiled", None) is value
+    return controller if isinstance(controller, Controller) and is_own else None
 
 
 def _original(model: Any) -> Any:
     """Compiling twice gains nothing."""
     model = without_torch_compile(model)
     controller = _find_controller(model)
-    return model if controller is None else _original(controller.model)
+    if controller is None or isinstance(model, DistributedDataParallel):
+        return model
+    return _original(controller.model)

@@ -53,9 +53,6 @@ class Admission:
             return False
         return True
 
-    def admit_next(self, key: Hashable) -> None:
-        self._calls[key] = self._settings.compile_after
-
     def forget(self, key: Hashable) -> None:
         self._calls.pop(key, None)
 

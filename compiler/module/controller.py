@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from compiler.accuracy import Verdict
+from compiler.capture.effects import find_effects
 from compiler.capture.lock import compile_lock, compile_lock_if_free
-from compiler.capture.structure import tensors_in
+from compiler.capture.quiet import silently
+from compiler.capture.structure import flatten, tensors_in
 from compiler.device import main_device
+from compiler.draws import private_draws
 from compiler.errors import UsageError
 from compiler.module.admission import Admission
-from compiler.module.check import Baseline
-from compiler.module.conversions import Conversions, settled_baseline
-from compiler.module.eager_calls import EagerCalls
-from compiler.module.example import Example, as_forward_sees
-from compiler.module.key import call_key
+from compiler.module.example import Example
+from compiler.module.graph_runner import BadInputs
+from compiler.module.key import call_key, is_trained
 from compiler.module.reachable import Reachable
 from compiler.module.specialization import Specialization
-from compiler.module.timed_calls import TimedCalls, repeatable
-from compiler.module.training import CHECKPOINTED, baseline_of, is_trained
-from compiler.module.validation import check_ready, is_uninitialized, rejection
+from compiler.module.timed_calls import TimedCalls, graph_calls
+from compiler.module.validation import check_ready, error_of, is_uninitialized, rejection
+from compiler.module.watch import Uses
 from compiler.program import Program
+from compiler.runtime.cuda_graph import is_capturing
 from compiler.settings import Fallback, PlanSummary, Settings
-from compiler.torch_private import has_saved_tensor_hooks, is_observed
+from compiler.torch_private import has_global_hooks, has_hooks, has_pre_hooks, has_saved_tensor_hooks, is_observed
 
+CHECKPOINTED = (
+    "A training call ran eagerly because it was made under checkpoint() or other saved-tensor hooks. "
+    "Compile the module that calls checkpoint() instead."
+)
 _BUSY = "A call ran eagerly, because another thread was compiling. Such a call is compiled when it comes again."
+_CAPTURING = "A call within the capture of a CUDA graph ran eagerly. Make such a call beforehand, to have it compiled."
+_DEFERRED = "The model is compiled during its first call, and not on the example, because {}."
 _TRAIN_MODE = "The model is in train mode. For inference, .eval() would be faster."
 _TRAINING = (
     "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
@@ -46,83 +56,76 @@ class Controller:
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.forward: Callable[..., Any] = model.forward if isinstance(model, nn.Module) else model
+        # A `forward` that is put on the instance later wraps ours, and must not be called by it.
+        self.own_forward = vars(model).get("forward") if isinstance(model, nn.Module) else model
         self.compiled: Callable[..., Any] = model
         """What the user calls. `compile_model` sets it."""
         self.torch_device = torch.device("cpu")
-        self.prepared = False
-        self.needs_refresh = False
-        """Set when the weights are changed through the compiled model itself."""
+        self.uses = Uses()
         self.report: Any = None
         """Only kept here: `autotune` writes it, and sets the three callbacks below."""
         self.on_prepared: Callable[[], None] = lambda: None
         self.around_compiling: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        """Entered while a call of the user's waits for its compilation."""
+        """Context manager around on-demand compilation; shows progress."""
         self.on_copied: Callable[[Controller], None] = lambda copy: None
         """Given the controller of each deep copy, which compiles at its own first call."""
-        owner = getattr(self.forward, "__self__", model)
+        owner = getattr(model, "__self__", model)
         self._owner = model if isinstance(model, nn.Module) else owner if isinstance(owner, nn.Module) else None
         self._specializations: dict[Hashable, Specialization] = {}
         self._notes: dict[str, None] = {}
         self._admission = Admission(settings, self._notes.setdefault)
         self._lock = threading.RLock()
-        self._eager_calls = EagerCalls()
         self._example: Example | None = None
-        self._given: Example | None = None
-        """The example as the user passed it, before the model's own pre-hooks."""
         self._example_key: Hashable = None
-        self._conversions: Conversions | None = None
-        """What the user's first call like the example has yet to do to the model."""
+        self._breaks: list[Fallback] = []
+        """Those that keep the example from being compiled before the first call."""
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """Looked up each time, since its class may be patched or reloaded."""
+        return MethodType(type(self.model).forward, self.model) if self.own_forward is None else self.own_forward
+
+    @property
+    def prepared(self) -> bool:
+        return self._example is not None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_traced_by_dynamo() or is_observed():
-            return self.forward(*args, **kwargs)
-        if trains := _is_grad_enabled() and is_trained(self._owner, self.forward):
-            self.needs_refresh = self.settings.freeze  # An optimiser's step follows.
-        elif self.needs_refresh:
-            self.refresh()
-        if trains and has_saved_tensor_hooks():
-            self._notes[CHECKPOINTED] = None
-            return self.forward(*args, **kwargs)
+        if _is_traced_by_dynamo():
+            if self.own_forward is None:
+                return type(self.model).forward(self.model, *args, **kwargs)
+            return self.own_forward(*args, **kwargs)
+        forward = self.forward
+        trains = _is_grad_enabled() and is_trained(self._owner, forward)
+        if is_observed() or (trains and has_saved_tensor_hooks() and not self._notes.setdefault(CHECKPOINTED)):
+            self.uses.count += 1
+            return forward(*args, **kwargs)
         key, tensors = self._key(args, kwargs, trains)
-        if (conversions := self._conversions) and key == self._example_key:
-            conversions.make()
-            self._conversions = None
         if (found := self._specializations.get(key)) is None:
-            if self._eager_calls.includes_this_thread:
-                return self.forward(*args, **kwargs)
-            with self._lock:
-                if (found := self._meet(key, args, kwargs, trains)) is None:
-                    self._eager_calls.begin()
-            if found is None:
-                return self._call_eagerly(key, args, kwargs, tensors)
-        if _is_grad_enabled():
-            return found.call_with_gradients(args, kwargs, tensors)
-        return found.call(args, kwargs, tensors)
+            return self._call_new_kind(key, args, kwargs, tensors, trains)
+        return found.call(forward, args, kwargs, tensors)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Compile for this example now. The model, the inputs and the random state stay as they were."""
-        reachable = Reachable(self.forward)
+        """Compile for this example now, with no effect. If that cannot be done, the first call compiles."""
+        forward = self.forward
+        reachable = Reachable(forward)
         check_ready(reachable, (args, kwargs))
-        self.settings.on_phase("eager")
-        with self._lock, compile_lock:
-            given = Example(args, kwargs, _is_grad_enabled() and is_trained(self._owner, self.forward))
+        if isinstance(self.model, nn.Module) and (has_pre_hooks(self.model) or self._has_own_call):
+            self._notes[_DEFERRED.format("a hook or its own __call__ may change the arguments")] = None
+            return
+        example = Example(args, kwargs, _is_grad_enabled() and is_trained(self._owner, forward))
+        with compile_lock:
             try:
-                args, kwargs = as_forward_sees(self.model, given.args, given.kwargs)
-                example = given if args is given.args else Example(args, kwargs, given.trains)
-                baseline, self._conversions = settled_baseline(self.forward, example)
-            except Exception as error:
-                raise rejection(error, reachable, (args, kwargs)) from error
-            with self._converted():
-                self._adopt(example, baseline, given)
-        del baseline
-        self.on_prepared()
+                found = self._compile_ahead(example)
+            except BadInputs as error:
+                raise rejection(error.__cause__ or error, reachable, (args, kwargs)) from error.__cause__
+        if found:
+            self._adopt(example, self._key(example.args, example.kwargs, example.trains)[0], found)
 
     @property
     def programs(self) -> list[Program]:
         """Those that one call on the example runs, in order."""
         found = self._specializations.get(self._example_key)
-        return list(found.programs) if found else []
+        return found.programs if found else []
 
     @property
     def verdict(self) -> Verdict | None:
@@ -132,7 +135,7 @@ class Controller:
     @property
     def fallbacks(self) -> list[Fallback]:
         records = [found.record for found in list(self._specializations.values())]
-        return list(dict.fromkeys(fallback for record in records for fallback in record.fallbacks))
+        return list(dict.fromkeys([*self._breaks, *(fallback for record in records for fallback in record.fallbacks)]))
 
     @property
     def plans(self) -> list[PlanSummary]:
@@ -140,41 +143,50 @@ class Controller:
 
     @property
     def later_programs(self) -> list[Program]:
-        """Those of other kinds of call than the example's."""
-        others = [found for key, found in list(self._specializations.items()) if key != self._example_key]
-        return [program for found in others for program in found.programs]
+        """Those that the example does not run."""
+        first = self.programs
+        every = [program for found in list(self._specializations.values()) for program in found.all_programs]
+        return [program for program in every if program not in first]
 
     @property
     def notes(self) -> list[str]:
         records = [found.record for found in list(self._specializations.values())]
         return list(dict.fromkeys([*self._notes, *(note for record in records for note in record.notes)]))
 
+    def add_note(self, note: str) -> None:
+        self._notes[note] = None
+
     def is_compiled_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> bool:
         return self._key(args, kwargs, trains)[0] in self._specializations
 
     def check(self) -> Verdict:
-        """Compare the whole model with eager on the example, again. A wrong answer is only reported."""
-        with self.on_example() as (example, found, _):
-            return found.check_again(example)
+        """Compare the compiled graphs with eager again. A wrong answer is only reported."""
+        return self._prepared()[1].check_again(self.forward)
 
     @contextlib.contextmanager
     def on_example(self) -> Iterator[tuple[Example, Specialization, int]]:
         """Under the example's modes: it, what it was compiled to, and how many other kinds of call were."""
         example, found = self._prepared()
-        with self._lock, compile_lock, example.modes(), self._converted():
+        with compile_lock, example.modes():
             yield example, found, len(self._specializations) - 1
 
     @contextlib.contextmanager
     def trial_calls(self) -> Iterator[TimedCalls]:
-        """An eager and a compiled call on the example, as a user would make them, for timing."""
-        example, _ = self._prepared()
-        eager, compiled = (self.model, self.compiled) if self._given else (self.forward, self._call_forward)
-        with (
-            example.modes(),
-            self._converted(),
-            repeatable(self.model, eager, compiled, self._given or example) as calls,
-        ):
-            yield calls
+        """An eager and a compiled call for timing: the user's own if that has no effect, and else its graphs'."""
+        example, found = self._prepared()
+        with compile_lock:
+            obstacle = "a backward pass would fire its hooks" if example.trains else None
+            obstacle = obstacle or found.effects(self.forward, example).obstacle
+        with private_draws(), example.modes(), silently():
+            if obstacle:
+                yield graph_calls(found.runners, obstacle)
+                return
+            is_bare = not isinstance(self.model, nn.Module) or not (
+                has_hooks(self.model) or has_global_hooks() or self._has_own_call
+            )
+            eager, compiled = (self.model, self.compiled) if is_bare else (self.forward, self._call_forward)
+            args, kwargs = example.args, example.kwargs
+            yield TimedCalls(functools.partial(eager, *args, **kwargs), functools.partial(compiled, *args, **kwargs))
 
     def prefer_eager(self, reason: str) -> None:
         self._prepared()[1].use_eager()
@@ -185,26 +197,12 @@ class Controller:
         del self._notes[reason], self._specializations[self._example_key]
 
     def refresh(self) -> None:
-        """Take in a frozen model's new weights. If more than their values changed, the next call compiles."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), self._converted():
-            for key, found in list(self._specializations.items()):
-                if not found.refresh():
-                    del self._specializations[key]
-                    self._admission.admit_next(key)
-            self.needs_refresh = False
+        """Have the next call of a frozen model check everything, and take in the weights' values."""
+        self.uses.count += 1
 
-    @contextlib.contextmanager
-    def _converted(self) -> Iterator[None]:
-        """The model as it was compiled, if the user's first call has yet to convert it."""
-        conversions, self._conversions = self._conversions, None
-        try:
-            if conversions:
-                conversions.make()
-            yield
-        finally:
-            if conversions:
-                conversions.undo()
-                self._conversions = conversions
+    @property
+    def _has_own_call(self) -> bool:
+        return type(self.model).__call__ is not nn.Module.__call__
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> tuple[Hashable, Sequence[Tensor]]:
         key, tensors = call_key(args, kwargs, self._owner is not None and self._owner.training)
@@ -217,70 +215,100 @@ class Controller:
         if self._example is None:
             raise UsageError("Nothing has been compiled yet. Call the model once, or pass example inputs.")
         if self._example_key not in self._specializations:
-            with self._lock, compile_lock, self._example.modes(), self._converted():
-                self._compile(self._example_key, self._example, baseline_of(self.forward, self._example))
+            with compile_lock:
+                found = self._compile_ahead(self._example)
+            self._specializations[self._example_key] = found or Specialization(self.settings, self.uses, self._example)
         return self._example, self._specializations[self._example_key]
 
-    def _meet(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
-    ) -> Specialization | None:
-        """A kind of call that has not been compiled. None means that it runs eagerly this time."""
-        if key in self._specializations or (self.prepared and not self._is_due(key, trains)):
-            return self._specializations.get(key)
-        if is_uninitialized(Reachable(self.forward)):
-            return None
-        self._eager_calls.wait()
-        with self.around_compiling():
-            return self._compile_call(key, args, kwargs, trains)
-
-    def _compile_call(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool
-    ) -> Specialization | None:
-        with compile_lock_if_free() as is_held:
-            if not is_held:
-                self._notes[_BUSY] = None
+    def _compile_ahead(self, example: Example) -> Specialization | None:
+        """Fragments can only be met by running the Python between them, which must then be known to be harmless."""
+        forward, found = self.forward, Specialization(self.settings, self.uses, example)
+        if found.compile_whole(forward, example, for_any_grad_mode=True):
+            return found
+        with example.modes():
+            effects = find_effects(forward, example.args, example.kwargs)
+            if error := error_of(forward, example.args, example.kwargs, effects):
+                raise BadInputs from error
+            if effects.obstacle:
+                self._breaks = found.record.fallbacks
+                self._notes[_DEFERRED.format(effects.obstacle)] = None
                 return None
-            self.settings.on_phase("eager")
-            example = Example(args, kwargs, trains)
-            try:
-                baseline, _ = settled_baseline(self.forward, example)
-            except Exception:  # The eager call raises it again, as the user knows it.
-                return None
-            if self.prepared:
-                return self._compile(key, example, baseline)
-            self._adopt(example, baseline, given=None)
-        del baseline
-        self.on_prepared()
-        return self._specializations.get(key)
+            with silently(), found.compiling_fragments():
+                found.call(forward, example.args, example.kwargs, flatten((example.args, example.kwargs))[1])
+        return found
 
-    def _call_eagerly(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor]
+    def _call_new_kind(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor], trains: bool
     ) -> Any:
-        try:
-            result = self.forward(*args, **kwargs)
-        finally:
-            self._eager_calls.end()
+        if self._is_due(key, trains):
+            with self.around_compiling():
+                example = Example(args, kwargs, trains)
+                found, is_whole = self._compile_on_demand(key, example)
+                if found and not is_whole:
+                    return self._call_in_fragments(key, example, found, (args, kwargs, tensors))
+                if found:
+                    self._adopt(example, key, found)
+            if found := self._specializations.get(key):
+                return found.call(self.forward, args, kwargs, tensors)
+        self.uses.count += 1
+        result = self.forward(*args, **kwargs)
         with self._lock:
             self._admission.review(key, tensors, (args, kwargs))
         return result
 
+    def _compile_on_demand(self, key: Hashable, example: Example) -> tuple[Specialization | None, bool]:
+        """None means that this call runs eagerly. The flag tells whether it is one graph."""
+        with compile_lock_if_free() as is_held:
+            if not is_held:
+                self._notes[_BUSY] = None
+            if not is_held or key in self._specializations:
+                return None, False
+            found = Specialization(self.settings, self.uses, example)
+            try:
+                is_whole = found.compile_whole(self.forward, example, for_any_grad_mode=not self.prepared)
+            except BadInputs:  # The eager call raises it again, as the user knows it.
+                return None, False
+            self._specializations[key] = found
+            return found, is_whole
+
+    def _call_in_fragments(self, key: Hashable, example: Example, found: Specialization, call: Any) -> Any:
+        """The user's own call compiles each graph as it meets it."""
+        try:
+            with found.compiling_fragments():
+                result = found.call(self.forward, *call)
+        except BaseException:
+            self._specializations.pop(key, None)
+            raise
+        # What broke the graph may have been a first call's set-up.
+        if self._key(example.args, example.kwargs, example.trains)[0] == key:
+            with compile_lock_if_free() as is_held, contextlib.suppress(BadInputs):
+                whole = Specialization(self.settings, self.uses, example)
+                if is_held and whole.compile_whole(self.forward, example, not self.prepared) and whole.runners:
+                    found = whole
+        self._adopt(example, key, found)
+        return result
+
     def _is_due(self, key: Hashable, trains: bool) -> bool:
-        if self._owner is not None and self._owner.training and not (self._example and self._example.trains):
-            self._notes[_TRAIN_MODE] = None
-        return self._admission.admits(key, len(self._specializations), self.torch_device if trains else None)
+        if is_capturing():
+            self._notes[_CAPTURING] = None
+            return False
+        if self.prepared:
+            if self._owner is not None and self._owner.training and not (self._example and self._example.trains):
+                self._notes[_TRAIN_MODE] = None
+            with self._lock:
+                if not self._admission.admits(key, len(self._specializations), self.torch_device if trains else None):
+                    return False
+        return not is_uninitialized(Reachable(self.forward))
 
-    def _adopt(self, example: Example, baseline: Baseline, given: Example | None) -> None:
-        reachable = Reachable(self.forward)
-        if any(root.training for root in reachable.roots):
-            self._notes[_TRAINING if example.trains else _TRAIN_MODE] = None
-        self.torch_device = main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
-        key, _ = self._key(example.args, example.kwargs, example.trains)
-        self._compile(key, example, baseline)
-        self._example, self._given, self._example_key, self.prepared = example, given, key, True
-
-    def _compile(self, key: Hashable, example: Example, baseline: Baseline) -> Specialization:
-        found = Specialization(self.forward, self.settings)
-        found.compile(example, baseline)
-        self._specializations[key] = found
-        self._admission.forget(key)
-        return found
+    def _adopt(self, example: Example, key: Hashable, found: Specialization) -> None:
+        with self._lock:
+            self._specializations[key] = found
+            self._admission.forget(key)
+            if self.prepared:
+                return
+            reachable = Reachable(self.forward)
+            if any(root.training for root in reachable.roots):
+                self._notes[_TRAINING if example.trains else _TRAIN_MODE] = None
+            self.torch_device = main_device([*tensors_in((example.args, example.kwargs)), *reachable.tensors])
+            self._example, self._example_key, self._breaks = example, key, []
+        self.on_prepared()

@@ -7,16 +7,23 @@ import dataclasses
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType, new_class
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from compiler.module.controller import Controller
-from compiler.torch_private import CHANGING_WEIGHTS, call_module
+from compiler.module.reachable import Reachable
+from compiler.torch_private import MODULE_STORES, call_module
 
 CONTROLLER = "_nbtune_controller"
+_HIDDEN = (
+    "The compiled model's .{0} is nbtune's. The model's own .{0} is on the original, and its methods still use it."
+)
 
 
 def drop_in(controller: Controller) -> Any:
@@ -26,6 +33,15 @@ def drop_in(controller: Controller) -> Any:
 
 def _module(controller: Controller) -> nn.Module:
     """An instance of a subclass that shares the model's `__dict__`, so that `generate()` and its kin reach us."""
+    fast: Any = object.__new__(_subclass(controller))
+    object.__setattr__(fast, "__dict__", vars(controller.model))
+    for name in ("report", "refresh"):
+        if hasattr(controller.model, name):
+            controller.add_note(_HIDDEN.format(name))
+    return fast
+
+
+def _subclass(controller: Controller) -> type:
     model, cls, call = controller.model, type(controller.model), controller.call
 
     @functools.wraps(cls.forward)  # `generate()` chooses what to pass by this signature.
@@ -41,19 +57,26 @@ def _module(controller: Controller) -> nn.Module:
                 raise
             return object.__new__(cls)
 
+    def change_class(self: nn.Module, other: type) -> None:
+        """As `parametrize` does. The model changes, and this follows."""
+        model.__class__ = other
+        vars(object)["__class__"].__set__(self, _subclass(controller))
+
     members: dict[str, Any] = {
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "__doc__": cls.__doc__,
         "__new__": new,
+        "__class__": property(lambda self: type(model), change_class),
         # A pickle holds the plain model, and so loads where nbtune is not installed.
         "__reduce_ex__": lambda self, protocol: (operator.itemgetter(0), ((model,),)),
         "__copy__": lambda self: copy.copy(model),
         "__deepcopy__": lambda self, memo: _deep_copy(controller, memo),
+        "__getattr__": lambda self, name: getattr(model, name),
         CONTROLLER: controller,
         "forward": _past_instance_attribute(forward, controller) if "forward" in vars(model) else forward,
-        "report": property(lambda self: controller.report),
-        "refresh": lambda self: controller.refresh(),
+        "report": _beside_own("report", model, lambda: controller.report),
+        "refresh": _beside_own("refresh", model, lambda: controller.refresh),
     }
     if not hasattr(model, "save"):
         members["save"] = _save
@@ -62,23 +85,63 @@ def _module(controller: Controller) -> nn.Module:
     if hasattr(cls, "get_compiled_call"):  # On a GPU, `generate()` would hand its decoding steps to torch.compile.
         members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
     if controller.settings.freeze:
-        members |= {name: _then_refreshing(getattr(cls, name)) for name in CHANGING_WEIGHTS}
+        members |= _counting_uses(controller)
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
+    return new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members))
+
+
+def _counting_uses(controller: Controller) -> dict[str, Any]:
+    """Whoever gets at a frozen model's tensors through the compiled one may edit them unseen, as by `.data`."""
+    model, uses = controller.model, controller.uses
+
+    def get(self: nn.Module, name: str) -> Any:
+        value = getattr(model, name)
+        if not torch.compiler.is_dynamo_compiling():
+            uses.count += 1
+        return value
+
+    def counted(name: str) -> property:
+        return property(
+            lambda self: get(self, name),
+            lambda self, value: vars(model).update({name: value}),
+            lambda self: vars(model).pop(name),
+        )
+
+    holders = [name for name, value in vars(model).items() if name in MODULE_STORES or _holds_tensors(name, value)]
+    # Pipelines ask for these at every step.
+    plain = [name for name in ("device", "dtype") if isinstance(getattr(type(model), name, None), property)]
+    return {
+        "__getattr__": get,
+        **{name: counted(name) for name in holders},
+        **{name: getattr(type(model), name).getter(lambda self, name=name: getattr(model, name)) for name in plain},
+    }
+
+
+def _holds_tensors(name: str, value: Any) -> bool:
+    return name != "forward" and "_hooks" not in name and bool(Reachable(value).tensors)
+
+
+def _beside_own(name: str, model: nn.Module, ours: Callable[[], Any]) -> property:
+    """A model's own methods still find the attribute that they know by this name."""
+
+    def get(self: nn.Module) -> Any:
+        if not hasattr(model, name):
+            return ours()
+        return getattr(model, name) if sys._getframe(1).f_locals.get("self") is self else ours()
+
+    return property(get, lambda self, value: setattr(model, name, value))
+
+
+def within_data_parallel(model: DistributedDataParallel, controller: Controller) -> nn.Module:
+    """DDP's own Python, with its collectives, runs round the compiled module."""
+    cls, inner = type(model), controller.compiled
+    members = {name: vars(type(inner))[name] for name in ("report", "refresh")}
+    members |= {"__module__": cls.__module__, "module": property(lambda self: inner), "save": _save}
+    members |= {"__reduce_ex__": lambda self, protocol: (operator.itemgetter(0), ((model,),)), CONTROLLER: controller}
     fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
     object.__setattr__(fast, "__dict__", vars(model))
     return fast
-
-
-def _then_refreshing(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Not at once: a model that is moved off the GPU between uses would be compiled again each time."""
-
-    @functools.wraps(method)
-    def change(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        getattr(self, CONTROLLER).needs_refresh = True
-        return method(self, *args, **kwargs)
-
-    return change
 
 
 def _save(self: Any, path: str | os.PathLike[str]) -> None:
@@ -107,7 +170,7 @@ def _past_instance_attribute(forward: Callable[..., Any], controller: Controller
 
     def get(self: nn.Module) -> Any:
         present = vars(self).get("forward")
-        return forward.__get__(self) if present is controller.forward else present or controller.model.forward
+        return forward.__get__(self) if present is controller.own_forward else present or controller.model.forward
 
     return property(get, lambda self, value: vars(self).update(forward=value))
 
@@ -132,7 +195,7 @@ class CompiledFunction:
         return self._nbtune_controller.report
 
     def refresh(self) -> None:
-        """Take in the new weights of a frozen model."""
+        """Take in the edits to a frozen model that torch cannot see."""
         self._nbtune_controller.refresh()
 
     save = _save

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compiler.capture.effects import Effects
+from compiler.capture.quiet import silently
 from compiler.capture.structure import tensors_in
 from compiler.errors import UsageError, summarize
 from compiler.module.reachable import Reachable
 from compiler.serialization import dtype_name
+from compiler.writes import EffectError, no_effects
 
 
 def check_model(model: Any) -> None:
@@ -41,7 +45,22 @@ def check_ready(reachable: Reachable, arguments: Any) -> None:
         )
 
 
-def rejection(error: Exception, reachable: Reachable, arguments: Any) -> UsageError:
+def error_of(
+    forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], effects: Effects
+) -> Exception | None:
+    """What eager raises on these arguments, if it is known to do so before it has had an effect."""
+    try:
+        with contextlib.suppress(ValueError):  # A built-in function may have no signature.
+            inspect.signature(forward, follow_wrapped=False).bind(*args, **kwargs)
+        if effects.raises:
+            with silently(), contextlib.suppress(EffectError), no_effects():
+                forward(*args, **kwargs)
+    except Exception as error:
+        return error
+    return None
+
+
+def rejection(error: BaseException, reachable: Reachable, arguments: Any) -> UsageError:
     """Why eager did not take the example."""
     weights = [tensor for tensor in reachable.tensors if isinstance(tensor, nn.Parameter)]
     if isinstance(error, torch.OutOfMemoryError):

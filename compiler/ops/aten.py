@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from compiler.capture import attention_op  # noqa: F401 (registers nbtune.attention)
+from compiler.draws import draw_privately, draws_are_private, op_draws
 from compiler.graph import Graph, Node, map_operands
 from compiler.layout import conform
 from compiler.torch_private import schema_of
@@ -69,6 +70,11 @@ def is_random(node: Node) -> bool:
     return node.op not in OWN_OPS and torch.Tag.nondeterministic_seeded in overload(node.op).tags
 
 
+def draws(graph: Graph) -> bool:
+    """Whether running it uses random numbers."""
+    return any(node.op not in OWN_OPS and op_draws(overload(node.op), node.args) for node in graph.nodes)
+
+
 def is_view(node: Node) -> bool:
     return node.op not in OWN_OPS and bool(overload(node.op).is_view)
 
@@ -80,6 +86,8 @@ def call(op: str, args: dict[str, Any]) -> Any:
         return args["self"].reshape(args["size"])  # A real tensor may lie otherwise than the traced one.
     if op == "aten.native_group_norm.default":  # It needs the copy that eager makes, and older tracers leave out.
         args = args | {"input": args["input"].contiguous()}
+    if draws_are_private() and op_draws(overload(op), args):
+        return draw_privately(overload(op), args)
     positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]
     keywords = {parameter.name: args[parameter.name] for parameter in parameters(op) if parameter.kwarg_only}
     return overload(op)(*positional, **keywords)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from compiler.accuracy import judge, reference_dtype
+from compiler.draws import private_draws
 from compiler.errors import KernelError, UnsuitableError
 from compiler.graph import Graph
 from compiler.layout import allocate
@@ -25,20 +25,15 @@ _LARGE_TENSOR = 1 << 24  # Elements.
 _POISON = 93  # An unlikely integer that fits every type.
 
 
-def same_draws(device: torch.device) -> AbstractContextManager[None]:
-    """Whatever is drawn inside is drawn again afterwards."""
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-
-
 class Expectation:
     """What a graph gives in eager and in higher precision."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Tensor], device: torch.device, tf32: bool) -> None:
         precision = _reference_precision(graph)
         is_large = any(node.type.numel >= _LARGE_TENSOR for node in graph.nodes if node.is_tensor)
-        with _on_fresh_memory(device, is_large), same_draws(device), Upcasting(precision):
+        with _on_fresh_memory(device, is_large), private_draws(), Upcasting(precision):
             self._reference = run_graph(graph, inputs)
-        with _on_fresh_memory(device, is_large), same_draws(device):
+        with _on_fresh_memory(device, is_large), private_draws():
             self._eager = run_graph(graph, inputs)
         floats = [torch.finfo(dtype) for dtype in _dtypes_in(graph) if dtype.is_floating_point]
         self._rounding = max([0.0, *(info.eps * (_ROUNDING_EPSILONS if info.bits > 16 else 4) for info in floats)])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,22 +14,27 @@ from torch import Tensor
 
 from compiler.candidate import Candidate
 from compiler.device import Device
+from compiler.draws import draws_are_private
 from compiler.errors import summarize
 from compiler.graph import Origin
 from compiler.listing import listing
+from compiler.ops.aten import draws
 from compiler.plan import Plan, Step
+from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.launch import Machine
-from compiler.runtime.recording import side_stream
-from compiler.runtime.runner import Runner
+from compiler.runtime.runner import Buffers, Runner
 from compiler.runtime.schedule import Schedule
 from compiler.runtime.selection import Selection, defaults
 from compiler.runtime.settling import Settler
-from compiler.runtime.workspace import Tenant, Workspace
+from compiler.runtime.streams import StreamLease
 from compiler.settings import Fallback
 from compiler.spec import KernelSpec
 
 _Recorded = TypeVar("_Recorded")
-_MOST_RECORDINGS = 64  # One graph of Dynamo's can serve each of many like layers, with that layer's weights.
+_MOST_GRAPHS = 8  # A plan that is not frozen may be given several sets of weights in turn.
+_WAITS = "an op waits for the GPU"
+# A capture that fails within cuSOLVER breaks it for the whole process. Other ops that wait are found by trying.
+_SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|or[gm]qr")
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,13 @@ class KernelUse:
 
 class Executable:
     def __init__(
-        self, selection: Selection, example: list[Tensor], settle: Settler, disabled: frozenset[str], shown_for: Device
+        self,
+        selection: Selection,
+        example: list[Tensor],
+        settle: Settler,
+        disabled: frozenset[str],
+        shown_for: Device,
+        streams: StreamLease,
     ) -> None:
         """`example` is the program's own list of inputs, which it keeps up to date.
 
@@ -61,11 +74,13 @@ class Executable:
             if step.phase in ("constant", "prepare")
             for buffer in step.outputs
         )
-        self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
-        self._workspace = Workspace()
+        self.draws = any(draws(step.spec.graph) for step in self.plan.call_steps)
+        self._graphs: OrderedDict[Hashable, CudaGraph] = OrderedDict()
+        self._graph: CudaGraph | None = None
+        self._workspace = Workspace(streams)
         """Its own until it is put to use, so that a plan which is only tried leaves nothing behind."""
         self._settle = settle
-        self._last_settled = settle(self.plan, example)  # Held, so that the first binding finds it.
+        self._constants: Buffers | None = settle(self.plan, example)
 
     @property
     def options(self) -> frozenset[str]:
@@ -106,22 +121,38 @@ class Executable:
 
     def replay(self) -> None:
         """One run on the example, with nothing copied in or out."""
-        binding = next(reversed(self._bindings.values())) if self._bindings else self.binding()
-        if binding.recording:
-            binding.recording.replay()
-        else:
-            binding.run(self._example)
+        with self._on_device():
+            graph = self._graph if self._graph and not self.draws else self.cuda_graph()
+            graph.replay() if graph else self.run(self._example)
 
-    def binding(self) -> Binding:
-        """For the weights that the example holds now."""
-        example = self._example
-        key = self._settle.identify(example) if self.plan.frozen else tuple(tensor.data_ptr() for tensor in example)
-        if key not in self._bindings:
-            self._bindings[key] = self._bind()
-            if len(self._bindings) > _MOST_RECORDINGS:
-                self._bindings.popitem(last=False)
-        self._bindings.move_to_end(key)
-        return self._bindings[key]
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Launch by launch."""
+        return _launch(self._runner, dict(enumerate(inputs)) | self.constants(), self._machine.torch_device)
+
+    def constants(self) -> Buffers:
+        if self._constants is None:
+            self._constants = self._settle(self.plan, self._example)
+        return self._constants
+
+    def cuda_graph(self) -> CudaGraph | None:
+        """For the weights that the example holds now, and for the generator that this thread draws from."""
+        device, runner, example, constants = self._machine.torch_device, self._runner, self._example, self.constants()
+        key = (self.draws and draws_are_private(), *(tensor.data_ptr() for tensor in example))
+
+        # It must not refer to self: a cycle would hold the graph's memory until the next collection.
+        def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
+            return _launch(runner, dict(enumerate(example)) | constants, device, side, block)
+
+        if key not in self._graphs:
+            options = (runner.block_bytes, run if self.library_calls else None, bool(self.schedule.aside), self.draws)
+            if (graph := self._recorded(lambda: CudaGraph(run, device, self._workspace, *options))) is None:
+                return None
+            self._graphs[key] = graph
+            if len(self._graphs) > _MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(key)
+        self._graph = self._graphs[key]
+        return self._graph
 
     def move_into(self, workspace: Workspace) -> None:
         if workspace is not self._workspace:
@@ -129,32 +160,26 @@ class Executable:
             self.release()
 
     def release(self) -> None:
-        """Free its CUDA graphs. The next use records one again."""
-        self._bindings.clear()
+        """Free its CUDA graphs. The next use captures one again."""
+        self._graphs, self._graph = OrderedDict(), None
 
     def forget_weights(self) -> None:
-        self.release()
+        """The example has other weights now."""
+        self._graph = None
         if self.plan.frozen:
-            self._last_settled = {}
+            self.release()
+            self._constants = None
             self._settle.forget_weights()
 
-    def _bind(self) -> Binding:
-        settled = self._last_settled = self._settle(self.plan, self._example)
-        # `run` must not refer to self: a cycle would hold the graph's memory until the next collection.
-        device, runner, example = self._machine.torch_device, self._runner, self._example
+    def refold(self) -> None:
+        """The weights have new values. What a frozen plan made of them is updated in place, under its CUDA graph."""
+        if self.plan.frozen and self._constants is not None:
+            self._settle.update(self.plan, self._example, self._constants)
 
-        def run(
-            inputs: Sequence[Tensor], side: torch.cuda.Stream | None = None, block: Tensor | None = None
-        ) -> list[Tensor]:
-            with torch.autocast(device.type, enabled=False):
-                return runner(dict(enumerate(inputs)) | settled, side, block)
-
-        def run_in(block: Tensor) -> list[Tensor]:
-            return run(example, side_stream(device), block)
-
-        uses_libraries = self.library_calls > 0
-        recording = self._recorded(lambda: Tenant(run_in, runner.block_bytes, device, self._workspace, uses_libraries))
-        return Binding(run, recording)
+    def _on_device(self) -> AbstractContextManager[object]:
+        device = self._machine.torch_device
+        is_elsewhere = device.type == "cuda" and torch.cuda.current_device() != device.index
+        return torch.cuda.device(device) if is_elsewhere else nullcontext()
 
     def _recorded(self, record: Callable[[], _Recorded]) -> _Recorded | None:
         """None where there is to be no CUDA graph. If one was wanted, a note says why."""
@@ -165,24 +190,33 @@ class Executable:
         results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
         if any(tensor.device != device.type for tensor in (*operands, *results)):
             reason = "part of the work is on the CPU"
+        elif any(
+            _SOLVERS.match(node.op.partition(".")[2].lstrip("_"))
+            for step in self.plan.call_steps
+            for node in step.spec.graph.nodes
+        ):
+            reason = _WAITS
         else:
             try:
                 return record()
             except torch.OutOfMemoryError:
                 reason = "memory is short"
             except RuntimeError as error:
-                reason = "an op waits for the GPU" if "synchroniz" in str(error) else summarize(error)
+                reason = _WAITS if "captur" in str(error).lower() else summarize(error)
         self.uses_graph = False
         self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
         return None
 
 
-@dataclass(frozen=True)
-class Binding:
-    """An executable tied to one set of weights."""
-
-    run: Callable[[Sequence[Tensor]], list[Tensor]]
-    recording: Tenant | None
+def _launch(
+    runner: Runner,
+    given: Buffers,
+    device: torch.device,
+    side: torch.cuda.Stream | None = None,
+    block: Tensor | None = None,
+) -> list[Tensor]:
+    with torch.autocast(device.type, enabled=False):
+        return runner(given, side, block)
 
 
 def _unsupported(plan: Plan) -> list[Fallback]:

@@ -17,9 +17,10 @@ from compiler.candidate import ATEN, Candidate
 from compiler.codegen.source import KernelSource, Parameter
 from compiler.device import Device
 from compiler.graph import Graph, map_operands
-from compiler.layout import allocate, conform
+from compiler.layout import ALIGNMENT, allocate, conform, same_layout
 from compiler.ops.aten import call, run_graph
 from compiler.spec import KernelSpec
+from compiler.tensors import copy_of
 from compiler.torch_private import convolve_without_tf32, current_stream_id
 
 
@@ -99,9 +100,11 @@ class Kernel:
         taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         owned = []
         for result, planned in zip(results, self.spec.outputs, strict=True):
-            result = conform(result, planned.strides)
-            if result.untyped_storage().data_ptr() in taken:
-                result = allocate(planned, result.device).copy_(result)
+            is_misplaced = result.data_ptr() % ALIGNMENT or result.untyped_storage().data_ptr() in taken
+            if not same_layout(result.shape, result.stride(), planned.strides):
+                result = conform(result, planned.strides)
+            elif is_misplaced:
+                result = copy_of(result)  # It may be a broadcast, which cannot be written to.
             taken.add(result.untyped_storage().data_ptr())
             owned.append(result)
         return owned

@@ -18,12 +18,13 @@ from compiler.runtime.executable import Executable
 from compiler.runtime.runner import run_steps
 from compiler.runtime.selection import Selection, start_builds
 from compiler.runtime.settling import Settler
+from compiler.runtime.streams import StreamLease
 
 
 class PlanBench:
     def __init__(self, inputs: Sequence[tuple[TensorType, str]], device: torch.device) -> None:
         """`inputs` has each of the graph's inputs, with its role."""
-        self._device = device
+        self._device, self._streams = device, StreamLease()
         generator = torch.Generator(device).manual_seed(0)
         self._example = [_make_up(tensor, role, generator) for tensor, role in inputs]
         self._settle = Settler(bench_machine(device))
@@ -41,7 +42,7 @@ class PlanBench:
         settled = self._settle(plan, self._example)
         buffers = dict(enumerate(self._example)) | settled
         run_steps(plan.call_steps, last_uses(plan.call_steps, set()), buffers, selection)
-        return Executable(selection, self._example, self._settle, choices.disabled, machine.device)
+        return Executable(selection, self._example, self._settle, choices.disabled, machine.device, self._streams)
 
 
 def _make_up(tensor: TensorType, role: str, generator: torch.Generator) -> Tensor:

@@ -50,6 +50,18 @@ class Settler:
                 known[buffer] = self._results[names[buffer]] = buffers[buffer]
         return known
 
+    def update(self, plan: Plan, inputs: Sequence[Tensor], results: Buffers) -> None:
+        """Compute `results` again, in place, from the weights' present values."""
+        self.forget_weights()
+        stale = {buffer for step in plan.steps if step.phase == "prepare" for buffer in step.outputs} & results.keys()
+        steps = _steps_for(stale, [step for step in plan.steps if plan.runs_once(step)])
+
+        def in_place(step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
+            made = zip(step.outputs, self._in_aten(step, operands), strict=True)
+            return [results[buffer].copy_(tensor) if buffer in stale else tensor for buffer, tensor in made]
+
+        run_steps(steps, last_uses(steps, set()), dict(enumerate(inputs)), in_place)
+
     def _in_aten(self, step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
         return Kernel(step.spec, ATEN, self._machine)(operands)
 

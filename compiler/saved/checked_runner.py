@@ -13,11 +13,12 @@ from torch import Tensor
 from compiler.build.pool import builds_so_far
 from compiler.candidate import ATEN, Choices
 from compiler.device import Device, describe
+from compiler.draws import private_draws
 from compiler.errors import KernelError, UnsuitableError, UsageError
 from compiler.layout import allocate
 from compiler.options import OPTIONS
 from compiler.program import Program
-from compiler.runtime.checking import Expectation, same_draws
+from compiler.runtime.checking import Expectation
 from compiler.saved import known_good
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError
@@ -104,7 +105,7 @@ class CheckedRunner:
     def _build(self, inputs: list[Tensor]) -> None:
         """A program checks its kernels as it is built, but leaves a near miss to a check of the whole."""
         if not self._known:
-            with same_draws(self._device):
+            with private_draws():
                 check_types(self._contents.graph, inputs)
         self._install(inputs, self._settings)
 

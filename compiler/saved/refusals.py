@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from compiler.module.check import Baseline
 from compiler.module.reachable import Reachable
-from compiler.module.specialization import Specialization
 from compiler.saved.errors import SavedModelError, require
+from compiler.settings import Fallback
 from compiler.torch_private import has_global_hooks, has_hooks
 
 
-def refuse_breaks(found: Specialization) -> None:
-    if breaks := [fallback for fallback in found.record.fallbacks if fallback.kind == "graph_break"]:
+def refuse_breaks(fallbacks: Sequence[Fallback]) -> None:
+    if breaks := [fallback for fallback in fallbacks if fallback.kind == "graph_break"]:
         more = f" The report lists {len(breaks) - 1} more." if len(breaks) > 1 else ""
         raise SavedModelError(
             f"Cannot save a model with a graph break, since a file holds no Python. It breaks at {breaks[0].where}:\n"
@@ -34,11 +34,3 @@ def refuse_hooks(model: Any, reachable: Reachable) -> None:
             "Cannot save the model, because its class has its own __call__, and only forward is compiled.\n"
             "Compile and save a function that calls it: nbtune.compile(lambda x: model(x), x)."
         )
-
-
-def refuse_effects(baseline: Baseline) -> None:
-    rehearsal = baseline.rehearsal
-    require(not rehearsal.printed, "it prints, which a file cannot do")
-    require(not rehearsal.python_drew, "it draws Python's or NumPy's random numbers, which a file cannot do")
-    require(not baseline.changes, "it changes an attribute, a list or another Python object, which a file cannot do")
-    require(not rehearsal.journal.saw_nested, "it uses nested tensors, whose sizes depend on values")

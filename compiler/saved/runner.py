@@ -11,10 +11,10 @@ from torch import Tensor
 
 from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.capture.fx_import import Captured, Result
+from compiler.draws import private_draws
 from compiler.errors import UsageError
 from compiler.layout import conform, overlap
 from compiler.program import Program
-from compiler.runtime.checking import same_draws
 from compiler.saved.contents import Contents
 from compiler.settings import Settings
 
@@ -40,7 +40,7 @@ class FileRunner:
         results = (*contents.results, *(Result(output, False, None) for output in self._plain))
         captured = Captured(graph, tuple(tensors[count:]), results, contents.mutations)
         self.program = Program(captured, tensors[:count], settings)
-        self._run = self.program.bind(tensors[:count])
+        self._weights = tensors[: self._first]
         self.program.record(self.program.executable)
         self._written = [place - self._first for place, _ in contents.mutations if place >= self._first]
         viewed = {each.source for each in contents.results if each.of_input and each.view}
@@ -67,7 +67,7 @@ class FileRunner:
         contents = self._contents
         before = {place: tensors[place].clone() for place, _ in contents.mutations}
         try:
-            with same_draws(device):
+            with private_draws():
                 results = self._run([tensors[place] for place in contents.places("argument")])
             outputs = dict(zip(self._plain, results[len(contents.results) :], strict=True))
             outputs |= {output: tensors[place].clone() for place, output in contents.mutations}
@@ -75,6 +75,9 @@ class FileRunner:
             for place, tensor in before.items():
                 tensors[place].copy_(tensor)
         return [outputs[output] for output in sorted(outputs)]
+
+    def _run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        return self.program.run_unchecked([*self._weights, *arguments])
 
     def _refuse_overlap(self, given: list[Tensor]) -> None:
         pairs = [(given[one], given[other]) for one in self._written for other in range(len(given)) if one != other]

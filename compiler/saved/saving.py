@@ -1,11 +1,11 @@
-"""From a compiled model to a file. It is traced anew, so that the file holds the model as it is now."""
+"""From a compiled model to a file."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import os
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,17 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from compiler.candidate import Choices
-from compiler.capture.export import NotExportableError, export
-from compiler.capture.fx_import import import_fx
-from compiler.capture.lowering import lower
-from compiler.capture.places import users_line
+from compiler.capture.fx_edits import dtypes_in
+from compiler.capture.places import definition_of
+from compiler.capture.quiet import silently
 from compiler.capture.structure import flatten
 from compiler.device import Device
+from compiler.draws import Drawing, private_draws
 from compiler.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
-from compiler.layout import allocate, conform, densified, overlap
-from compiler.module.check import Baseline
+from compiler.layout import allocate, overlap
+from compiler.module.baseline import Baseline, Trial
 from compiler.module.controller import Controller
-from compiler.module.example import Example
+from compiler.module.private_copy import PrivateCopy
+from compiler.module.python_check import NESTED, NotRepeatableError, difference
 from compiler.module.reachable import Reachable
 from compiler.module.specialization import Specialization
 from compiler.program import Program
@@ -36,11 +37,12 @@ from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.graphs import UnknownOpError, check_op
 from compiler.saved.loading import find_device
 from compiler.saved.privacy import describe_call, drop_messages, refuse_leaks
-from compiler.saved.refusals import refuse_breaks, refuse_effects, refuse_hooks
+from compiler.saved.refusals import refuse_breaks, refuse_hooks
 from compiler.saved.runner import FileRunner, lasting
+from compiler.saved.tracing import TracedModel, dense, trace_model
+from compiler.saved.values import digests_in
 from compiler.settings import Settings
-from compiler.tensors import is_plain_tensor
-from compiler.torch_private import pytree
+from compiler.writes import WriteGuard
 
 _INSTEAD = "Change that, or save only its weights with torch.save(model.state_dict(), ...)."
 
@@ -48,24 +50,23 @@ _INSTEAD = "Change that, or save only its weights with torch.save(model.state_di
 def save(controller: Controller, path: str | os.PathLike[str]) -> None:
     file = container.as_path(path)
     if not controller.prepared:
+        refuse_breaks(controller.fallbacks)
         raise UsageError("The model is not compiled yet. Call it once, or pass example inputs, and then save it.")
-    with controller.on_example() as (example, found, others):
-        refuse_breaks(found)
+    with controller.on_example() as (example, found, others), torch.no_grad():
+        refuse_breaks(found.record.fallbacks)
         try:
             refuse_hooks(controller.model, Reachable(controller.forward))
-            baseline = _baseline(controller.forward, example)
-            contents, tensors, build_result = _capture(controller, example, baseline)
+            traced = trace_model(controller.forward, example.args, example.kwargs, definition_of(controller.forward))
+            contents, tensors = _contents(controller, traced)
             # What is tried is what a load will read, so a file that it would refuse is never written.
             contents = Contents.from_json(json.loads(json.dumps(contents.to_json())))
             device = find_device(next((each.device for each in tensors if each.is_cuda), None), contents.device_type)
-            program = _try_out(contents, tensors, build_result, baseline, _settings(controller, found), device)
+            program = _try_out(contents, tensors, traced, _settings(controller, found), device)
         except UnknownOpError as error:
             place = f" at {error.node.origin}" if str(error.node.origin) else ""
             raise SavedModelError(f"Cannot save the model: {error}. Replace it{place} with other ops.") from None
-        except (InvalidError, NotExportableError, UnsupportedGraphError) as error:
-            line = users_line(traceback.extract_tb((error.__cause__ or error).__traceback__))
-            place = f", at {line}" if line and isinstance(error, NotExportableError) else ""
-            raise SavedModelError(f"Cannot save the model, because {error}{place}.\n{_INSTEAD}") from error
+        except (InvalidError, UnsupportedGraphError) as error:
+            raise SavedModelError(f"Cannot save the model, because {error}.\n{_INSTEAD}") from error
         except (NbtuneError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -81,43 +82,24 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
         )
 
 
-def _baseline(forward: Callable[..., Any], example: Example) -> Baseline:
-    try:
-        baseline = Baseline(forward, example)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise SavedModelError(
-            f"Cannot save the model, since it no longer takes its example: {summarize(error)}\n"
-            "Compile it again as it is now, and save that."
-        ) from error
-    refuse_effects(baseline)
-    baseline.compute_reference()
-    return baseline
-
-
-def _capture(
-    controller: Controller, example: Example, baseline: Baseline
-) -> tuple[Contents, list[Tensor], Callable[[Sequence[Tensor]], Any]]:
-    """With the tensor for each of the graph's inputs, and what builds the model's own kind of result."""
-    forward, reachable = controller.forward, Reachable(controller.forward)
-    structure, given = flatten((example.args, example.kwargs))
-    positional, roots = _positional(forward), reachable.roots
-    named = by_name(positional, example.args, example.kwargs)
-    with baseline.rehearsal.run():
-        dense = list(map(_dense, given))
-        graph, weights, build_result = export(forward, roots, structure, dense)
-        with torch.inference_mode(False), torch.no_grad():
-            lowered = lower(graph, [*map(_dense, weights), *dense], lambda inputs: [])
-    captured = import_fx(lowered.graph, range(len(weights)))
+def _contents(controller: Controller, traced: TracedModel) -> tuple[Contents, list[Tensor]]:
+    """With the tensor for each of the graph's inputs."""
+    (forward, args, kwargs), captured, weights, given = traced.call, traced.captured, traced.weights, traced.given
+    reachable, positional = Reachable(forward), _positional(forward)
+    roots, named = reachable.roots, by_name(positional, args, kwargs)
     for node in captured.graph.nodes:
         check_op(node)
-    stand_ins = [torch.empty(0) for _ in pytree.tree_leaves(graph.graph.output_node().args)]
-    require(len(captured.results) == len(stand_ins), "it changes the shape of an input or a buffer in place")
     for place, _ in captured.mutations:
         shared = place < len(weights) and sum(overlap(weights[place], other) for other in weights) > 1
         require(not shared, "it writes to a buffer that shares memory with another")
-    arguments, result = describe_call(named, given, build_result(stand_ins), stand_ins)
+    stand_ins = [torch.empty(0) for _ in captured.results]
+    arguments, result = describe_call(named, given, traced.wiring.build(stand_ins), stand_ins, traced.unread)
+    if any(kind != "number" for _, kind, _, _ in digests_in(list(arguments.values()))):
+        # In a trace's result, text that was made from an argument looks like the source's own. In Python's it does not.
+        copy = PrivateCopy(traced.call, (), [traced.peek.tensors[place] for place in traced.written])
+        with silently(), private_draws(), WriteGuard(copy.written), Drawing():
+            real = copy.function(*copy.args, **copy.kwargs)
+        describe_call(named, given, real, flatten(real)[1], traced.unread)
     drop_messages(captured.graph)
     contents = Contents(
         name=getattr(controller.model, "__name__", type(controller.model).__name__),
@@ -133,12 +115,7 @@ def _capture(
     )
     tensors = [*weights, *given, *captured.constants]
     refuse_leaks(contents, tensors, named, reachable.tensors)
-    return contents, tensors, build_result
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """As a load will lay it out."""
-    return conform(tensor.detach(), densified(tensor.shape, tensor.stride())) if is_plain_tensor(tensor) else tensor
+    return contents, tensors
 
 
 def _positional(forward: Callable[..., Any]) -> list[str]:
@@ -178,27 +155,36 @@ def _settings(controller: Controller, found: Specialization) -> Settings:
 
 
 def _try_out(
-    contents: Contents,
-    tensors: list[Tensor],
-    build_result: Callable[[Sequence[Tensor]], Any],
-    baseline: Baseline,
-    settings: Settings,
-    device: torch.device,
+    contents: Contents, tensors: list[Tensor], traced: TracedModel, settings: Settings, device: torch.device
 ) -> Program:
     """Build what a load will build, and compare it with eager. Only what it writes to is copied."""
+    wiring, peek, written = traced.wiring, traced.peek, traced.written
+    positions = {id(each): place for place, each in enumerate(tensors)}
+
+    def eagerly(*inputs: Tensor) -> list[Tensor]:
+        present = dict(zip(map(id, peek.tensors), inputs, strict=True))
+        pool = [*traced.graph(*inputs), *(present.get(id(each), each) for each in (*traced.given, *wiring.kept))]
+        return [pool[source] for source in wiring.sources]
+
+    def from_file(inputs: Sequence[Tensor]) -> list[Tensor]:
+        results = runner([own[place] for place in contents.places("argument")])
+        for place in written:
+            inputs[place].copy_(own[positions[id(peek.tensors[place])]])
+        return results
+
+    baseline = Baseline(eagerly, Trial(peek.tensors, written, ()), dtypes_in(traced.graph))
+    baseline.compute_reference()
     with lasting(device):
         own = [
-            _dense(tensor) if node.args["role"] == "weight" else allocate(node.type, device).copy_(tensor)
+            dense(tensor) if node.args["role"] == "weight" else allocate(node.type, device).copy_(tensor)
             for node, tensor in zip(contents.graph.inputs, tensors, strict=True)
         ]
         runner = FileRunner(contents, own, settings)
-
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        results = runner(flatten((args, kwargs))[1])
-        for place in contents.places("state"):
-            tensors[place].data.copy_(own[place])
-        return build_result(results)
-
-    problem = baseline.judge(baseline.run(call)).problem
+    verdict = baseline.judge(baseline.run(from_file))
+    problem = verdict.problem
+    if problem is None:
+        with contextlib.suppress(NotRepeatableError):
+            problem = difference(traced.call, peek, traced.graph, written, verdict.eager_error)
+    require(problem != NESTED, "it uses nested tensors, whose sizes depend on values")
     require(problem is None, f"its graph differs from eager: {problem}")
     return runner.program

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from compiler.domains import make_operands
+from compiler.draws import private_draws
 from compiler.errors import KernelError
 from compiler.graph import Graph, Node, TensorType, map_operands
 from compiler.layout import allocate
 from compiler.ops.aten import call, is_random, run_graph
 from compiler.ops.lookups import LOOKUPS, SCATTERS, indices_of
 from compiler.ops.table import refusal
-from compiler.runtime.checking import same_draws
 from compiler.saved.graphs import move
 from compiler.saved.op_names import DIVISIONS, VALUE_CHECKED_OPS
 from compiler.spec import KernelSpec
@@ -54,7 +54,7 @@ def trial_inputs(
         made = (allocate(node.type, device).copy_(values) for node, values in zip(missing, attempt, strict=True))
         inputs = [next(made) if tensor is None else tensor for tensor in stored]
         try:
-            with same_draws(device):
+            with private_draws():
                 outputs = _run_screened(screened, inputs, at_risk)
         except _RefusedError:
             continue

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from compiler.assembly import Assembler
+from compiler.draws import draws_are_private
 from compiler.ops.aten import is_random
 from compiler.plan import Plan
+from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.executable import Executable
-from compiler.runtime.recording import Recording, rehearse, side_stream
 from compiler.runtime.runner import Buffers, Runner
 from compiler.runtime.selection import Selection
 
@@ -43,16 +44,21 @@ class Passes:
 
     def __init__(self, halves: Halves, runners: list[Runner], given: Buffers, device: torch.device) -> None:
         self.halves, self._runners, self._given, self._device = halves, runners, given, device
-        self._recordings: list[Recording] = []
+        self._graphs: list[CudaGraph] = []
+        self.is_private = draws_are_private()
         self.saved: list[Tensor] = []
 
-    def record(self) -> None:
+    def record(self, workspace: Workspace, has_branches: bool, draws: bool) -> None:
         """Both now, since autograd runs a backward pass on a thread of its own."""
-        device, side = self._device, side_stream(self._device)
-        rehearse(lambda: self._backward(self._forward(side), side), device)
-        forward = Recording(lambda: self._forward(side), device)
-        backward = Recording(lambda: self._backward(forward.outputs, side), device, forward)
-        self._recordings = [forward, backward]
+        # The graphs must not refer to self: a cycle would hold their memory until the next collection.
+        twin, device = Passes(self.halves, self._runners, self._given, self._device), self._device
+
+        def both(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
+            return twin._backward(twin._forward(side), side)
+
+        forward = CudaGraph(lambda block, side: twin._forward(side), device, workspace, 0, both, has_branches, draws)
+        backward = CudaGraph(lambda block, side: twin._backward(forward.outputs, side), device, workspace, draws=draws)
+        self._graphs = [forward, backward]
 
     def forward(self) -> dict[int, Tensor]:
         """By their numbers among the graph's outputs."""
@@ -66,10 +72,9 @@ class Passes:
         return dict(zip(self.halves.early, self.saved, strict=False)) | dict(late)
 
     def _run(self, half: int, directly: Callable[[], list[Tensor]]) -> list[Tensor]:
-        if not self._recordings or torch.cuda.is_current_stream_capturing():
+        if not self._graphs or torch.cuda.is_current_stream_capturing():
             return directly()
-        self._recordings[half].replay()
-        return self._recordings[half].outputs
+        return self._graphs[half].replay()
 
     def _forward(self, side: torch.cuda.Stream | None = None) -> list[Tensor]:
         with torch.autocast(self._device.type, enabled=False):
@@ -95,17 +100,20 @@ class TrainingExecutable(Executable):
 
     def passes(self) -> Passes:
         """For the weights that the example held when `release` was last called."""
-        if self._passes is None:
-            given = dict(enumerate(self._example)) | self._settle(self.plan, self._example)
+        if self._passes is None or (self.draws and self._passes.is_private != draws_are_private()):
+            self._passes = None
+            given = dict(enumerate(self._example)) | self.constants()
             passes = Passes(self._halves, self._runners, given, self._machine.torch_device)
-            self._recorded(passes.record)
+            has_branches = any(runner.schedule.aside for runner in self._runners)
+            self._recorded(lambda: passes.record(Workspace(self._workspace.streams), has_branches, self.draws))
             self._passes = passes
         return self._passes
 
     def replay(self) -> None:
-        passes = self.passes()
-        passes.forward()
-        passes.backward()
+        with self._on_device():
+            passes = self.passes()
+            passes.forward()
+            passes.backward()
 
     def release(self) -> None:
         self._passes = None

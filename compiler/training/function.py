@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from compiler.program import result_of
 from compiler.settings import Settings
 from compiler.torch_private import backward_retains_graph
 from compiler.tracing_private import Joint, set_frame_callback
+from compiler.training.batching import for_each_in_batch
 from compiler.training.joint import import_joint
 from compiler.training.program import TrainingProgram
 
@@ -39,7 +41,9 @@ class Differentiable:
         outputs = _Compiled.apply(self, *inputs)
         torch.autograd.graph.increment_version([tensors[place] for place in self._written])
         for place, result in zip(self._updated, self.graph.results, strict=False):
-            tensors[place].copy_(outputs[result.source])
+            # A leaf can only have been written to through `detach()`, as an embedding's `max_norm` does.
+            with torch.set_grad_enabled(not (tensors[place].is_leaf and tensors[place].requires_grad)):
+                tensors[place].copy_(outputs[result.source])
         results = [result_of(result, tensors, outputs) for result in self.graph.results]
         for place in self.graph.detached:
             results[place] = results[place].detach() if results[place].requires_grad else results[place]
@@ -66,7 +70,7 @@ class _Compiled(torch.autograd.Function):
             set_frame_callback(prior)
 
 
-def _backward(ctx: Any, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _backward(ctx: Any, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     if torch.is_grad_enabled():
         raise UsageError(_SECOND_ORDER)
     if ctx.activations is None:
@@ -75,4 +79,5 @@ def _backward(ctx: Any, tangents: Sequence[Tensor | None]) -> list[Tensor | None
     owner, activations = ctx.owner, ctx.activations
     if not backward_retains_graph():
         ctx.activations = None
-    return owner.program.backward(activations, [tangents[place] for place in owner.graph.differentiable])
+    backward = functools.partial(owner.program.backward, activations)
+    return for_each_in_batch(backward, [tangents[place] for place in owner.graph.differentiable])

@@ -29,6 +29,8 @@ class Activations:
     """The program's copies of the inputs that the backward pass reads."""
     weights: list[int]
     """The inputs that it reads in place."""
+    held: list[object]
+    """Their memory, which `p.data = other` would otherwise free."""
     set_aside: list[Tensor] | None = None
 
     @property
@@ -40,27 +42,27 @@ class TrainingProgram(Program):
     _assembler_type = TrainingAssembler
 
     def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._graph, self._count = graph, len(tensors)
+        self._joint, self._count = graph, len(tensors)
         self._resident: weakref.ref[Activations] | None = None
-        self._moved: set[int] = set()
         self._present = (1 << len(graph.differentiable)) - 1
         """The results that had a gradient in the last backward pass."""
         device = main_device(tensors)
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
         super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))
+        del self._devices[self._count :]
 
     def record(self, executable: Executable) -> None:
         self._passes_of(executable)
 
-    def refresh(self) -> None:
+    def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Every call reads the weights as they are."""
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Activations]:
         with self._running():
             self._make_room()
-            if self._addresses != [tensors[place].data_ptr() for place in self._weights]:
-                self._follow_weights(tensors)
+            if not self.is_bound_to(tensors):
+                self._record_again(tensors)
             passes, example, copied = self._passes_of(self.executable), self._example, self._copied
             copy_all([example[place] for place in copied], [tensors[place] for place in copied])
             outputs = passes.forward()
@@ -69,9 +71,10 @@ class TrainingProgram(Program):
             copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
             read = passes.halves.read
             weights = list(read.intersection(self._weights).difference(copied))
-            activations = Activations(passes, [example[place] for place in copied if place in read], weights)
+            held = self.held_weights()[1]
+            activations = Activations(passes, [example[place] for place in copied if place in read], weights, held)
             self._resident = weakref.ref(activations)
-            return clone_all([outputs[number] for number in self._graph.outputs]), activations
+            return clone_all([outputs[number] for number in self._joint.outputs]), activations
 
     def backward(self, activations: Activations, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A gradient for each input. As in eager, it is None unless a result that has one depends on that input."""
@@ -83,7 +86,7 @@ class TrainingProgram(Program):
             self._take_tangents(tangents)
             outputs = activations.passes.backward()
             wanted = {
-                place: number for place, (number, sources) in self._graph.gradients.items() if sources & self._present
+                place: number for place, (number, sources) in self._joint.gradients.items() if sources & self._present
             }
             found = dict(zip(wanted, clone_all([outputs[number] for number in wanted.values()]), strict=True))
         return [found.get(place) for place in range(self._count)]
@@ -105,18 +108,12 @@ class TrainingProgram(Program):
             waiting.set_aside = clone_all(waiting.places)
         self._resident = None
 
-    def _follow_weights(self, tensors: Sequence[Tensor]) -> None:
+    def _record_again(self, tensors: Sequence[Tensor]) -> None:
         """Record again. A weight that keeps moving, as under `p.data = p.data - step`, is copied in from now on."""
-        pairs = zip(self._weights, self._addresses, strict=True)
-        moved = {place for place, address in pairs if tensors[place].data_ptr() != address}
+        moved = self._moved_weights(tensors)
         restless, self._moved = moved & self._moved, moved | self._moved
         self.executable.release()
-        self._weights = [place for place in self._weights if place not in restless]
-        self._arguments += restless
-        with self._compiling():
-            for place in restless:
-                self._example[place] = allocate(self._inputs[place].type, self._torch_device).copy_(tensors[place])
-            self._take_weights(tensors)
+        self._take_weights(tensors, restless)
 
     def _take_tangents(self, tangents: Sequence[Tensor | None]) -> None:
         present = 0
@@ -127,7 +124,7 @@ class TrainingProgram(Program):
             elif self._present >> place & 1:
                 self._example[self._count + place].zero_()
         if present != self._present:
-            for flag, results in zip(reversed(self._example), reversed(self._graph.gates), strict=False):
+            for flag, results in zip(reversed(self._example), reversed(self._joint.gates), strict=False):
                 flag.fill_(bool(results & present))
         self._present = present
 

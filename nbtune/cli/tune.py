@@ -41,7 +41,7 @@ def tune(
     """Tune the model that a function returns, and save the winners."""
     file, function = find_example(example)
 
-    from autotune.api import autotune, open_archive
+    from autotune.api import autotune, example_of, open_archive
     from autotune.budget import Limits
     from autotune.config import ConfigStore
     from autotune.fleet.address import cluster_address, probe
@@ -67,7 +67,9 @@ def tune(
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         model, inputs, kwargs = load_example(file, function)
-        report = autotune(model, inputs, kwargs=kwargs, budget=budget, trials=trials, config=path, **options).report
+        fast = autotune(model, inputs, kwargs=kwargs, budget=budget, trials=trials, config=path, **options)
+        if (report := fast.report).mode == "pending" and report.notes and (example_call := example_of(inputs, kwargs)):
+            fast(*example_call[0], **example_call[1])  # As the note says, only a real call compiles it.
     for line in (json.dumps(report.to_dict(), indent=2) if as_json else str(report)).split("\n"):
         say(line)
     if report.save_error:

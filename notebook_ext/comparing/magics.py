@@ -7,7 +7,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 
 from compiler.errors import UsageError
 
-_OPTION = re.compile(r"""\s*(?:--(freeze)|--?([a-z]+)(?:=|\s+)("[^"]*"|'[^']*'|(?:[^\s,]|,\s*)+))(?!\S)""")
+_OPTION = re.compile(r"""\s*(?:--(freeze|repeat)|--?([a-z]+)(?:=|\s+)("[^"]*"|'[^']*'|(?:[^\s,]|,\s*)+))(?!\S)""")
 _NAMES = {"b": "backends", "tune": "budget"} | {name: name for name in ("backends", "budget", "config", "model")}
 
 
@@ -29,6 +29,7 @@ class CompareMagics(Magics):
                                tensorrt and nbtune (all of these), or a registered torch.compile backend
           --config FILE        the tuned-config file for nbtune's row
           --freeze             freeze the model in nbtune's row
+          --repeat             go ahead even if the call's effects would be repeated
           --tune TIME          tune nbtune's row for 90s, 2m...
           --model EXPRESSION   compare the last call of this, such as pipe.unet
         """

@@ -13,7 +13,7 @@ from torch import nn
 
 import autotune.profiling
 from autotune.profiling import Profile
-from autotune.profiling.measuring import profile_call, profile_once
+from autotune.profiling.measuring import profile_once, profile_repeats, profile_single_call, subject_of
 from autotune.profiling.places import Line
 from compiler.capture.structure import tensors_in
 from compiler.errors import NbtuneError, UsageError, summarize
@@ -71,9 +71,13 @@ class _Hook:
             name = getattr(callee, "__name__", type(callee).__name__)
             self._outcome = profile_once(lambda: results.append(callee(*args, **kwargs)), name, self._variables)
             return results[0]
-        result = callee(*args, **kwargs)  # The user's own call comes first, so that it meets what it would have met.
+        subject = subject_of(callee, args, kwargs)
+        if subject.obstacle:
+            self._outcome, result = profile_single_call(subject, (self._line,), self._variables)
+            return result
+        result = callee(*args, **kwargs)  # The user's own call comes first, so that any error is theirs.
         try:
-            self._outcome = profile_call(callee, args, kwargs, (self._line,), self._variables)
+            self._outcome = profile_repeats(subject, (self._line,), self._variables)
         except NbtuneError as error:
             self._outcome = error
         except Exception as error:

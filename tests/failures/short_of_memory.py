@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 import nbtune
+from compiler.runtime.cuda_graph import CudaGraph
 from compiler.runtime.memory import recover_memory
-from compiler.runtime.workspace import Tenant
 
 GIB = 1 << 30
 
@@ -34,7 +34,7 @@ def outcome(function=pairwise):
     return {"notes": fast.report.notes, "kernels": fast.report.triton_kernels, "fallbacks": len(fast.report.fallbacks)}
 
 
-def record_with_no_memory(*arguments, record=Tenant.__init__):
+def record_with_no_memory(*arguments, record=CudaGraph.__init__):
     allow(1)
     try:
         record(*arguments)
@@ -46,6 +46,6 @@ if __name__ == "__main__":
     allow(1.5 * GIB)
     checking = outcome()
     allow(4 * GIB)
-    with mock.patch.object(Tenant, "__init__", record_with_no_memory):
+    with mock.patch.object(CudaGraph, "__init__", record_with_no_memory):
         recording = outcome(outer)
     print(json.dumps({"checking": checking, "recording": recording, "afterwards": outcome()}))

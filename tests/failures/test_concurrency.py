@@ -4,7 +4,6 @@ import copy
 import logging
 import sys
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,23 +96,21 @@ def test_calls_from_other_streams(freeze):
     assert torch.equal(torch.stack(results), answers)
 
 
-def test_a_shape_is_compiled_only_when_no_other_thread_is_in_the_model(freeze):
-    inside, seen = threading.Event(), []
+def test_the_original_may_run_in_another_thread_while_it_compiles(freeze):
+    model, x, stop = nn.Sequential(nn.Linear(4, 4), nn.GELU()).eval(), torch.randn(3, 4), threading.Event()
+    wanted = model(x)
 
-    class Slow(nn.Linear):
-        def forward(self, x):
-            if len(x) == 3 and not torch.compiler.is_compiling():
-                inside.set()
-                for _ in range(100):
-                    seen.append((type(self.weight), len(controller_of(fast).plans)))
-                    time.sleep(0.02)
-            return super().forward(x)
+    def serve():
+        answers = []
+        while not stop.wait(0.001):
+            answers.append(model(x))
+        return answers
 
-    model, x = Slow(4, 4).eval(), torch.randn(3, 4)
-    fast = nbtune.compile(model, x[:1], strict=True, freeze=freeze, compile_after=1)
-    with ThreadPoolExecutor(1) as pool, torch.no_grad():
-        slow = pool.submit(torch.no_grad()(fast.forward), x)
-        inside.wait()
-        quick = [fast(x[:2]) for _ in range(2)]
-        torch.testing.assert_close([slow.result()[:2], *quick], [model(x[:2])] * 3)
-    assert set(seen) == {(nn.Parameter, 1)} and len(controller_of(fast).plans) == 2
+    with ThreadPoolExecutor(1) as pool:
+        served = pool.submit(serve)
+        try:
+            fast = nbtune.compile(model, x, strict=True, freeze=freeze, executor="interpreter")
+        finally:
+            stop.set()
+    assert served.result() and all(torch.equal(answer, wanted) for answer in served.result())
+    assert fast.report.triton_kernels and not fast.report.fallbacks

@@ -37,7 +37,7 @@ def planner_of(monkeypatch, model, inputs, freeze):
         raise _Captured(Planner(*arguments))
 
     with monkeypatch.context() as patch, pytest.raises(_Captured) as caught:
-        patch.setattr("compiler.assembly.Planner", stop)
+        patch.setattr("compiler.program.Planner", stop)
         nbtune.compile(model, inputs, freeze=freeze, strict=True)
     return caught.value.args[0]
 
@@ -87,7 +87,7 @@ def test_a_plan_runs_from_its_message_on_made_up_weights(monkeypatch, build, dev
     outcome = racer.race(**request, rounds=1, seconds=0, patience=None)["entrants"][0]
     assert outcome["picks"].keys() == plan.picks.keys() and not outcome["failures"]
     [executable] = racer._executables.values()
-    outputs = executable.binding().run(executable._example)
+    outputs = executable.run(executable._example)
     assert executable.triton_kernels and all(0 < output.std() < 100 for output in outputs)
 
 

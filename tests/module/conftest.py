@@ -7,20 +7,8 @@ from compiler.program import Program
 @pytest.fixture
 def runs(monkeypatch):
     """Gains an item whenever a compiled program runs, since an eager answer would pass for a compiled one."""
-    seen = []
-    call, bind = Program.__call__, Program.bind
-
-    def counted(run, program):
-        def run_and_count(tensors):
-            depth = len(seen)
-            outputs = run(tensors)
-            seen[depth:] = [id(program)]
-            return outputs
-
-        return run_and_count
-
-    monkeypatch.setattr(Program, "__call__", lambda self, tensors: counted(call.__get__(self), self)(tensors))
-    monkeypatch.setattr(Program, "bind", lambda self, tensors: counted(bind(self, tensors), self))
+    seen, run = [], Program._run
+    monkeypatch.setattr(Program, "_run", lambda self, tensors: (seen.append(id(self)), run(self, tensors))[1])
     return seen
 
 

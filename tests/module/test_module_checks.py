@@ -45,7 +45,7 @@ def test_a_wrong_write_to_an_input_is_caught():
 def test_a_device_that_has_no_kernels_is_named():
     """As a Mac's `mps` would be."""
     with pytest.raises(UnsupportedGraphError, match="on the meta device, and nbtune compiles for CUDA and the CPU"):
-        lower(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(2, device="meta")], lambda tensors: [])
+        lower(torch.fx.symbolic_trace(nn.ReLU()), [torch.ones(2, device="meta")])
 
 
 def test_a_project_in_its_environments_folder_is_no_library(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_compiling_leaves_everything_as_it_was(device, freeze):
     model, x, log = Restless().to(device), torch.randn(4, 3, device=device), {}
     tensors, states = copy.deepcopy((model.state_dict(), x)), random_states()
     _, controller = prepared(model, x, log, freeze=freeze)
-    assert controller.programs and (model.history, log, random_states()) == ([], {}, states)
+    assert "during its first call" in controller.notes[0] and (model.history, log, random_states()) == ([], {}, states)
     assert_close((model.state_dict(), x), tensors, rtol=0, atol=0)
 
 

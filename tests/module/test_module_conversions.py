@@ -21,6 +21,10 @@ class Centred(nn.Module):
         return (x - self.mean).tanh()
 
 
+def remarks(fast):
+    return [note for note in fast.report.notes if not note.startswith("The times are")]
+
+
 def compiled(model, device, freeze):
     example, x = torch.randn(2, 4, 8, device=device).half()
     return nbtune.compile(model.eval(), example, freeze=freeze, strict=True, executor=executor_for(device)), x
@@ -32,13 +36,13 @@ def test_the_conversion_waits_for_the_users_call_and_is_no_part_of_the_plan(devi
     fast, x = compiled(model, device, freeze)
     programs = controller_of(fast).programs
     assert model.mean is before
-    assert (fast.report.triton_kernels, fast.report.fallbacks, fast.report.notes) == (1, [], [])
+    assert (fast.report.triton_kernels, fast.report.fallbacks, remarks(fast)) == (1, [], [])
     fast.refresh()
     assert model.mean is before
     fast(x)
     assert (model.mean.dtype, model.mean.device) == (x.dtype, x.device)
     assert_right(fast, model, x)
-    assert controller_of(fast).programs == programs and fast.report.notes == []
+    assert controller_of(fast).programs == programs and remarks(fast) == []
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     phases.clear()
     assert_close(fast(torch.ones(3)), model(torch.ones(3)))
     assert controller.prepared and len(runs) == 2
-    assert (phases[:2], phases[-2:]) == (["eager", "capture"], ["check", "prepared"])
+    assert (phases[:2], phases[-2:]) == (["capture", "eager"], ["check", "prepared"])
 
 
 def test_a_new_shape_is_compiled_after_enough_calls(runs, freeze):
@@ -94,8 +94,10 @@ def test_trial_calls_leave_no_trace(runs, freeze):
     _, controller = prepared(model, x, freeze=freeze)
     state = torch.get_rng_state()
     runs.clear()
-    with controller.trial_calls() as (eager, compiled):
-        assert all(call() > 0 for _ in range(5) for call in (eager, compiled))
+    with controller.trial_calls() as calls:
+        for _ in range(5):
+            calls.eager(), calls.compiled()
+    assert "graphs alone" in calls.note
     assert len(runs) == 5 and torch.equal(state, torch.get_rng_state())
     assert not model.slots.any() and model.cursor == 0 and x.tolist() == [[1, 1, 1]]
     assert controller.check().right

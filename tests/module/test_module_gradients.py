@@ -72,7 +72,7 @@ def test_a_trainable_tensor_outside_any_module_gets_its_gradient(freeze):
     gain = torch.ones(3, requires_grad=True)
     fast, controller = prepared(lambda x: x * gain, torch.ones(3), freeze=freeze)
     fast(torch.arange(3.0)).sum().backward()
-    assert gain.grad.tolist() == [0, 1, 2] and "no_grad" in controller.notes[0]
+    assert gain.grad.tolist() == [0, 1, 2] and controller.programs and not controller.notes
 
 
 def test_a_hook_sees_activations_that_have_gradients():

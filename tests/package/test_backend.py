@@ -28,10 +28,8 @@ def fresh():
 @pytest.fixture
 def runs(monkeypatch):
     """The program of each inference call."""
-    seen, call = [], Program.__call__
-    monkeypatch.setattr(
-        Program, "__call__", lambda self, tensors: seen.append(weakref.ref(self)) or call(self, tensors)
-    )
+    seen, call = [], Program._run
+    monkeypatch.setattr(Program, "_run", lambda self, tensors: seen.append(weakref.ref(self)) or call(self, tensors))
     return seen
 
 
@@ -204,11 +202,11 @@ def test_a_config_is_read_and_a_budget_writes_one(tmp_path):
 
 
 def test_a_wrong_program_is_caught(monkeypatch):
-    call, x = Program.__call__, torch.randn(4)
-    monkeypatch.setattr(Program, "__call__", lambda self, tensors: [y + 1 for y in call(self, tensors)])
+    call, x = Program._run, torch.randn(4)
+    monkeypatch.setattr(Program, "_run", lambda self, tensors: [y + 1 for y in call(self, tensors)])
     with pytest.raises(nbtune.NbtuneError, match="differs from eager"):
         compiled(lambda x: x.sin())(x)
-    with pytest.warns(FallbackWarning, match="runs eagerly: The compiled graph differs"):
+    with pytest.warns(FallbackWarning, match="runs eagerly: The compiled model differs"):
         assert torch.equal(compiled(lambda x: x.sin(), strict=False)(x), x.sin())
 
 

@@ -85,25 +85,45 @@ def test_a_library_model_points_at_its_own_lines():
     assert row_of(profile, "self.conv2(").flops == 2 * 64 * 8 * 8 * 9
 
 
-def test_a_training_step_leaves_no_trace(capsys):
-    model, seen = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+def test_a_training_step_acts_once(capsys):
+    def step_of(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    def step(x, scale):
-        print("step")
-        seen.append(x.mul_(scale))
-        model(x).sum().backward()
-        optimizer.step()
+        def step(x, scale):
+            print("step")
+            model(x.mul_(scale)).square().sum().backward()
+            optimizer.step()
 
-    x, before = torch.ones(4, 8), copy.deepcopy(model.state_dict())
-    random, tracing = torch.get_rng_state(), sys.gettrace()
-    profile = nbtune.profile(step, x, kwargs={"scale": 1.001})
-    assert row_of(profile, "backward").flops == 2 * (2 * 4 * 8 * 8)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not seen and not optimizer.state and x.eq(1).all() and not capsys.readouterr().out
-    assert all(weight.grad is None for weight in model.parameters())
-    assert torch.equal(torch.get_rng_state(), random) and sys.gettrace() is tracing
+        return step
+
+    model, x, tracing = (
+        nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()),
+        torch.randn(4, 8),
+        sys.gettrace(),
+    )
+    twin, given = copy.deepcopy((model, x))
+    torch.manual_seed(1)
+    profile = nbtune.profile(step_of(model), x, kwargs={"scale": 1.001})
+    assert row_of(profile, "backward").flops == 2 * 4 * 8 * 8 and "made once" in profile.notes[0]
+    assert capsys.readouterr().out == "step\n" and sys.gettrace() is tracing
+    torch.manual_seed(1)
+    step_of(twin)(given, 1.001)
+    torch.testing.assert_close((model.state_dict(), x), (twin.state_dict(), given), rtol=0, atol=0)
     assert not has_global_hooks() and not any(map(has_hooks, model.modules()))
+
+
+def test_a_call_is_repeated_on_a_copy_of_what_it_changes(capsys):
+    model, seen = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()), []
+
+    def forward(x):
+        print("call")
+        seen.append(x.mul_(1.001))
+        return model(x)
+
+    x, before, random = torch.ones(4, 8), copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert not nbtune.profile(forward, x).notes
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not seen and x.eq(1).all() and not capsys.readouterr().out and torch.equal(torch.get_rng_state(), random)
 
 
 def test_a_cache_does_not_run_past_its_end():

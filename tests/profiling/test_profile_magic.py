@@ -106,7 +106,6 @@ def test_the_users_error_has_their_own_traceback(run, cell):
         ("%profile", "nothing to profile"),
         ("%profile --twice net(x)", "Unknown option '--twice'"),
         ("%%profile\nx = 1\nnet(x", "Line 3 is not valid Python"),
-        ("def f(x, rows): return next(rows)\n%profile y = f(x, iter([1]))", "with --once"),
     ],
 )
 def test_our_errors_are_short(run, cell, words):

@@ -7,14 +7,14 @@ from compiler.candidate import Choices
 from tests.support import Compiled
 
 
-def test_another_plan_reuses_what_it_can_and_a_refresh_reuses_nothing():
+def test_another_plan_reuses_what_it_can_and_a_refresh_updates_it():
     x, weight = torch.randn(1, 8, 5, 5), torch.randn(8, 8, 3, 3)
     compiled = Compiled(lambda x, w: F.conv2d(x, w).relu(), [x, weight], "cpu", weights=[1], freeze=True)
     other = compiled.program.assemble(Choices(frozenset({"epilogue"})))
-    [ours], [theirs] = (each._last_settled.values() for each in (compiled.executable, other))
+    [ours], [theirs] = (each.constants().values() for each in (compiled.executable, other))
     assert ours is theirs and other.plan is not compiled.executable.plan
     weight.neg_()
-    compiled.program.refresh()
+    compiled.program.refresh([x, weight])
     torch.testing.assert_close(compiled(x, weight)[0], F.conv2d(x, weight).relu())
 
 

@@ -1,6 +1,8 @@
 """The plans of one model share one block of memory, whatever the order of their sizes."""
 
 import gc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,19 +10,14 @@ from torch import nn
 
 import nbtune
 from compiler.module import controller_of
-from compiler.runtime import workspace
-from compiler.runtime.workspace import Tenant, Workspace
+from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from tests.support import Compiled
 
 
-class Rerun:
-    """Stands in for a CUDA graph."""
-
-    def __init__(self, run, device, pool):
-        self._run = run
-
-    def replay(self):
-        self.outputs = self._run()
+def capture_as_rerun(graph, block):
+    """Stands in for the capture of a CUDA graph."""
+    weak = weakref.proxy(graph)
+    graph._graph = SimpleNamespace(replay=lambda: setattr(weak, "outputs", weak._run(block, None)))
 
 
 def function(x):
@@ -28,19 +25,19 @@ def function(x):
 
 
 def test_a_larger_plan_moves_the_others_into_its_block(monkeypatch):
-    monkeypatch.setattr(workspace, "Recording", Rerun)
-    shared, tenants, inputs = Workspace(), [], [torch.randn(rows, 16) for rows in (16, 64, 32)]
+    monkeypatch.setattr(CudaGraph, "_capture", capture_as_rerun)
+    shared, graphs, inputs = Workspace(), [], [torch.randn(rows, 16) for rows in (16, 64, 32)]
     for x in inputs:
         runner = Compiled(function, [x], "cpu").executable._runner
-        run = lambda block, runner=runner, x=x: runner({0: x}, None, block)  # noqa: E731
-        tenants.append(Tenant(run, runner.block_bytes, x.device, shared))
-    assert tenants[0].block is None and tenants[1].block is tenants[2].block
-    for tenant, x in zip(tenants, inputs, strict=True):
-        results = tenant.replay()
+        run = lambda block, side, runner=runner, x=x: runner({0: x}, None, block)  # noqa: E731
+        graphs.append(CudaGraph(run, x.device, shared, runner.block_bytes))
+    assert graphs[0].block is None and graphs[1].block is graphs[2].block
+    for graph, x in zip(graphs, inputs, strict=True):
+        results = graph.replay()
         torch.testing.assert_close(results, function(x))
-        assert {each.untyped_storage().data_ptr() for each in results} == {tenants[1].block.data_ptr()}
-    del tenants, tenant
-    assert not shared.tenants
+        assert {each.untyped_storage().data_ptr() for each in results} == {graphs[1].block.data_ptr()}
+    del graphs, graph
+    assert not shared.graphs
 
 
 @pytest.mark.gpu
@@ -57,7 +54,7 @@ def test_eight_sizes_take_the_memory_of_the_largest(freeze):
     for _ in range(2):
         torch.testing.assert_close([fast(x) for x in inputs], wanted, atol=2e-3, rtol=2e-3)
     [shared] = controller_of(fast).settings.workspaces.values()
-    assert len(shared.tenants) == len(inputs) and fast.report.triton_kernels
+    assert len(shared.graphs) == len(inputs) and fast.report.triton_kernels
     gc.collect()
     torch.cuda.empty_cache()
     hidden = len(inputs[-1]) * 8192 * 2

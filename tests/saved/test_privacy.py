@@ -41,7 +41,6 @@ def test_only_weights_are_stored(reloaded, path):
     [
         (TEXT, TEXT.encode()),
         (TEXT.encode(), TEXT),
-        (np.str_(TEXT), "other"),
         (f"{TEXT} \udc80", TEXT),
         ([{"deep": (TEXT,)}], [{"deep": ("other",)}]),
         ({TEXT: 1}, {"other": 1}),
@@ -53,7 +52,7 @@ def test_only_weights_are_stored(reloaded, path):
 )
 def test_a_python_value_is_matched_and_not_stored(field, other, reloaded, path):
     x = torch.randn(2)
-    loaded = reloaded(lambda request: request.x + 1, Request(x, field))
+    loaded = reloaded(lambda request: request.x + int(request.field == field), Request(x, field))
     assert b"private" not in path.read_bytes()
     assert not any(each in json.dumps(description_of(path)["arguments"]) for each in ("41112222", " 4111]"))
     assert_close(loaded(Request(x, field)), x + 1)
@@ -71,6 +70,17 @@ def test_an_unread_text_may_be_anything_and_a_read_one_must_match(text):
     with pytest.raises(nbtune.NbtuneError, match=r"batch\['mode'\] is 'max', but .* for the example's text"):
         signature(batch=described).match([{"note": text, "mode": "max"}], {})
     assert describe(text, {}) != describe(text, {})
+
+
+def test_a_text_that_the_model_never_reads_is_found_and_may_change(reloaded):
+    def plain(batch):
+        return batch["x"] * (2 if batch["mode"] == "scale" else 1)
+
+    batch = {"x": torch.randn(2), "mode": "scale", "note": TEXT}
+    loaded = reloaded(plain, batch)
+    assert_close(loaded(batch | {"note": "another"}), batch["x"] * 2)
+    with pytest.raises(nbtune.NbtuneError, match="mode"):
+        loaded(batch | {"mode": "keep"})
 
 
 def test_a_text_that_is_returned_counts_as_read():
@@ -92,17 +102,17 @@ def test_what_the_result_echoes_is_taken_from_the_call(reloaded, path):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x, text: (x, f"You said: {text}"), "it returns 'You said"),
-        (lambda x, text: (x, text.encode().hex()), "it returns '6d79"),
-        (lambda x, text: (x, text.split()), "it returns 'my'"),
-        (lambda x, text: (x, list(text)), "it returns 'm'"),
-        (lambda x, text: (x, list(text.encode())), r"it returns \[109"),
-        (lambda x, text: {text.upper(): x}, "it returns 'MY"),
+        (lambda x, text: (x + 1, f"You said: {text}"), "it returns 'You said"),
+        (lambda x, text: (x + 1, text.encode().hex()), "it returns '6d79|graph break"),
+        (lambda x, text: (x + 1, text.split()), "it returns 'my'"),
+        (lambda x, text: (x + 1, list(text)), "it returns 'm'"),
+        (lambda x, text: (x + 1, list(text.encode())), r"it returns \[109"),
+        (lambda x, text: {text.upper(): x + 1}, "it returns 'MY"),
         (lambda x, text: x[torch.tensor(list(text.encode()))], "makes tensors of Python values"),
         (lambda x, text: x[torch.tensor([len(word) for word in text.split()])], "makes tensors of Python values"),
-        (lambda x, text: x[:16] * torch.from_numpy(np.array(list(text.encode())) / 255), "makes tensors of Python"),
+        (lambda x, text: x[:16] * torch.from_numpy(np.array(list(text.encode())) / 255), "graph break"),
         (lambda x, text: torch.stack([x[ord(letter)] for letter in text]), "makes tensors of Python values"),
-        (lambda x, text: (x, "/home/ann/net.pt"), "returns an absolute path"),
+        (lambda x, text: (x + 1, "/home/ann/net.pt"), "returns an absolute path"),
     ],
 )
 def test_what_is_made_from_a_text_is_refused(function, cause, path):

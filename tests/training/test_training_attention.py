@@ -67,7 +67,7 @@ def _forward(op):
     def forward(query, key, value, *args, **kwargs):
         shapes = op(*[each.to("meta") for each in (query, key, value)], *args, **kwargs)
         results = [torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in shapes]
-        seed = results[2 if len(results) == 4 else 6].copy_(torch.randint(1000, ()))
+        seed = results[2 if len(results) == 4 else 6].copy_(torch.randint(1000, ()) if 0.25 in args else 0)
         results[0].copy_(_attend(query, key, value, seed)[2])
         return tuple(results)
 
@@ -96,7 +96,8 @@ def test_the_ops_of_a_gpu_are_planned_and_pass_their_seeds_on(pair, passes, name
         library.impl(reverse, _backward(reverse), "CPU")
         fast, twin = pair(attending(lambda *qkv: op(*qkv, *args, 0.25)[0]), x)
         assert_same(lambda model: backward_of(model(x))(model), fast, twin)
-    assert passes.count("backward") == 2 and not executable_of(fast).fallbacks and executable_of(fast).kernels()
+    # The second call's input needs a gradient, so it gets a graph of its own, which is checked.
+    assert passes.count("backward") == 3 and not executable_of(fast).fallbacks and executable_of(fast).kernels()
 
 
 def everything(x):
@@ -129,16 +130,16 @@ def test_a_mask_that_is_made_from_sizes_is_dropped(pair, mask, is_dropped):
     assert {node.args["attn_mask"] is None for node in anchors if "attention" in node.op} == {is_dropped}
 
 
-def test_other_draws_on_the_traced_way_are_no_fault(pair):
+def test_a_model_that_asks_if_it_is_compiled_draws_eagers_masks(pair):
     def formula(self, x):
         if torch.compiler.is_compiling():
             return F.dropout(self.layer(x).T.contiguous()).T
         return F.dropout(self.layer(x))
 
-    fast, _ = pair(Formula(formula, layer=nn.Linear(16, 16)), torch.randn(8, 16))
-    controller = controller_of(fast)
-    assert controller.programs and controller.check().right
-    assert any("other random draws" in note for note in controller.notes)
+    x = torch.randn(8, 16)
+    fast, twin = pair(Formula(formula, layer=nn.Linear(16, 16)), x)
+    assert controller_of(fast).programs
+    assert_same(backward_of(x), fast, twin)
 
 
 def test_bert_is_trained_with_eagers_dropout(pair, device):
@@ -148,5 +149,5 @@ def test_bert_is_trained_with_eagers_dropout(pair, device):
     with torch.autocast(device, torch.bfloat16):
         fast, _ = pair(BertModel(config).to(device), torch.randint(1, 50, (2, 16), device=device))
     controller, ops = controller_of(fast), [step.spec.label for step in executable_of(fast).plan.steps]
-    assert not controller.fallbacks and not any("other random draws" in note for note in controller.notes)
+    assert not controller.fallbacks
     assert device == "cpu" or (executable_of(fast).uses_graph and any("attention_backward" in op for op in ops))

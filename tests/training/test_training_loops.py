@@ -130,7 +130,8 @@ def test_freezing_parameters_and_switching_modes(pair, passes):
             change(model)
             model.zero_grad()
         assert_same(backward_of(x), fast, twin)
-    assert passes == ["forward", "backward"] * 3 and not controller_of(fast).fallbacks
+    # Three calls train, and the first two need a new graph, which is checked before its use.
+    assert passes == ["forward", "backward"] * 5 and not controller_of(fast).fallbacks
 
 
 def test_a_frozen_models_validation_follows_its_training(pair, passes):

@@ -122,8 +122,9 @@ def test_a_function_that_calls_a_model_in_train_mode(pair, passes):
     assert passes == ["forward", "backward"] and model[1].num_batches_tracked == 1 and model[0].weight.grad.any()
 
 
-def test_a_model_whose_gradients_cannot_be_checked_runs_eagerly(pair, passes):
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_keeps_its_own_rules(pair):
     x = torch.randn(3, 4)
-    fast, twin = pair(formula(lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=True)), x)
+    fast, twin = pair(formula(lambda self, x: self.b(checkpoint(self.a, x, use_reentrant=True))), x)
     assert_same(backward_of(x), fast, twin)
-    assert not passes and "cannot be checked" in controller_of(fast).fallbacks[0].reason
+    assert fast.a.weight.grad is None and "use_reentrant=False" in controller_of(fast).fallbacks[0].reason

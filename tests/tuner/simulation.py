@@ -19,6 +19,7 @@ from compiler.accuracy import Verdict
 from compiler.build import pool
 from compiler.candidate import Candidate
 from compiler.device import Device
+from compiler.module.timed_calls import TimedCalls
 from compiler.runtime import selection
 
 GPU = Device("Simulated", "sm90", 132, 232_448)
@@ -218,7 +219,7 @@ class _Controller:
     @contextlib.contextmanager
     def trial_calls(self):
         eager_us = self.world.eager_factor * sum(size * count for size, count in self.model.items())
-        yield lambda: eager_us, self.executable.replay
+        yield TimedCalls(lambda: eager_us, self.executable.replay)
 
     def prefer_eager(self, reason):
         self.runs_eagerly = True

@@ -1,0 +1,165 @@
+"""Traces a model anew, as one graph, so that its file holds it as it is now."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from compiler.capture.dynamo import DynamoCapture, Peek
+from compiler.capture.effects import find_effects
+from compiler.capture.fx_edits import without_grad_switches
+from compiler.capture.fx_import import Captured, Result, import_fx
+from compiler.capture.lowering import lower
+from compiler.capture.rules_private import Rules
+from compiler.capture.structure import NotRebuildableError, builder, flatten
+from compiler.capture.trace import GraphBreak, Trace
+from compiler.errors import summarize
+from compiler.graph import InputOrder, TensorType
+from compiler.layout import conform, densified
+from compiler.module.graph_compiler import as_fallback, input_order
+from compiler.module.reachable import Reachable
+from compiler.module.shortcut import Wiring
+from compiler.module.validation import error_of
+from compiler.saved.errors import InvalidError, SavedModelError, require
+from compiler.saved.refusals import refuse_breaks
+from compiler.saved.values import leaves_of
+from compiler.tensors import is_plain_tensor
+
+Forward = Callable[..., Any]
+
+
+class _Kept:
+    """Stands in for a compiler: it keeps one trace, and refuses any other."""
+
+    def __init__(self) -> None:
+        self.breaks: list[GraphBreak] = []
+        self.trace: Trace | None = None
+        self.order: InputOrder | None = None
+
+    def compile_whole(self, trace: Trace, forward: Forward, arguments: Any) -> Any:
+        if self.trace is not None:
+            raise LookupError
+        self.trace, self.order = trace, input_order(trace, Reachable(forward), flatten(arguments)[1])
+        return self
+
+    def compile_fragment(self, trace: Trace) -> NoReturn:
+        raise AssertionError("A peek runs no Python.")
+
+    def on_break(self, found: GraphBreak) -> None:
+        self.breaks.append(found)
+
+    def on_too_many_versions(self, code: CodeType | None) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class TracedModel:
+    graph: fx.GraphModule
+    peek: Peek[Any]
+    call: tuple[Forward, tuple[Any, ...], dict[str, Any]]
+    captured: Captured
+    """Its inputs are the weights, the arguments and then the constants. Its results are the call's tensors."""
+    weights: list[Tensor]
+    given: list[Tensor]
+    written: list[int]
+    """Positions among `peek.tensors`."""
+    wiring: Wiring
+    unread: list[str | bytes]
+    """The texts among the arguments that make no difference."""
+
+
+def trace_model(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], where: str) -> TracedModel:
+    kept = _Kept()
+    capture: DynamoCapture[Any] = DynamoCapture(kept, lambda: Rules(traces_numpy=True, fast_paths=False))
+    try:
+        structure, tensors = flatten((args, kwargs))
+        given = list(map(dense, tensors))
+        args, kwargs = builder(structure)(given)
+        peek, trace = capture.peek(forward, args, kwargs), kept.trace
+        if peek is None or trace is None or trace.graph is None:
+            _refuse(forward, args, kwargs, kept.breaks, where)
+        require(not trace.conversions, "its first call converts one of its attributes, and has yet to be made")
+        require(not trace.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
+        wiring = Wiring.of(peek, trace.arguments, given, Reachable(forward, args, kwargs))
+    except NotRebuildableError as error:
+        raise InvalidError(f"it takes or returns {error}") from error
+    require(kept.order is not None, "it reads a NumPy array, or an argument that is not a plain tensor")
+    graph = without_grad_switches(trace.graph)
+    with torch.inference_mode(False), torch.no_grad():
+        lowered = lower(graph, list(map(dense, peek.tensors)))
+    captured = import_fx(lowered.graph, [place for place in range(len(peek.tensors)) if place not in trace.arguments])
+    require(len(captured.results) == len(peek.outputs or ()), "it changes the shape of an input or a buffer in place")
+    captured, weights = _in_file_order(captured, list(kept.order or ()), peek, wiring, len(given))
+    texts = {leaf for leaf in leaves_of([args, kwargs]) if isinstance(leaf, str | bytes)}
+    unread = [text for text in texts if _is_unread(text, capture, forward, structure, given)]
+    return TracedModel(graph, peek, (forward, args, kwargs), captured, weights, given, lowered.mutated, wiring, unread)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """As a load will lay it out."""
+    return conform(tensor.detach(), densified(tensor.shape, tensor.stride())) if is_plain_tensor(tensor) else tensor
+
+
+def _refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBreak], where: str) -> NoReturn:
+    effects = find_effects(forward, args, kwargs)
+    if error := error_of(forward, args, kwargs, effects):
+        raise SavedModelError(
+            f"Cannot save the model, since it no longer takes its example: {summarize(error)}\n"
+            "Compile it again as it is now, and save that."
+        ) from error
+    require(not effects.prints, "it prints, which a file cannot do")
+    require(not effects.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
+    refuse_breaks([as_fallback(found, where) for found in breaks])
+    raise InvalidError("it runs no op on tensors")
+
+
+def _in_file_order(
+    captured: Captured, order: list[Any], peek: Peek[Any], wiring: Wiring, arguments: int
+) -> tuple[Captured, list[Tensor]]:
+    """A weight that the model only returns becomes an input too."""
+    count, graph = len(order) - arguments, captured.graph
+    weights = [peek.tensors[place] for place in order[:count]]
+    places = {id(each): place for place, each in enumerate(weights)}
+    for tensor in wiring.kept:
+        if places.setdefault(id(tensor), len(weights)) == len(weights):
+            order.insert(len(weights), TensorType.of(dense(tensor)))
+            weights.append(tensor)
+    moved = {old: new for new, old in enumerate(order) if isinstance(old, int)}
+    graph = graph.with_inputs(order)
+    for node in graph.inputs[count : len(weights)]:
+        node.args["role"] = "weight"
+    pool = [
+        *(
+            replace(each, source=moved[each.source]) if getattr(each, "of_input", 0) else each
+            for each in captured.results
+        ),
+        *(Result(len(weights) + place, True, None) for place in range(arguments)),
+        *(Result(places[id(each)], True, None) for each in wiring.kept),
+    ]
+    results = tuple(pool[source] for source in wiring.sources)
+    mutations = tuple((moved[place], output) for place, output in captured.mutations)
+    return Captured(graph, captured.constants, results, mutations), weights
+
+
+def _is_unread(text: str | bytes, capture: DynamoCapture[Any], forward: Forward, structure: Any, given: Any) -> bool:
+    """If other texts pass the same guards, nothing looked at this one."""
+
+    def with_other(part: Any, other: str | bytes) -> Any:
+        if type(part) is not tuple:
+            return part
+        return (
+            (*part[:2], other)
+            if part == ("constant", type(text), text)
+            else tuple(with_other(each, other) for each in part)
+        )
+
+    others = (text[:0], text[::-1] + ("?" if isinstance(text, str) else b"?"))  # type: ignore[operator]
+    with contextlib.suppress(LookupError):
+        return all(capture.peek(forward, *builder(with_other(structure, other))(given)) for other in others)
+    return False
