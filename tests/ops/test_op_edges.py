@@ -84,6 +84,14 @@ def test_softmax_of_a_product_with_a_fully_masked_row(device):
     check(function, lambda: [random((4, 50), torch.float32, device), mask], device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_a_constant_zero_keeps_its_sign(device, dtype):
+    def function(x):
+        return 1 / (x * -0.0), 1 / x.masked_fill(x > 0, -0.0), 1 / (x * 0 + torch.full_like(x, -0.0))
+
+    check(function, lambda: [random(8, dtype, device)], device, target="sm90")
+
+
 def test_a_chain_longer_than_pythons_stack(device):
     def function(x):
         for step in range(200):
