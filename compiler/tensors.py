@@ -15,8 +15,10 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, gaps and overlaps included, and no history."""
+    """With the same strides, gaps and overlaps included, and the same attributes, but no history."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     extent = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
+        copy = tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
+    vars(copy).update(vars(tensor))
+    return copy

@@ -127,6 +127,11 @@ def is_observed() -> bool:
     return bool(_function_modes()) and not all(isinstance(mode, DeviceContext) for mode in _function_mode_stack())
 
 
+def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less its search of every argument for `torch.func`'s wrappers. Not for an observed call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Under `vmap`, or the older one behind `is_grads_batched`."""
     return _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)

@@ -23,4 +23,6 @@ def _math(name: str, *arrays: Any) -> Any:
     tensors = [torch.tensor(array, device="cpu") for array in arrays]
     if name == "bfloat16_bits":
         return tensors[0].bfloat16().view(torch.uint16).numpy()
-    return getattr(torch, _TORCH_NAMES.get(name, name))(*tensors).numpy()
+    # In float32, torch's vectorised functions overflow a little before libdevice's do.
+    wide = [each.double() if each.is_floating_point() else each for each in tensors]
+    return getattr(torch, _TORCH_NAMES.get(name, name))(*wide).to(tensors[0].dtype).numpy()

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from compiler.capture import dynamo_private as dynamo
 from compiler.capture.lock import compile_lock_if_free
-from compiler.capture.quiet import without_warnings
 from compiler.capture.rules_private import OPTIMIZERS, FragmentRules, Rules
 from compiler.capture.trace import Assumptions, GraphBreak, Trace, output_values, returned_inputs
 from compiler.tracing_private import set_frame_callback
@@ -97,17 +96,14 @@ def trace_only(callback: Any, enter: Forward, *call: Any) -> Peek[Any] | None:
     """Offer the call to Dynamo, but let none of the user's Python run."""
     peeks: list[Peek[Any]] = []
     outer, _thread.peeks = _thread.peeks, peeks
+    prior = set_frame_callback(callback)
     try:
-        with without_warnings():
-            prior = set_frame_callback(callback)
-            try:
-                result = enter(*call)
-            finally:
-                set_frame_callback(prior)
+        result = enter(*call)
         peeks[0].result = result
     except _Stop:
         pass
     finally:
+        set_frame_callback(prior)
         _thread.peeks = outer
     return peeks[0] if peeks else None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 import threading
 import traceback
-import warnings
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -37,7 +36,6 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_guards_on_constant_func_defaults": False,
     "use_numpy_random_stream": True,
-    "reorderable_logging_functions": {warnings.warn},
     "record_runtime_overhead": False,
     # These limits count every model that ever shared a function. The caller keeps its own count.
     "recompile_limit": 1 << 30,

@@ -17,7 +17,7 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVar
 from compiler.capture.autocast import autocasting, current_autocast
 from compiler.capture.changes_private import Changes
 from compiler.capture.quiet import without_warnings
-from compiler.capture.rules_private import Rules, callee, leave_to_python
+from compiler.capture.rules_private import Rules, callee, leave_to_python, method_name
 from compiler.capture.trace import example_value
 from compiler.draws import Drawing, private_draws
 from compiler.tensors import copy_of, is_plain_tensor, storage_address
@@ -63,9 +63,8 @@ class EffectRules(Rules):
             raise
 
     def call(self, original: Callable[..., Any], tx: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        method = getattr(fn, "name", None) or getattr(fn, "method_name", None)
-        if method in ("item", "tolist") and _is_computed(receiver := getattr(fn, "obj", None)):
-            return tx.push(VariableTracker.build(tx, self._value(receiver, getattr(Tensor, method))))
+        if (method := method_name(fn)) in ("item", "tolist"):
+            return tx.push(VariableTracker.build(tx, self._value(fn.obj, getattr(Tensor, str(method)))))
         if getattr(callee(fn), "_torchdynamo_disable", False) and fn.source:  # It asks only not to be compiled.
             name = "_torchdynamo_orig_callable"
             if inner := getattr(getattr(fn, "value", None), name, None):

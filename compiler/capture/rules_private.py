@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -56,6 +57,12 @@ def callee(variable: Any) -> Any:
     return found.__func__ if isinstance(found, MethodType) else found
 
 
+def method_name(variable: Any) -> str | None:
+    """That of a tensor's method, if this is one."""
+    is_method = isinstance(getattr(variable, "obj", None), variables.TensorVariable)
+    return getattr(variable, "name", None) or getattr(variable, "method_name", None) if is_method else None
+
+
 class Rules:
     """For one trace.
 
@@ -67,6 +74,7 @@ class Rules:
     """
 
     settings: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+    defers_warnings = True
 
     def __init__(
         self,
@@ -107,6 +115,8 @@ class Rules:
 
     def step(self, original: Callable[..., Any], tx: Any) -> Any:
         if tx.instruction_pointer == 0:
+            if tx.parent is None:  # Dynamo may start over.
+                self.trace.warnings.clear()
             self._enter_function(tx)
         if tx.instruction_pointer is not None:
             name = tx.instructions[tx.instruction_pointer].argval
@@ -122,10 +132,12 @@ class Rules:
             and (result := self._call_pure_method(tx, fn, args, kwargs))
         ):
             return tx.push(result)
+        if method_name(fn) in ("register_hook", "retain_grad"):
+            leave_to_python("Gradient hook", "Autograd must see this tensor, so the graph ends at it.")
         if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
             leave_to_python("Reentrant checkpoint", "It has its own rules for gradients. Pass use_reentrant=False.")
         answer = self.answer(tx, function, args, kwargs)
-        return original(tx, fn, args, kwargs) if answer is MISS else tx.push(VariableTracker.build(tx, answer))
+        return original(tx, fn, args, kwargs) if answer is MISS else tx.push(_known(tx, answer))
 
     def answer(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that Dynamo is not to trace, or `MISS`."""
@@ -139,6 +151,11 @@ class Rules:
             leave_to_python("Optimiser", "An optimiser runs as torch's own.")
         if function is torch.backends.mha.get_fastpath_enabled and not self._fast_paths and tx.f_code in _FUSED_LAYERS:
             return False
+        if function is warnings.warn and self.defers_warnings and (warning := _warning(tx, args, kwargs)):
+            self.trace.warnings.append(warning)
+            return None
+        if function is logging.getLogger and not kwargs:
+            return function(*map(_cache_key, args))
         if function is os.getenv and args and args[0].is_python_constant():
             self._assume_variable(args[0].as_python_constant())
         is_arithmetic = isinstance(function, numpy.ufunc) or function is numpy.prod
@@ -268,12 +285,26 @@ class Rules:
 
 
 class FragmentRules(Rules):
+    defers_warnings = False
     # Torch 2.11 would not check a parameter again. A whole call's graph does that itself, which is quicker.
     settings = {"skip_tensor_guards_with_matching_dict_tags": False}  # noqa: RUF012
 
 
 def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: hook(original, *args, **kwargs)
+
+
+def _warning(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], None] | None:
+    """What issues it, from the line that it stands on."""
+    given = dict(zip(("message", "category"), args, strict=False)) | kwargs
+    try:
+        message = given["message"].as_python_constant()
+        category = given["category"].as_python_constant() if "category" in given else UserWarning
+    except (KeyError, NotImplementedError):
+        return None
+    place = tx.f_code.co_filename, tx.lineno, tx.f_globals.get("__name__")
+    registry = tx.f_globals.setdefault("__warningregistry__", {})
+    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place, registry)
 
 
 def _is_reentrant_checkpoint(fn: Any, kwargs: dict[str, Any]) -> bool:

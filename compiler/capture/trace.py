@@ -59,6 +59,8 @@ class Trace:
     conversions: dict[int, tuple[torch.dtype, torch.device]] = field(default_factory=dict)
     """The inputs that it replaces with a converted copy, as `self.mean = self.mean.type_as(x)` does."""
     assumptions: Assumptions = field(default_factory=Assumptions)
+    warnings: list[Callable[[], None]] = field(default_factory=list)
+    """Each issues a warning of the model's that the new bytecode leaves out."""
     reads_grad_mode: bool = False
     """Whether the Python looks at autograd's state, and so may take another branch without gradients."""
     asks_if_compiling: bool = False

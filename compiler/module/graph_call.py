@@ -98,6 +98,8 @@ class GraphCall:
         if runner.is_due and not self._check_again(tensors):
             return self._eagerly(tensors)
         try:
+            for warn in self.trace.warnings:
+                warn()
             if not _is_grad_enabled():
                 return run(tensors)
             outputs = run(tensors) if runner.trains else self._with_recomputation(tensors, run)

@@ -27,6 +27,8 @@ def call_key(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> t
         structure, tensors = flatten((args, kwargs))
         key.append(structure)
     for tensor in tensors:
+        if tensor.__dict__:  # Only Dynamo's guards can tell which of its attributes matter.
+            key.append("attributes")
         try:
             key += (
                 type(tensor),

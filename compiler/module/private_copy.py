@@ -89,6 +89,7 @@ class PrivateCopy:
         if isinstance(value, Tensor):
             own = (value.detach() if id(value) in self._aliased else copy_of(value)).requires_grad_(value.requires_grad)
             own = nn.Parameter(own, own.requires_grad) if isinstance(value, nn.Parameter) else own
+            vars(own).update(vars(value))
         elif isinstance(value, tuple):
             own = getattr(type(value), "_make", type(value))(map(self._copy, value))
         elif isinstance(value, MethodType):

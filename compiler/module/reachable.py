@@ -58,6 +58,7 @@ class Reachable:
     def _visit(self, value: Any) -> Iterable[Any]:
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            return (vars(value),) if vars(value) and type(value) in (Tensor, nn.Parameter) else ()
         elif isinstance(value, _CONTAINERS):
             self.containers.append(value)
             if isinstance(value, CellType) or len(value) <= _MAX_ITEMS:
@@ -118,6 +119,8 @@ def _is_library(module_name: str | None) -> bool:
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
     if module_name == "__main__":
         return False
+    if str(module_name).partition(".")[0] == "torch":  # Also where it is built from source.
+        return True
     if file is None:
         return module_name in sys.builtin_module_names
     installed = {sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()}

@@ -240,6 +240,8 @@ class Specialization:
     ) -> Shortcut | None:
         assert self._capture is not None
         structure, tensors = flatten((args, kwargs))
+        if any(vars(each) or type(each) not in (Tensor, torch.nn.Parameter) for each in tensors):
+            return None
         try:
             # Other objects on the same memory, in case the model itself holds one of this call's tensors.
             given = [each.detach().requires_grad_(each.requires_grad) for each in tensors]

@@ -12,7 +12,7 @@ from torch import Tensor
 from compiler.errors import UsageError
 from compiler.program import result_of
 from compiler.settings import Settings
-from compiler.torch_private import backward_retains_graph
+from compiler.torch_private import apply_of, backward_retains_graph
 from compiler.tracing_private import Joint, set_frame_callback
 from compiler.training.batching import for_each_in_batch
 from compiler.training.joint import import_joint
@@ -38,7 +38,7 @@ class Differentiable:
         inputs = list(tensors)
         for place in self._updated:  # The gradient must reach its history as it was before the write.
             inputs[place] = tensors[place].clone()
-        outputs = _Compiled.apply(self, *inputs)
+        outputs = apply_of(_Compiled)(self, *inputs)
         torch.autograd.graph.increment_version([tensors[place] for place in self._written])
         for place, result in zip(self._updated, self.graph.results, strict=False):
             # A leaf can only have been written to through `detach()`, as an embedding's `max_norm` does.

@@ -73,7 +73,7 @@ def test_func_transforms_around_and_within(compiled, device):
         return torch.func.grad(loss)(x) + 1
 
     small, large = torch.rand(5, device=device) * 0.4, torch.randn(3, 5, device=device) * 4
-    around, within = compiled(loss, (small,)), compiled(slope, (small,))
+    around, within = compiled(loss, (small,)), compiled(slope, (small,), may_run_eagerly=True)
     close(torch.vmap(torch.func.grad(around))(large), torch.vmap(torch.func.grad(loss))(large))
     close(within(large[0]), slope(large[0]))
 

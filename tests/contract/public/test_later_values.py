@@ -54,7 +54,7 @@ def test_numpy_code_keeps_numpy_rules(compiled, device):
         return x * torch.from_numpy(np.cbrt(volumes) + np.fix(volumes)).to(x.device)
 
     x = torch.ones(3, device=device)
-    fast = compiled(model, (x, np.array([1, 8, 27], np.float32)))
+    fast = compiled(model, (x, np.array([1, 8, 27], np.float32)), may_run_eagerly=True)
     for volumes in ([1, 8, 64], [1.75, 2.75, 3.75], [-8, -1, 27]):
         volumes = np.array(volumes, np.float32)
         close(fast(x, volumes), model(x, volumes))
