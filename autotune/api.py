@@ -38,7 +38,7 @@ def compile(
         inputs: An example: a tensor, a tuple of arguments or a dict of keywords. Left out, the first call is.
         kwargs: Keywords that go with the example.
         config: A tuned-config file to read. Left out, the one in the user's cache folder.
-        freeze: A promise that the model no longer changes, which makes calls cheaper. See `refresh()`.
+        freeze: Compute once what depends only on the weights. An edit that torch cannot see needs `refresh()`.
         strict: Make a kernel that fails an error, not a fallback.
         executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
         target: Also build every kernel for this GPU ("sm75" to "sm100", or "gfx942"), which need not be present.

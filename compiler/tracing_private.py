@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._dynamo import callback as _callback
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import config as _aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
 from torch._guards import TracingContext, tracing
@@ -31,6 +32,13 @@ set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 
 # Torch 2.11 would drop it as unused, and with it the error for a matrix that cannot be factorized.
 fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+
+
+def never_traced(function: Callable[..., Any]) -> Any:
+    """For what autograd calls back, perhaps from code that Dynamo watches. Its callees are passed over too."""
+    _eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
 
 on_compile_end = _callback.on_compile_end
 """Registers a function for when `torch.compile` has compiled a frame and not yet run it."""

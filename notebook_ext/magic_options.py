@@ -44,7 +44,7 @@ def _parser() -> _Parser:
     add("--workers", metavar="WHERE", help="search here (local), on the usual Ray cluster (ray), or at an address")
     add("--storage", metavar="URL", help="search, and copy every trial to this Optuna database")
     add("--config", metavar="FILE", help="the tuned-config file, which a search writes (one in the cache folder)")
-    add("--freeze", action="store_true", help="promise that the model no longer changes, for a faster call")
+    add("--freeze", action="store_true", help="compute once what depends only on the weights")
     add("--strict", action="store_true", help="make a kernel that fails an error, not a fallback")
     add("--executor", metavar="NAME", help="auto, or interpreter to run the generated kernels on CPU tensors")
     add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm100, gfx942)")

@@ -16,7 +16,7 @@ from compiler.capture.autocast import Autocast, autocasting, current_autocast
 from compiler.capture.trace import example_value, output_values, returned_inputs
 from compiler.program import Program
 from compiler.torch_private import apply_of
-from compiler.tracing_private import set_frame_callback
+from compiler.tracing_private import never_traced
 
 
 class Recomputation:
@@ -67,12 +67,9 @@ class _Recompute(torch.autograd.Function):
         return tuple([output.detach() for output in outputs])  # Autograd forbids writing to a view made here.
 
     @staticmethod
+    @never_traced
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        prior = set_frame_callback(None)  # `backward()` may have been called from code that Dynamo watches.
-        try:
-            return None, None, *_gradients(ctx.call, ctx.saved_tensors, gradients)
-        finally:
-            set_frame_callback(prior)
+        return None, None, *_gradients(ctx.call, ctx.saved_tensors, gradients)
 
 
 _apply = apply_of(_Recompute)

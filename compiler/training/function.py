@@ -13,7 +13,7 @@ from compiler.errors import UsageError
 from compiler.program import result_of
 from compiler.settings import Settings
 from compiler.torch_private import apply_of, backward_retains_graph
-from compiler.tracing_private import Joint, set_frame_callback
+from compiler.tracing_private import Joint, never_traced
 from compiler.training.batching import for_each_in_batch
 from compiler.training.joint import import_joint
 from compiler.training.program import TrainingProgram
@@ -62,12 +62,9 @@ class _Compiled(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @never_traced
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        prior = set_frame_callback(None)  # `backward()` may have been called from code that Dynamo watches.
-        try:
-            return None, *_backward(ctx, tangents)
-        finally:
-            set_frame_callback(prior)
+        return None, *_backward(ctx, tangents)
 
 
 def _backward(ctx: Any, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
