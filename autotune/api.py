@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from autotune.budget import Limits
 from autotune.config import ConfigStore, StoredChooser
 from autotune.fleet.address import cluster_address, probe
+from autotune.search.budget import Limits
+from autotune.search.tuning import LocalTuning
 from autotune.session import Example, Session
-from autotune.tuning import LocalTuning
-from compiler.errors import UsageError
-from compiler.settings import Settings
+from compiler.engine.settings import Settings
+from compiler.support.errors import UsageError
 
 if TYPE_CHECKING:
     from autotune.search.archive import Archive

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from autotune import reporting
 from autotune.config import StoredChooser
 from autotune.interrupts import interruptible
-from autotune.progress import Publisher, publishing
-from autotune.report import Report
-from autotune.speedup import BRIEF_SECONDS, QUICK_GRACE
-from autotune.stored import graph_in_use
-from autotune.tuning import Subject, Tuning
+from autotune.measure.speedup import BRIEF_SECONDS, QUICK_GRACE
+from autotune.report import reporting
+from autotune.report.progress import Publisher, publishing
+from autotune.report.report import Report
+from autotune.search.stored import graph_in_use
+from autotune.search.tuning import Subject, Tuning
 from compiler.build.pool import builds_so_far
-from compiler.draws import private_draws
-from compiler.phases import PhaseClock
-from compiler.serialization import inputs_label
-from compiler.settings import Settings
+from compiler.engine.settings import Settings
+from compiler.ir.serialization import inputs_label
+from compiler.support.draws import private_draws
+from compiler.support.phase_clock import PhaseClock
 
 if TYPE_CHECKING:
-    from compiler.module import Controller
+    from compiler.frontend import Controller
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _NEVER = 1 << 30
@@ -52,7 +52,7 @@ class Session:
                 if self._tuning:
                     self._tuning.start(settings, progress)
                 self._clock.begin("capture")
-            from compiler.module import compile_model, controller_of  # Dynamo takes a second to import.
+            from compiler.frontend import compile_model, controller_of  # Dynamo takes a second to import.
 
             fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
             controller = controller_of(fast)
@@ -67,6 +67,9 @@ class Session:
         self._is_waiting = is_waiting
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
         self._report = controller.report = reporting.LiveReport(controller, self._chooser)
+        from compiler.saved.saving import save
+
+        controller.save = save
         controller.on_prepared = self._on_prepared
         controller.around_compiling = self._running
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)

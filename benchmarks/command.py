@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from autotune.budget import parse_seconds
+from autotune.search.budget import parse_seconds
 from benchmarks import summary
 from benchmarks.job import Job
 from benchmarks.processes import Task, run_tasks
 from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.workloads import MEMORY_WORKLOADS, WORKLOADS, find_workload
-from compiler.device import describe
-from compiler.errors import UsageError
-from compiler.units import figure
+from compiler.ir.device import describe
+from compiler.support.errors import UsageError
+from compiler.support.units import figure
 
 _INDUCTOR_MODES = ("reduce-overhead", "default", "max-autotune", "max-autotune-no-cudagraphs")
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import nbtune
-from autotune.report import Report
+from autotune.report.report import Report
 from benchmarks.loopback import loopback_cluster
 
 _LEAST_GAIN = 3.0

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 import nbtune
-from autotune.timing import time_calls
+from autotune.measure.timing import time_calls
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
-from compiler.device import describe
-from compiler.errors import UsageError
-from compiler.module import controller_of
-from compiler.tracing_private import on_compile_end
+from compiler.capture.tracing_private import on_compile_end
+from compiler.frontend import controller_of
+from compiler.ir.device import describe
+from compiler.support.errors import UsageError
 
 _STATIC = {"cache_implementation": "static"}
 

@@ -7,7 +7,7 @@ from unittest import mock
 from torch import Tensor
 
 from benchmarks.subject import Subject
-from compiler.program import Program
+from compiler.engine.program import Program
 
 
 def guard_ms(subject: Subject, fast: Callable[..., Any]) -> float:

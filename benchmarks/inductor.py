@@ -8,7 +8,7 @@ import torch
 from benchmarks.job import Job
 from benchmarks.processes import Step, Turns
 from benchmarks.subject import Subject
-from compiler.tracing_private import on_compile_end
+from compiler.capture.tracing_private import on_compile_end
 
 
 @torch.no_grad()

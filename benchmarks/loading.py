@@ -9,7 +9,7 @@ import torch
 import nbtune
 from benchmarks.job import Job
 from benchmarks.processes import Step, Turns
-from compiler.paths import cache_dir
+from compiler.support.paths import cache_dir
 
 
 def _files() -> tuple[Path, Path]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks.subject import Subject
-from compiler.capture.structure import tensors_in
+from compiler.support.structure import tensors_in
 
 _MB = 1 << 20
 _CALL_SLACK = 128 * _MB

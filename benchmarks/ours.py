@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import nbtune
-from autotune import progress
 from autotune.config.store import update_file
+from autotune.report import progress
 from benchmarks.guards import guard_ms
 from benchmarks.job import Job
 from benchmarks.loading import leave_saved

@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from compiler.errors import summarize
+from compiler.support.errors import summarize
 
 
 class Step(IntEnum):

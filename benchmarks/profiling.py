@@ -8,9 +8,9 @@ import torch
 
 from autotune.profiling.recording import Recorder
 from benchmarks.subject import Subject
-from compiler.candidate import ATEN
-from compiler.module import controller_of
-from compiler.runtime.bench import Bench
+from compiler.engine.bench import Bench
+from compiler.frontend import controller_of
+from compiler.kernels.candidate import ATEN
 
 _CALLS = 5
 _NAME_LENGTH = 100  # Library kernels' names run to kilobytes.

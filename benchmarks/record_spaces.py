@@ -23,12 +23,12 @@ from autotune.search.space import SearchSpace
 from autotune.workers import Outcome, Worker
 from autotune.workers.local import LocalWorker
 from benchmarks.replay_search import RECORDED
-from compiler.candidate import Candidate
-from compiler.device import Device, describe
-from compiler.module import compile_model, controller_of
-from compiler.runtime.selection import start_builds
-from compiler.settings import Settings
-from compiler.spec import KernelSpec
+from compiler.engine.selection import start_builds
+from compiler.engine.settings import Settings
+from compiler.frontend import compile_model, controller_of
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device, describe
+from compiler.kernels.candidate import Candidate
 
 
 def examples() -> Iterator[tuple[str, nn.Module, tuple[int, ...]]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autotune.fleet.dispatch import PROTOCOL
 
-RECORDED = Path(__file__).parents[1] / "tests" / "tuner" / "recorded"
+RECORDED = Path(__file__).parents[1] / "tests" / "autotune" / "search" / "recorded"
 H100 = {"name": "NVIDIA H100 80GB HBM3", "arch": "sm90", "processors": 132, "shared_bytes": 232_448}
 
 _OFF_RECORD = 0.1  # The loss for each doubling of a knob, from the nearest candidate that was recorded.

@@ -17,7 +17,7 @@ from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
 from benchmarks.recorded_station import RECORDED
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 TRIALS = 40
 CLOSE = 1.05

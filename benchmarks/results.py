@@ -16,9 +16,9 @@ import torch
 
 import nbtune
 from benchmarks.processes import Task, run_tasks
-from compiler.device import Device
-from compiler.errors import UsageError
-from compiler.files import replace_atomically
+from compiler.ir.device import Device
+from compiler.support.errors import UsageError
+from compiler.support.files import replace_atomically
 
 _ALWAYS_PRESENT = ("eager_ms", "inductor_ms", "nbtune_ms", "error", "eager_error")
 

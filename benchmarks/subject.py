@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from autotune.timing import latency_ms, time_calls
+from autotune.measure.timing import latency_ms, time_calls
 from benchmarks.processes import Step, Turns
 from benchmarks.workloads import find_workload
-from compiler.accuracy import Verdict, judge, reference_dtype
-from compiler.capture.structure import tensors_in
-from compiler.reference import Upcasting
-from compiler.runtime.memory import recover_memory
+from compiler.support.memory import recover_memory
+from compiler.support.structure import tensors_in
+from compiler.verify.accuracy import Verdict, judge, reference_dtype
+from compiler.verify.reference import Upcasting
 
 
 class Subject:

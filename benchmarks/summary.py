@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from compiler.units import figure
+from compiler.support.units import figure
 
 Entry = dict[str, Any]
 

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 import nbtune
-from autotune.timing import time_calls
+from autotune.measure.timing import time_calls
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
 from benchmarks.results import Results, add_run_options, provenance, short_name
-from compiler.device import describe
-from compiler.errors import UsageError, summarize
-from compiler.tracing_private import on_compile_end
+from compiler.capture.tracing_private import on_compile_end
+from compiler.ir.device import describe
+from compiler.support.errors import UsageError, summarize
 
 _STEPS, _BATCHES = 50, 4
 _LOSS_GAP = 0.05  # Of the first loss. Rounding alone lets two runs drift apart.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compiler.errors import UsageError, summarize
+from compiler.support.errors import UsageError, summarize
 
 Inputs = Callable[[], tuple[torch.Tensor, ...]]
 Workload = Callable[[str], tuple[nn.Module, Inputs]]

@@ -45,7 +45,7 @@ def run(path: Path, budget: str) -> int:
 
 
 def take(path: Path, image: Path, cell: int, theme: str, expand: bool) -> int:
-    from tests.lab.driver import open_lab
+    from tests.notebook_ext.lab.driver import open_lab
 
     with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), scale=2) as lab:
         shutil.copy(path, lab.notebooks)

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from autotune.api import autotune, compile
     from autotune.comparing import compare
     from autotune.profiling import profile
-    from compiler.errors import NbtuneError
     from compiler.saved import load
+    from compiler.support.errors import NbtuneError
 
 check_not_shadowed()
 
@@ -30,7 +30,7 @@ __all__ = ["NbtuneError", "autotune", "compare", "compile", "load", "profile"]
 
 # Imported at first use, so that `import nbtune` costs next to nothing.
 _HOMES = {
-    "NbtuneError": "compiler.errors",
+    "NbtuneError": "compiler.support.errors",
     "autotune": "autotune.api",
     "compare": "autotune.comparing",
     "compile": "autotune.api",

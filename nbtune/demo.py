@@ -6,9 +6,9 @@ from rich.syntax import Syntax
 from torch import nn
 
 import nbtune
-from autotune.report import Report
+from autotune.report.report import Report
 from compiler.build import has_triton
-from compiler.errors import summarize
+from compiler.support.errors import summarize
 
 _BUDGET_SECONDS = 60
 

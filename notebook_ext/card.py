@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from autotune.report import KernelReport, Report
-from compiler.options import OPTIONS
+from autotune.report.report import KernelReport, Report
+from compiler.ir.options import OPTIONS
 from notebook_ext.highlighting import kernel_source
 from notebook_ext.rendering import render, render_document
 

@@ -7,7 +7,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from autotune.interrupts import shorten
-from compiler.errors import UsageError
+from compiler.support.errors import UsageError
 from notebook_ext.model_call import RECORDER, ModelCall, Recorder
 
 

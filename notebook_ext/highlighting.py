@@ -6,7 +6,7 @@ from markupsafe import Markup, escape
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
-from compiler.source_files import with_short_paths
+from compiler.support.source_files import with_short_paths
 
 _TOKEN_CLASSES: dict[Any, str] = {
     Token.Keyword: "k",

@@ -7,7 +7,7 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import DisplayHandle
 
-from autotune.progress import Progress
+from autotune.report.progress import Progress
 from notebook_ext.curve import Curve
 from notebook_ext.rendering import render
 

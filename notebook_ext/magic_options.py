@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from autotune.budget import Limits
 from autotune.fleet.address import cluster_address
-from compiler.errors import UsageError
-from compiler.options import OPTIONS
+from autotune.search.budget import Limits
+from compiler.ir.options import OPTIONS
+from compiler.support.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def parse_options(line: str) -> MagicOptions:
         cluster_address(search.get("workers", "local"))
     if "disable" in given:
         given["disable"] = frozenset(part for word in given["disable"] for part in word.split(",") if part)
-    from compiler.settings import Settings  # It imports torch, which `%load_ext` does not wait for.
+    from compiler.engine.settings import Settings  # It imports torch, which `%load_ext` does not wait for.
 
     Settings(**given)
     return MagicOptions(model, name, search, given | {"config": config})

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
-from autotune import progress
 from autotune.interrupts import interruptible
-from compiler.errors import NbtuneError, summarize
+from autotune.report import progress
+from compiler.support.errors import NbtuneError, summarize
 from notebook_ext.live import LiveDisplay, in_notebook
 from notebook_ext.magic_options import MagicOptions, options_help, parse_options
 

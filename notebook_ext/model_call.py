@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from compiler.source_files import is_installed, is_standard_library
-from compiler.torch_private import pytree
+from compiler.support.source_files import is_installed, is_standard_library
+from compiler.support.torch_private import pytree
 
 RECORDER = "__nbtune_recorder__"
 

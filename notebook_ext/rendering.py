@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from compiler.source_files import is_cell, with_short_paths
-from compiler.units import figure
+from compiler.support.source_files import is_cell, with_short_paths
+from compiler.support.units import figure
 
 if TYPE_CHECKING:
-    from compiler.graph import Origin
+    from compiler.ir.graph import Origin
 
 
 def render(template: str, **values: Any) -> str:

@@ -3,8 +3,8 @@
 import sys
 from contextlib import AbstractContextManager
 
-from autotune import progress
-from autotune.views import offer_views
+from autotune.report import progress
+from autotune.report.views import offer_views
 
 _VIEWS = {
     "card": "notebook_ext.card:render_card",

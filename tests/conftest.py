@@ -20,7 +20,7 @@ def isolated_session(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def without_proofs(monkeypatch):
     """Each test checks its kernels, whatever an earlier one left in the cache."""
-    monkeypatch.setattr("compiler.assembly.is_proven", lambda key: False)
+    monkeypatch.setattr("compiler.engine.pipeline.is_proven", lambda key: False)
 
 
 @pytest.fixture(autouse=True)

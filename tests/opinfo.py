@@ -12,9 +12,9 @@ import warnings
 import torch
 from torch.utils import _pytree as pytree
 
-from compiler.accuracy import judge
-from compiler.errors import UnsupportedGraphError, summarize
-from compiler.ops.aten import is_random
+from compiler.ir.aten import is_random
+from compiler.support.errors import UnsupportedGraphError, summarize
+from compiler.verify.accuracy import judge
 from tests.plans import default_plan
 from tests.support import Compiled, capture, expected, problems
 

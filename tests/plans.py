@@ -2,9 +2,9 @@
 
 import torch
 
-from compiler.candidate import Candidate
-from compiler.device import TARGETS, describe
 from compiler.fusion.planner import make_plan
+from compiler.ir.device import TARGETS, describe
+from compiler.kernels.candidate import Candidate
 from compiler.runtime.schedule import make_schedule
 from tests.support import capture
 

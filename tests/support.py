@@ -2,14 +2,14 @@
 
 import torch
 
-from compiler.accuracy import judge
 from compiler.capture.decompositions import decompositions, keeping_ops_whole
 from compiler.capture.fx_import import import_fx
-from compiler.layout import same_layout
-from compiler.program import Program
-from compiler.reference import Upcasting
-from compiler.settings import Settings
-from compiler.tracing_private import functionalize
+from compiler.capture.tracing_private import functionalize
+from compiler.engine.program import Program
+from compiler.engine.settings import Settings
+from compiler.ir.layout import same_layout
+from compiler.verify.accuracy import judge
+from compiler.verify.reference import Upcasting
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

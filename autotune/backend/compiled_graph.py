@@ -13,14 +13,14 @@ from autotune.backend.dynamo_graph import DynamoGraph
 from autotune.backend.options import Options, parse_options
 from autotune.backend.specialization import Specialization, tune
 from autotune.backend.telling import tell_eager
-from compiler.errors import summarize
-from compiler.module.admission import Admission
-from compiler.module.controller import CHECKPOINTED
-from compiler.module.graph_runner import BadInputs
-from compiler.module.key import call_key
-from compiler.module.layers import Layers
+from compiler.engine.graph_runner import BadInputs
+from compiler.frontend.controller import CHECKPOINTED
+from compiler.frontend.key import call_key
+from compiler.frontend.layers import Layers
+from compiler.frontend.recompile_policy import Admission
 from compiler.runtime.cuda_graph import is_capturing
-from compiler.torch_private import has_saved_tensor_hooks, is_observed
+from compiler.support.errors import summarize
+from compiler.support.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COMPILES = 256  # For one shape. More than any model has like layers, so its weights must be new at each call.
 

@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 
 from autotune.backend.graph_private import break_after, is_static, traced_modules
 from compiler.capture.places import first_line, users_line
-from compiler.settings import Fallback
-from compiler.torch_private import final_grad_mode
+from compiler.engine.settings import Fallback
+from compiler.support.torch_private import final_grad_mode
 
 
 class DynamoGraph:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from compiler.capture.trace import GraphBreak
+from compiler.frontend.dynamo.trace import GraphBreak
 
 
 def traced_modules() -> list[nn.Module]:

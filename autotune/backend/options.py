@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.api import option_names
-from autotune.budget import Limits
 from autotune.config import ConfigStore
-from compiler.errors import UsageError
-from compiler.settings import Settings
+from autotune.search.budget import Limits
+from compiler.engine.settings import Settings
+from compiler.support.errors import UsageError
 
 _SETTINGS = ("freeze", "strict", "executor", "target", "disable", "compile_after", "max_plans")
 _NAMES = ("config", "budget", *_SETTINGS)

@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune import api, reporting
+from autotune import api
 from autotune.backend.dynamo_graph import DynamoGraph
 from autotune.backend.options import Options
 from autotune.backend.telling import tell
 from autotune.config import ConfigStore, StoredChooser
-from autotune.report import Report
-from compiler.capture.fx_edits import without_grad_switches
-from compiler.capture.lock import compile_lock
-from compiler.capture.trace import Trace
-from compiler.device import main_device
-from compiler.module.example import FirstVariedCall
-from compiler.module.graph_call import GraphCall, Record
-from compiler.module.graph_compiler import refuse_own_gradients
-from compiler.module.graph_runner import Declined, GraphRunner
-from compiler.serialization import inputs_label
-from compiler.settings import Fallback
+from autotune.report import reporting
+from autotune.report.report import Report
+from compiler.capture.fx_graphs import without_grad_switches
+from compiler.engine.graph_runner import Declined, GraphRunner
+from compiler.engine.settings import Fallback
+from compiler.frontend.dynamo.trace import Trace
+from compiler.frontend.example import FirstVariedCall
+from compiler.frontend.graph_call import GraphCall, Record
+from compiler.frontend.graph_compiler import refuse_own_gradients
+from compiler.ir.device import main_device
+from compiler.ir.serialization import inputs_label
+from compiler.support.lock import compile_lock
 
 _TRAINING = "It is compiled for training: the kernel counts are those of a forward and a backward pass."
 

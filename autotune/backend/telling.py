@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import deque
 
-from autotune.report import Report
+from autotune.report.report import Report
 
 _reports: deque[Report] = deque(maxlen=256)
 

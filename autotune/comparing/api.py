@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from autotune import progress
 from autotune.api import example_of
-from autotune.budget import Limits
 from autotune.comparing import memory
 from autotune.comparing.backends import resolve
 from autotune.comparing.contender import Backend
@@ -18,9 +16,11 @@ from autotune.comparing.measuring import measure
 from autotune.comparing.results import EAGER, Row, Standings
 from autotune.comparing.subject import Subject
 from autotune.config import ConfigStore
-from compiler.device import describe
-from compiler.errors import UsageError
-from compiler.runtime.memory import recover_memory
+from autotune.report import progress
+from autotune.search.budget import Limits
+from compiler.ir.device import describe
+from compiler.support.errors import UsageError
+from compiler.support.memory import recover_memory
 
 
 def compare(

@@ -16,7 +16,7 @@ from autotune.comparing.onnx_runtime import onnx_runtime
 from autotune.comparing.results import EAGER
 from autotune.comparing.subject import Subject, uncompiled
 from autotune.comparing.torch_compile import tensorrt, through_dynamo
-from compiler.errors import UsageError
+from compiler.support.errors import UsageError
 
 # The slowest to compile comes last, where an interrupt loses least.
 DEFAULTS = ("inductor", "inductor:reduce-overhead", "nbtune", "onnxruntime", "tensorrt", "inductor:max-autotune")

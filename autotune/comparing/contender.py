@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.comparing.results import Status
 from autotune.comparing.subject import Subject
-from compiler.errors import NbtuneError
+from compiler.support.errors import NbtuneError
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compiler.capture.structure import Structure, builder, tensors_in
+from compiler.support.structure import Structure, builder, tensors_in
 
 
 class Flat(nn.Module):

@@ -7,12 +7,12 @@ import time
 
 import torch
 
-from autotune import timing
 from autotune.comparing.contender import Backend, NoResultError
 from autotune.comparing.memory import MemoryMeter
 from autotune.comparing.results import Row
 from autotune.comparing.subject import Subject
-from compiler.errors import summarize
+from autotune.measure import timing
+from compiler.support.errors import summarize
 
 _WARM_UPS = 2  # Inductor records its CUDA graphs in the second call, and replays them from the third.
 _TIMING_SECONDS = 3.0

@@ -6,9 +6,9 @@ import itertools
 
 import torch
 
+from autotune.measure.timing import Call
 from autotune.profiler_private import cpu_allocations, is_profiling
-from autotune.timing import Call
-from compiler.runtime.memory import recover_memory
+from compiler.support.memory import recover_memory
 
 GPU_METHOD = (
     "Peak memory is what torch's allocator holds during a call beyond the weights and inputs, "

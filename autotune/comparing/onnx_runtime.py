@@ -17,11 +17,11 @@ from autotune.comparing.contender import Contender, NoResultError
 from autotune.comparing.flat import Flat
 from autotune.comparing.isolation_private import leaving_no_buffer_hook
 from autotune.comparing.subject import Subject
-from compiler.capture.quiet import quietly
-from compiler.capture.structure import flatten
-from compiler.errors import summarize
-from compiler.module.reachable import Reachable
-from compiler.torch_private import fp32_precision
+from compiler.frontend.reachable import Reachable
+from compiler.support.errors import summarize
+from compiler.support.quiet import quietly
+from compiler.support.structure import flatten
+from compiler.support.torch_private import fp32_precision
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from autotune.report import as_json
-from autotune.views import find_view
-from compiler.redaction import redacted
-from compiler.units import byte_size, duration, figure
+from autotune.report.report import as_json
+from autotune.report.views import find_view
+from compiler.support.redaction import redacted
+from compiler.support.units import byte_size, duration, figure
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.timing import Call
-from compiler.accuracy import Verdict
-from compiler.capture.autocast import current_autocast
-from compiler.capture.structure import tensors_in
-from compiler.device import main_device
-from compiler.errors import UsageError
-from compiler.module import compile_model, controller_of
-from compiler.module.baseline import Baseline, Trial
-from compiler.module.example import Example
-from compiler.module.reachable import Reachable
-from compiler.module.repeats import Repeats
-from compiler.module.validation import check_ready, rejection
-from compiler.settings import Settings
+from autotune.measure.timing import Call
+from compiler.engine.settings import Settings
+from compiler.frontend import compile_model, controller_of
+from compiler.frontend.example import Example
+from compiler.frontend.reachable import Reachable
+from compiler.frontend.repeats import Repeats
+from compiler.frontend.validation import check_ready, rejection
+from compiler.ir.device import main_device
+from compiler.support.autocast import current_autocast
+from compiler.support.errors import UsageError
+from compiler.support.structure import tensors_in
+from compiler.verify.accuracy import Verdict
+from compiler.verify.baseline import Baseline, Trial
 
 
 class Subject:

@@ -13,8 +13,8 @@ from torch import fx
 from autotune.comparing.contender import Contender, NoResultError
 from autotune.comparing.isolation_private import Compiler, compiler_of, leaving_no_trace, skipped_cuda_graphs
 from autotune.comparing.subject import Subject
-from compiler.capture.quiet import quietly
-from compiler.errors import summarize
+from compiler.support.errors import summarize
+from compiler.support.quiet import quietly
 
 
 class _Watched:

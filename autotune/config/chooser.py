@@ -10,19 +10,19 @@ from autotune.config.entries import DeviceKey, GraphEntry, KernelEntry
 from autotune.config.errors import printable
 from autotune.config.nearest import NearestIndex, device_distance
 from autotune.config.store import ConfigStore
-from compiler import kernels
-from compiler.candidate import ATEN, Candidate, Choices
-from compiler.device import Device
-from compiler.options import OPTIONS
+from compiler.ir.device import Device
+from compiler.ir.options import OPTIONS
+from compiler.kernels import registry
+from compiler.kernels.candidate import ATEN, Candidate, Choices
 
 if TYPE_CHECKING:
-    from compiler.spec import KernelSpec
+    from compiler.fusion.spec import KernelSpec
 
 Match = Literal["exact", "partial", "other_device", "none"]
 
 
 class StoredChooser:
-    """A `compiler.candidate.Chooser`: the graph's pick, else the signature's best, else a near winner."""
+    """A `compiler.kernels.candidate.Chooser`: the graph's pick, else the signature's best, else a near winner."""
 
     def __init__(self, store: ConfigStore) -> None:
         self.store = store
@@ -97,7 +97,7 @@ class StoredChooser:
             for place, timing in enumerate(neighbour.entry.best)
         ]
         distinct = dict.fromkeys(candidate for _, candidate in sorted(ranked))
-        return [candidate for candidate in distinct if kernels.objection(spec, candidate, device) is None][:limit]
+        return [candidate for candidate in distinct if registry.objection(spec, candidate, device) is None][:limit]
 
     def option_seeds(self, graph_key: str, device: Device, limit: int = 3) -> list[frozenset[str]]:
         """The sets of disabled options that won for this graph on other devices or at other shapes."""
@@ -132,7 +132,7 @@ class StoredChooser:
     def _pick(
         self, spec: KernelSpec, device: Device, graph: GraphEntry | None
     ) -> tuple[Candidate | None, Match | None]:
-        if list(kernels.spaces(spec, device)) == [ATEN.variant]:
+        if list(registry.spaces(spec, device)) == [ATEN.variant]:
             return None, None
         pick = graph.picks.get(spec.signature) if graph else None
         if pick and pick.version == spec.version and self._accepts(spec, pick.candidate, device):
@@ -143,12 +143,12 @@ class StoredChooser:
         for neighbour in neighbours:
             if neighbour.can_replace_default(spec):
                 for _, candidate in neighbour.entry.best:
-                    if kernels.objection(spec, candidate, device) is None:
+                    if registry.objection(spec, candidate, device) is None:
                         return candidate, _borrowed(neighbour.device, device)
         return None, "none"
 
     def _accepts(self, spec: KernelSpec, candidate: Candidate, device: Device) -> bool:
-        reason = kernels.objection(spec, candidate, device)
+        reason = registry.objection(spec, candidate, device)
         if reason is not None:
             self.store.skip(f"'{printable(candidate, 120)}' for {spec.signature}: {printable(reason).rstrip('.')}")
         return reason is None

@@ -9,8 +9,8 @@ from typing import Any
 
 from autotune.config.entries import Entry, GraphEntry, KernelEntry, Pick, Timing, fastest
 from autotune.config.errors import EntryError, printable
-from compiler.candidate import Candidate
-from compiler.redaction import without_paths
+from compiler.kernels.candidate import Candidate
+from compiler.support.redaction import without_paths
 
 KERNEL_FIELDS = (
     *("signature", "version", "label", "family", "dtype", "sizes"),

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 if TYPE_CHECKING:
-    from compiler.device import Device
-    from compiler.spec import KernelSpec
+    from compiler.fusion.spec import KernelSpec
+    from compiler.ir.device import Device
 
 KEPT_CANDIDATES = 4
 

@@ -1,6 +1,6 @@
 """What can go wrong with a tuned-config file."""
 
-from compiler.errors import NbtuneError
+from compiler.support.errors import NbtuneError
 
 
 class ConfigError(NbtuneError, ValueError):

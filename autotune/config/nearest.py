@@ -15,7 +15,7 @@ from autotune.config.entries import DeviceKey, KernelEntry
 from autotune.config.tables import Complain, TunedConfig
 
 if TYPE_CHECKING:
-    from compiler.spec import KernelSpec
+    from compiler.fusion.spec import KernelSpec
 
 # Distances are in doublings of one size.
 _NEAR_ENOUGH = 2.0

@@ -15,12 +15,12 @@ from autotune.config.locking import locked
 from autotune.config.reader import MAX_BYTES, read_config
 from autotune.config.tables import TunedConfig, name_of, version_of
 from autotune.config.writer import render
-from compiler.errors import UsageError
-from compiler.files import replace_atomically
-from compiler.paths import cache_dir, make_cache_dir
+from compiler.support.errors import UsageError
+from compiler.support.files import replace_atomically
+from compiler.support.paths import cache_dir, make_cache_dir
 
 if TYPE_CHECKING:
-    from compiler.device import Device
+    from compiler.ir.device import Device
 
 _MAX_WARNINGS = 10
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from autotune.exploring.kernel import ExploredKernel
 from autotune.workers import Outcome, Worker
 from autotune.workers.local import LocalWorker
-from compiler.candidate import Candidate
-from compiler.errors import KernelError, summarize
-from compiler.runtime.selection import start_builds
+from compiler.engine.selection import start_builds
+from compiler.kernels.candidate import Candidate
+from compiler.support.errors import KernelError, summarize
 
 _IDLE_SECONDS = 60.0  # A worker takes seconds to start, and holds GPU memory while it lives.
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from autotune import timing
+from autotune.measure import timing
 from autotune.search.model_study import Point
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 
 @dataclass(frozen=True)

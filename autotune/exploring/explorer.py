@@ -10,27 +10,28 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from autotune import reporting, timing
 from autotune.config import ConfigStore, GraphEntry, KernelEntry, StoredChooser
 from autotune.config.entries import Entry
 from autotune.exploring.bench import Bench
 from autotune.exploring.change import Attempt, Change
 from autotune.exploring.kernel import ExploredKernel, known_trials
-from autotune.report import Report
+from autotune.measure import timing
+from autotune.measure.speedup import FULL_SECONDS, QUICK_GRACE, compare_with_eager
+from autotune.report import reporting
+from autotune.report.report import Report
 from autotune.search.model_study import timed_options
 from autotune.search.plans import Plans
-from autotune.speedup import FULL_SECONDS, QUICK_GRACE, compare_with_eager
-from autotune.stored import tunable
-from compiler import kernels
-from compiler.candidate import Candidate
-from compiler.device import target_device
-from compiler.draws import private_draws
-from compiler.errors import KernelError, UsageError
-from compiler.program import Program
-from compiler.runtime.executable import Executable
+from autotune.search.stored import tunable
+from compiler.engine.executable import Executable
+from compiler.engine.program import Program
+from compiler.ir.device import target_device
+from compiler.kernels import registry
+from compiler.kernels.candidate import Candidate
+from compiler.support.draws import private_draws
+from compiler.support.errors import KernelError, UsageError
 
 if TYPE_CHECKING:
-    from compiler.module import Controller
+    from compiler.frontend import Controller
 
 _ENTRY_SECONDS = 0.1
 
@@ -63,7 +64,7 @@ class Explorer:
         if not self.times_kernels:
             raise UsageError("A kernel's knobs can be timed only on a GPU. Try the fusions instead.")
         for candidate in candidates:
-            if objection := kernels.objection(kernel.spec, candidate, kernel.device):
+            if objection := registry.objection(kernel.spec, candidate, kernel.device):
                 raise UsageError(f"These knobs cannot run: {objection}. Choose others.")
         for done, (candidate, outcome) in enumerate(self._bench.time(kernel, candidates), 1):
             kernel.trials[candidate] = outcome
@@ -146,7 +147,7 @@ class Explorer:
                 name = spec.signature
                 trials = known_trials(self._chooser.kernel(spec, device), self.report.studies.get(name))
                 trials |= self.kernels[name].trials if name in self.kernels else {}
-                current = picks[name] if device.is_gpu else kernels.suggestions(spec, shown)[0]
+                current = picks[name] if device.is_gpu else registry.suggestions(spec, shown)[0]
                 if use := reported.get(name):
                     found[name] = ExploredKernel(spec, use.count, use.origins, shown, current, trials)
         self.kernels = {name: found[name] for name in reported if name in found}

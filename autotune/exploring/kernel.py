@@ -10,11 +10,11 @@ from autotune.config import KernelEntry
 from autotune.search.importance import importances
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
-from compiler.candidate import Candidate
-from compiler.device import Device
-from compiler.graph import Origin
-from compiler.listing import listing
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
+from compiler.ir.graph import Origin
+from compiler.kernels.candidate import Candidate
+from compiler.kernels.listing import listing
 
 if TYPE_CHECKING:
     from optuna import Study

@@ -10,7 +10,7 @@ import sys
 from concurrent.futures import Future
 from threading import Thread
 
-from compiler.errors import NbtuneError, UsageError
+from compiler.support.errors import NbtuneError, UsageError
 
 AUTO = "auto"
 """Ray's own name for the cluster that this machine is a node of."""

@@ -21,8 +21,8 @@ from typing import Any
 from autotune.fleet.address import AUTO, ClusterError, unreachable
 from autotune.fleet.dispatch import CONNECTED, READY
 from autotune.workers.command import command
-from compiler.device import Device
-from compiler.spec import TEMPLATE_VERSION
+from compiler.fusion.spec import TEMPLATE_VERSION
+from compiler.ir.device import Device
 
 STATION = "autotune.fleet.station:Station"
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from compiler.errors import summarize
+from compiler.support.errors import summarize
 
 PROTOCOL = 1
 """Raise it when a station and a driver of two releases would misunderstand each other."""

@@ -9,18 +9,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.budget import Budget, Limits
 from autotune.config import ConfigSaveError, ConfigStore, StoredChooser
-from autotune.costs import Costs
 from autotune.fleet.programs import RemoteProgram, SharedGraph
 from autotune.fleet.site import RemoteSite
-from autotune.progress import Progress, Publisher
-from autotune.report import FleetReport, Report
+from autotune.report.progress import Progress, Publisher
+from autotune.report.report import FleetReport, Report
 from autotune.search.archive import Archive
+from autotune.search.budget import Budget, Limits
+from autotune.search.costs import Costs
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS
+from autotune.search.stored import finished_note, graph_in_use, settles
 from autotune.search.tuner import Tuner
-from autotune.stored import finished_note, graph_in_use, settles
-from compiler.errors import NbtuneError, summarize
+from compiler.support.errors import NbtuneError, summarize
 
 
 class KindSearch:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from compiler.candidate import Choices, Chooser, picks_from_json, picks_to_json
-from compiler.device import Device
-from compiler.plan import Plan
-from compiler.planning import LAUNCH_OPTIONS, Planner
+from compiler.engine.planning import LAUNCH_OPTIONS, Planner
+from compiler.engine.selection import defaults
+from compiler.fusion.plan import Plan
+from compiler.ir.device import Device
+from compiler.ir.serialization import digest, type_to_json
+from compiler.kernels.candidate import Choices, Chooser, picks_from_json, picks_to_json
 from compiler.runtime.launch import Machine
-from compiler.runtime.selection import defaults
-from compiler.serialization import digest, type_to_json
 
 
 class SharedGraph:

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from autotune.fleet.cluster import Cluster, Kind
 from autotune.fleet.programs import RemotePlan
+from autotune.measure.timing import Timing
 from autotune.search.sites import Race, SiteLostError
-from autotune.timing import Timing
 from autotune.workers import Outcome, Worker
-from compiler.candidate import Candidate
-from compiler.errors import KernelError
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.kernels.candidate import Candidate
+from compiler.support.errors import KernelError
 
 _Result = TypeVar("_Result")
 

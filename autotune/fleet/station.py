@@ -25,9 +25,9 @@ class Station:
         answer = self._worker.call("describe", {}, _DESCRIBE_SECONDS)
 
         from autotune.config.entries import library_versions
-        from compiler.device import Device
-        from compiler.errors import KernelError
-        from compiler.spec import TEMPLATE_VERSION
+        from compiler.fusion.spec import TEMPLATE_VERSION
+        from compiler.ir.device import Device
+        from compiler.support.errors import KernelError
 
         if "error" in answer.result():
             raise KernelError(answer.result()["error"])
@@ -42,10 +42,10 @@ class Station:
 
     def time_kernel(self, spec: dict[str, Any], variant: str, knobs: dict[str, int]) -> dict[str, Any]:
         from autotune.workers import Outcome
-        from compiler.candidate import Candidate
-        from compiler.errors import summarize
-        from compiler.runtime.selection import start_builds
-        from compiler.spec import KernelSpec
+        from compiler.engine.selection import start_builds
+        from compiler.fusion.spec import KernelSpec
+        from compiler.kernels.candidate import Candidate
+        from compiler.support.errors import summarize
 
         began = time.monotonic()
         try:

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from autotune import timing
+from autotune.measure import timing
 from autotune.workers.timer import KernelTimer
 from compiler.build import has_triton
-from compiler.candidate import Choices, picks_from_json, picks_to_json
-from compiler.device import describe
-from compiler.errors import KernelError
-from compiler.plan import Plan
-from compiler.runtime.executable import Executable
-from compiler.runtime.memory import recover_memory
-from compiler.runtime.plan_bench import PlanBench
-from compiler.serialization import type_from_json
+from compiler.engine.executable import Executable
+from compiler.engine.plan_bench import PlanBench
+from compiler.fusion.plan import Plan
+from compiler.ir.device import describe
+from compiler.ir.serialization import type_from_json
+from compiler.kernels.candidate import Choices, picks_from_json, picks_to_json
+from compiler.support.errors import KernelError
+from compiler.support.memory import recover_memory
 
 
 class FleetTimer(KernelTimer):

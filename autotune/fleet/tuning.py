@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from autotune.budget import Limits
 from autotune.config import ConfigStore, DeviceKey, StoredChooser
 from autotune.fleet.cluster import Cluster
 from autotune.fleet.kind_search import KindSearch
 from autotune.fleet.programs import SharedGraph
 from autotune.fleet.site import RemoteSite
-from autotune.progress import Publisher
-from autotune.report import Report
+from autotune.measure.speedup import QUICK_GRACE, QUICK_SECONDS
+from autotune.report.progress import Publisher
+from autotune.report.report import Report
 from autotune.search import studies
 from autotune.search.archive import Archive
+from autotune.search.budget import Limits
 from autotune.search.sites import problem_with
-from autotune.speedup import QUICK_GRACE, QUICK_SECONDS
-from autotune.tuning import Subject
-from compiler.errors import NbtuneError, summarize
+from autotune.search.tuning import Subject
+from compiler.support.errors import NbtuneError, summarize
 
 if TYPE_CHECKING:
-    from compiler.module import Controller
-    from compiler.settings import Settings
+    from compiler.engine.settings import Settings
+    from compiler.frontend import Controller
 
 _POLL_SECONDS = 0.1
 _STEPS = ["cluster", "kernels", "model", "measure"]

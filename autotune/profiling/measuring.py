@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autotune.api import example_of
+from autotune.measure.timing import time_calls
 from autotune.profiling.accounting import parts_of
 from autotune.profiling.excerpts import sources_of
 from autotune.profiling.peaks import peaks_of
@@ -20,12 +21,11 @@ from autotune.profiling.subject import Subject
 from autotune.profiling.tables import by_kernel, by_line, by_module, by_size
 from autotune.profiling.tracer import MOST_MARKERS
 from autotune.profiling.verdict import Circumstances, judge
-from autotune.timing import time_calls
-from compiler.capture.structure import tensors_in
-from compiler.device import describe
-from compiler.errors import UsageError
-from compiler.module.validation import is_uninitialized
-from compiler.serialization import dtype_name
+from compiler.frontend.validation import is_uninitialized
+from compiler.ir.device import describe
+from compiler.ir.serialization import dtype_name
+from compiler.support.errors import UsageError
+from compiler.support.structure import tensors_in
 
 _TIMING_SECONDS = 2.0
 _TRACED_CALLS = 3  # The first pays for the profiler's own start.

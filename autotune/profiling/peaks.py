@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from autotune.timing import time_calls
-from compiler.torch_private import fp32_precision
+from autotune.measure.timing import time_calls
+from compiler.support.torch_private import fp32_precision
 
 _COPY_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}  # Well past the caches.
 _LARGEST_SIDE = {"cuda": 4096, "cpu": 1024}

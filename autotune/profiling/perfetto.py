@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autotune.profiling.places import Place
 from autotune.profiling.trace import MARKER, Event, Marker, TracedCall
-from compiler.redaction import redacted
-from compiler.source_files import short_name
+from compiler.support.redaction import redacted
+from compiler.support.source_files import short_name
 
 _PROCESS = 1 << 30  # Past any real process's or device's number.
 

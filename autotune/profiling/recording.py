@@ -20,8 +20,8 @@ from autotune.profiling.perfetto import packed_trace
 from autotune.profiling.places import Line, ModulePaths
 from autotune.profiling.trace import Event, TracedCall, read_call
 from autotune.profiling.tracer import Tracer
-from compiler.errors import UsageError
 from compiler.runtime.watching import watching_steps
+from compiler.support.errors import UsageError
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from autotune.profiling.peaks import Peaks
 from autotune.profiling.tables import KernelRow, LineRow, ModuleRow, Row
 from autotune.profiling.verdict import Verdict
-from autotune.views import find_view
-from compiler.errors import UsageError
-from compiler.file_kinds import PAGE, TRACE, FileKind
-from compiler.files import replace_atomically
-from compiler.redaction import redacted
-from compiler.source_files import short_name
-from compiler.units import byte_size, duration
+from autotune.report.views import find_view
+from compiler.support.errors import UsageError
+from compiler.support.file_kinds import PAGE, TRACE, FileKind
+from compiler.support.files import replace_atomically
+from compiler.support.redaction import redacted
+from compiler.support.source_files import short_name
+from compiler.support.units import byte_size, duration
 
 if TYPE_CHECKING:
     import pandas

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from compiler.device import main_device
-from compiler.errors import UsageError
-from compiler.module import Controller, controller_of
-from compiler.module.key import is_trained
-from compiler.module.reachable import Reachable
-from compiler.module.repeats import Repeats
-from compiler.module.validation import is_uninitialized
+from compiler.frontend import Controller, controller_of
+from compiler.frontend.key import is_trained
+from compiler.frontend.reachable import Reachable
+from compiler.frontend.repeats import Repeats
+from compiler.frontend.validation import is_uninitialized
+from compiler.ir.device import main_device
+from compiler.support.errors import UsageError
 
 
 class Subject:

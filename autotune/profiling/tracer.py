@@ -22,11 +22,11 @@ from autotune.profiling.places import Line, ModulePaths, Place
 from autotune.profiling.trace import CALL, MARKER, Marker
 from autotune.profiling.work import Work, work_of_spec
 from compiler.capture.origins import is_users
-from compiler.graph import Origin
-from compiler.ops.table import kind_of
-from compiler.plan import Step
-from compiler.source_files import is_installed
-from compiler.torch_private import call_module
+from compiler.fusion.plan import Step
+from compiler.ir.graph import Origin
+from compiler.lowering.ops.table import kind_of
+from compiler.support.source_files import is_installed
+from compiler.support.torch_private import call_module
 
 MOST_MARKERS = 100_000
 

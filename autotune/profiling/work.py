@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import flop_counter
 
-from compiler.serialization import dtype_name
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.serialization import dtype_name
 
 # By the names that GCC, Clang and MSVC give the C++ types.
 _DTYPES = {

@@ -16,8 +16,8 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.search import studies
-from compiler.errors import UsageError, summarize
-from compiler.serialization import digest
+from compiler.ir.serialization import digest
+from compiler.support.errors import UsageError, summarize
 
 _INTERVAL_SECONDS = 2.0
 _CURE = "Give an Optuna storage, or a database's URL such as 'sqlite:///studies.db'."

@@ -12,8 +12,8 @@ from autotune.search.kernel_search import TunedKernel
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
 from autotune.search.stake import floor_us
-from compiler.device import Device
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
 
 _STORED_SEEDS = 3
 

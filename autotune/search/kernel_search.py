@@ -11,13 +11,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.budget import Budget
+from autotune.search.budget import Budget
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.stake import stake_us
 from autotune.workers import Outcome, Worker
-from compiler.candidate import Candidate
-from compiler.errors import summarize
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.kernels.candidate import Candidate
+from compiler.support.errors import summarize
 
 Builder = Callable[[KernelSpec, Candidate], Sequence[Future[Any]]]
 

@@ -13,7 +13,7 @@ import optuna
 from autotune.search import studies
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 _FIRST_SUGGESTIONS = 6
 _PATIENCE = 80  # Trials in a row without a gain of 1%, after which the kernel counts as tuned.

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune import timing
-from autotune.budget import Budget
 from autotune.config import StoredChooser
+from autotune.measure import timing
+from autotune.search.budget import Budget
 from autotune.search.model_study import ModelStudy, Point
 from autotune.search.plans import Plans
 from autotune.search.sites import Race, Site, SiteLostError, Tunable
-from autotune.stored import tunable
-from compiler import kernels
-from compiler.errors import summarize
-from compiler.units import figure
+from autotune.search.stored import tunable
+from compiler.kernels import registry
+from compiler.support.errors import summarize
+from compiler.support.units import figure
 
 TRIAL_ROUNDS = 5
 TRIAL_SECONDS = 0.12
@@ -180,7 +180,7 @@ class ModelSearch:
         builds = [
             build
             for spec, _ in tunable(self.program.plan_for(point.disabled | self._site.disabled), device)
-            for build in self._site.build(spec, pick(point, spec) or kernels.suggestions(spec, device)[0])
+            for build in self._site.build(spec, pick(point, spec) or registry.suggestions(spec, device)[0])
         ]
         try:
             return not concurrent.futures.wait(builds, timeout=_patience(budget)).not_done

@@ -13,7 +13,7 @@ from typing import Any
 import optuna
 
 from autotune.search import studies
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 _PATIENCE = 20  # Sampled trials in a row without a gain, after which the search ends.
 _SAMPLER_TRIES = 10

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from autotune.config import Pick, StoredChooser
 from autotune.search.model_study import Point
 from autotune.search.sites import Tunable
-from autotune.stored import tunable
-from compiler.candidate import Candidate, Choices
-from compiler.errors import KernelError
-from compiler.spec import KernelSpec
+from autotune.search.stored import tunable
+from compiler.fusion.spec import KernelSpec
+from compiler.kernels.candidate import Candidate, Choices
+from compiler.support.errors import KernelError
 
 if TYPE_CHECKING:
-    from compiler.runtime.executable import Executable
+    from compiler.engine.executable import Executable
 
 _NEVER_OFF = frozenset({"cuda_graph"})
 _Graph = TypeVar("_Graph", bound=Tunable)

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol
 
-from autotune import timing
 from autotune.config.entries import library_versions
+from autotune.measure import timing
 from autotune.workers import Worker
 from compiler.build import pool
-from compiler.device import Device, describe
-from compiler.errors import NbtuneError, summarize
-from compiler.runtime.selection import start_builds
+from compiler.engine.selection import start_builds
+from compiler.ir.device import Device, describe
+from compiler.support.errors import NbtuneError, summarize
 
 if TYPE_CHECKING:
-    from compiler.candidate import Candidate, Choices
-    from compiler.module import Controller
-    from compiler.plan import Plan
-    from compiler.spec import KernelSpec
+    from compiler.frontend import Controller
+    from compiler.fusion.plan import Plan
+    from compiler.fusion.spec import KernelSpec
+    from compiler.kernels.candidate import Candidate, Choices
 
 Race = tuple[timing.Timing, timing.Timing]
 

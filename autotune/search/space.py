@@ -8,10 +8,10 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from compiler import kernels
-from compiler.candidate import Candidate, Space
-from compiler.device import Device
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
+from compiler.kernels import registry
+from compiler.kernels.candidate import Candidate, Space
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class SearchSpace:
     @staticmethod
     def of(spec: KernelSpec, device: Device) -> SearchSpace:
         return SearchSpace(
-            kernels.spaces(spec, device),
-            kernels.suggestions(spec, device),
-            lambda candidate: kernels.objection(spec, candidate, device),
+            registry.spaces(spec, device),
+            registry.suggestions(spec, device),
+            lambda candidate: registry.objection(spec, candidate, device),
         )
 
     def __contains__(self, candidate: Candidate) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from compiler.anchors.variant import LAUNCH_US
-from compiler.device import Device
-from compiler.spec import KernelSpec
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
+from compiler.kernels.anchors.variant import LAUNCH_US
 
 # A little above the fastest GPUs' rates for one processor. On a slower GPU the shares only get more even.
 _FLOPS_A_US = 6e6

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from autotune import timing
-from autotune.budget import Budget
 from autotune.config import ConfigSaveError, GraphEntry, StoredChooser
-from autotune.costs import Costs
-from autotune.progress import Publisher
-from autotune.report import Report
+from autotune.measure import timing
+from autotune.report.progress import Publisher
+from autotune.report.report import Report
 from autotune.search import studies
+from autotune.search.budget import Budget
+from autotune.search.costs import Costs
 from autotune.search.kernel_level import KernelLevel, default_us
 from autotune.search.kernel_search import KernelSearch
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
 from autotune.search.sites import Site, Tunable
-from autotune.stored import unsettled_kernels
+from autotune.search.stored import unsettled_kernels
 
 if TYPE_CHECKING:
     from autotune.search.archive import Archivable, Archive

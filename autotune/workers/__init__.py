@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from compiler.candidate import Candidate
+from compiler.kernels.candidate import Candidate
 
 if TYPE_CHECKING:
-    from compiler.spec import KernelSpec
+    from compiler.fusion.spec import KernelSpec
 
 
 @dataclass(frozen=True)

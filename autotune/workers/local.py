@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.workers import Outcome
 from autotune.workers.command import command
-from compiler.candidate import Candidate
-from compiler.errors import summarize
+from compiler.kernels.candidate import Candidate
+from compiler.support.errors import summarize
 
 if TYPE_CHECKING:
-    from compiler.spec import KernelSpec
+    from compiler.fusion.spec import KernelSpec
 
 _START_SECONDS = 120.0
 

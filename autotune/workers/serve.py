@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from autotune.workers import Outcome
-from compiler.candidate import Candidate
-from compiler.errors import summarize
+from compiler.kernels.candidate import Candidate
+from compiler.support.errors import summarize
 
 
 class Timer(Protocol):

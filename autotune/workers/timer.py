@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from compiler.candidate import Candidate
-from compiler.errors import KernelError
-from compiler.reference import Upcasting
-from compiler.runtime.bench import Bench
+from compiler.engine.bench import Bench
+from compiler.fusion.spec import KernelSpec
+from compiler.kernels.candidate import Candidate
 from compiler.runtime.cuda_graph import capturing
-from compiler.runtime.memory import recover_memory
-from compiler.spec import KernelSpec
+from compiler.support.errors import KernelError
+from compiler.support.memory import recover_memory
+from compiler.verify.reference import Upcasting
 
 _MB = 1 << 20
 _CACHE_BYTES = 320 * _MB  # With this process's CUDA context and a check's copies, under 1.5 GB.

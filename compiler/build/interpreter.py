@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from compiler.build import triton_private
-from compiler.codegen.source import KernelSource
+from compiler.kernels.source import KernelSource
 
 _TORCH_NAMES = {"rint": "round"}
 

@@ -13,10 +13,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from compiler import cache
-from compiler.codegen.source import KernelSource
-from compiler.device import Device
-from compiler.errors import KernelError, UnsuitableError, UsageError
+from compiler.ir.device import Device
+from compiler.kernels.source import KernelSource
+from compiler.support import cache
+from compiler.support.errors import KernelError, UnsuitableError, UsageError
 
 _IDLE_S = 20.0
 _LONGEST_BUILD_S = 120.0

@@ -12,9 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.capture.attention_op import keeping_attention_whole
-from compiler.ops.pointwise import FLOAT32_SIXTH
-from compiler.torch_private import call_composite, get_decompositions, replacing_composite, without_python_composite
+from compiler.ir.attention_op import keeping_attention_whole
+from compiler.lowering.ops.pointwise import FLOAT32_SIXTH
+from compiler.support.torch_private import (
+    call_composite,
+    get_decompositions,
+    replacing_composite,
+    without_python_composite,
+)
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]

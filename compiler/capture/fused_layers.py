@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from compiler.torch_private import fused_encoder_layer, fused_multi_head_attention
+from compiler.support.torch_private import fused_encoder_layer, fused_multi_head_attention
 
 _KEY_PADDING = 1
 

@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from compiler.capture.origins import origin_of
-from compiler.errors import UnsupportedGraphError
-from compiler.graph import Graph, InputOrder, Node, TensorType, input_node
-from compiler.layout import densified, is_dense
-from compiler.ops.aten import OWN_OPS, parameters
-from compiler.tensors import is_plain_tensor
-from compiler.torch_private import schema_of
+from compiler.ir.aten import OWN_OPS, parameters
+from compiler.ir.graph import Graph, InputOrder, Node, TensorType, input_node
+from compiler.ir.layout import densified, is_dense
+from compiler.support.errors import UnsupportedGraphError
+from compiler.support.tensors import is_plain_tensor
+from compiler.support.torch_private import schema_of
 
 _DROPPED = ("aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default")
 _BY_STRIDES = ("aten.as_strided.default", "aten.unfold.default", "aten.diagonal.default")

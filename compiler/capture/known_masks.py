@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from compiler.capture.fx_import import import_fx
+from compiler.capture.tracing_private import functionalize
 from compiler.passes.masks import Hidden, hidden_by
-from compiler.torch_private import was_written_to
-from compiler.tracing_private import functionalize
+from compiler.support.torch_private import was_written_to
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

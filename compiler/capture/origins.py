@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from compiler.graph import Origin
-from compiler.source_files import is_standard_library
+from compiler.ir.graph import Origin
+from compiler.support.source_files import is_standard_library
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from compiler.codegen.homes import anywhere, follow
-from compiler.graph import Node
-from compiler.ops.table import LARGEST_HEAD, kind_of, refusal
+from compiler.ir.graph import Node
+from compiler.lowering.epilogue_index import anywhere, follow
+from compiler.lowering.ops.table import LARGEST_HEAD, kind_of, refusal
 
 _PRODUCTS = ("aten.bmm.default", "aten.mm.default")
 

@@ -3,10 +3,19 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from compiler.graph import Node
-from compiler.layout import ALIGNMENT, Strides, channels_last, dense_strides, densified, resized, round_up, same_layout
-from compiler.ops.windows import DEPTHWISE
-from compiler.options import Switches
+from compiler.ir.graph import Node
+from compiler.ir.layout import (
+    ALIGNMENT,
+    Strides,
+    channels_last,
+    dense_strides,
+    densified,
+    resized,
+    round_up,
+    same_layout,
+)
+from compiler.ir.options import Switches
+from compiler.lowering.ops.windows import DEPTHWISE
 
 Accept = Callable[[Strides, int], bool]
 """Whether a reader can take an operand with these strides at this offset."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compiler.codegen.homes import anywhere, follow
-from compiler.codegen.index import Position, broadcast
-from compiler.codegen.value import Axis
 from compiler.fusion.attention import match_attention
-from compiler.graph import Graph, Node
-from compiler.ops.reductions import Row
-from compiler.ops.table import LOWERINGS, kind_of, refusal, row_dims
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.options import Switches
+from compiler.lowering.epilogue_index import anywhere, follow
+from compiler.lowering.index import Position, broadcast
+from compiler.lowering.ops.reductions import Row
+from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
+from compiler.lowering.value import Axis
 from compiler.passes.phases import BACKWARD, phases_of
 from compiler.passes.projections import are_gated
 

@@ -13,15 +13,15 @@ from typing import get_args
 import torch
 
 from compiler.fusion.groups import Group, Grouping
+from compiler.fusion.plan import Phase, Plan, Slot, Step
+from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.fusion.storage import Buffer, Operand, Storage
-from compiler.graph import Graph, Node
-from compiler.layout import ALIGNMENT, dense_strides, memory_order
-from compiler.ops.table import kind_of, refusal
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
+from compiler.ir.options import Switches
+from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.phases import RUN
 from compiler.passes.simplify import simplify
-from compiler.plan import Phase, Plan, Slot, Step
-from compiler.spec import KernelSpec, operand_node
 
 _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 

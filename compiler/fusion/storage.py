@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from compiler.codegen.index import weighted_sum
 from compiler.fusion.demands import Accept, Demand, demands_of, exactly, padded_shape
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
-from compiler.graph import Graph, Node, TensorType
-from compiler.layout import Strides, dense_strides, densified, same_layout
-from compiler.ops.table import LOWERINGS, kind_of
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node, TensorType
+from compiler.ir.layout import Strides, dense_strides, densified, same_layout
+from compiler.ir.options import Switches
+from compiler.lowering.index import weighted_sum
+from compiler.lowering.ops.table import LOWERINGS, kind_of
 from compiler.passes.phases import CONSTANT, RUN
 
 _SHORT_SEQUENCE = 256

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from compiler.codegen.homes import anywhere, axes_of
-from compiler.codegen.index import Position, weighted_sum
-from compiler.graph import Graph, Node
-from compiler.layout import Strides, channels_last, dense_strides, densified
-from compiler.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.layout import Strides, channels_last, dense_strides, densified
+from compiler.ir.options import Switches
+from compiler.lowering.epilogue_index import anywhere, axes_of
+from compiler.lowering.index import Position, weighted_sum
+from compiler.lowering.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
 
 _LONGEST_CHAIN = 16  # Each view in a chain looks back along it, which without a limit takes quadratic time.
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from compiler.graph import Graph, Node, Origin, TensorType
-from compiler.layout import collapsed, dense_strides, resized
-from compiler.ops.aten import parameters
-from compiler.options import Switches
+from compiler.ir.aten import parameters
+from compiler.ir.graph import Graph, Node, Origin, TensorType
+from compiler.ir.layout import collapsed, dense_strides, resized
+from compiler.ir.options import Switches
 from compiler.passes.phases import has_effect
 
 Rewrite = Callable[["Builder", Node], Node | None]

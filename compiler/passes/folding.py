@@ -2,10 +2,10 @@
 
 import torch
 
-from compiler.graph import Graph, Node
-from compiler.ops.table import CONVOLUTION
-from compiler.ops.windows import DEPTHWISE
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.options import Switches
+from compiler.lowering.ops.table import CONVOLUTION
+from compiler.lowering.ops.windows import DEPTHWISE
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
 

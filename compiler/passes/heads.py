@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-from compiler.graph import Graph, Node
-from compiler.layout import resized, round_up
-from compiler.ops.table import ATTENTION, LARGEST_HEAD, kind_of
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.layout import resized, round_up
+from compiler.ir.options import Switches
+from compiler.lowering.ops.table import ATTENTION, LARGEST_HEAD, kind_of
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
 from compiler.passes.projections import PROJECTIONS

@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from compiler.graph import Graph, Node
-from compiler.ops.aten import run_graph
-from compiler.ops.table import ATTENTION
+from compiler.ir.aten import run_graph
+from compiler.ir.graph import Graph, Node
+from compiler.lowering.ops.table import ATTENTION
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import has_effect
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph import Node
+from compiler.ir.graph import Node
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.reductions import MEAN, VARIANCE
 

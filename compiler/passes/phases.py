@@ -1,11 +1,11 @@
 """What each node depends on: nothing, the weights, a call's arguments, or the gradients of its results."""
 
-from compiler.graph import Graph, Node
-from compiler.ops.aten import is_random
-from compiler.ops.table import kind_of
+from compiler.ir.aten import is_random
+from compiler.ir.graph import Graph, Node
+from compiler.lowering.ops.table import kind_of
 
 CONSTANT, PREPARE, RUN, BACKWARD = range(4)
-"""The places of their names in `compiler.plan.Phase`."""
+"""The places of their names in `compiler.fusion.plan.Phase`."""
 _PHASE_OF_ROLE = {"constant": CONSTANT, "weight": PREPARE, "state": RUN, "argument": RUN, "gradient": BACKWARD}
 
 

@@ -6,9 +6,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from compiler.graph import Graph, Node
-from compiler.ops.table import kind_of, refusal
-from compiler.options import Switches
+from compiler.ir.graph import Graph, Node
+from compiler.ir.options import Switches
+from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import RUN, phases_of
 from compiler.passes.views import RESHAPE

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from compiler.graph import Node
-from compiler.layout import size_along
-from compiler.ops.reductions import degrees_of_freedom, may_cancel
-from compiler.ops.table import refusal, row_dims
+from compiler.ir.graph import Node
+from compiler.ir.layout import size_along
+from compiler.lowering.ops.reductions import degrees_of_freedom, may_cancel
+from compiler.lowering.ops.table import refusal, row_dims
 from compiler.passes.builder import Builder, Rewrite
 
 SUM, MEAN, VARIANCE = "aten.sum.dim_IntList", "aten.mean.dim", "aten.var.correction"

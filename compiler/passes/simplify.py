@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from compiler.graph import Graph, Node
-from compiler.layout import densified
-from compiler.ops.aten import is_random
-from compiler.ops.table import refusal
-from compiler.options import Switches
+from compiler.ir.aten import is_random
+from compiler.ir.graph import Graph, Node
+from compiler.ir.layout import densified
+from compiler.ir.options import Switches
+from compiler.lowering.ops.table import refusal
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
+from compiler.passes.gemm import PRODUCT_REWRITES
 from compiler.passes.heads import align_heads
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.parts import PART_REWRITES
-from compiler.passes.products import PRODUCT_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
 from compiler.passes.training_layouts import TRAINING_LAYOUT_REWRITES

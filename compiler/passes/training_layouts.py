@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from compiler.graph import Node, TensorType
-from compiler.layout import channels_last
+from compiler.ir.graph import Node, TensorType
+from compiler.ir.layout import channels_last
 from compiler.passes.builder import Builder, Rewrite
 
 _POOL, _POOL_BACKWARD = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from compiler.graph import Node
-from compiler.layout import collapsed, size_along
-from compiler.ops.table import row_dims
+from compiler.ir.graph import Node
+from compiler.ir.layout import collapsed, size_along
+from compiler.lowering.ops.table import row_dims
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.parts import PartRewrite, normalize
 from compiler.passes.reductions import MEAN, SUM, VARIANCE

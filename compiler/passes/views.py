@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
-from compiler.graph import Node
-from compiler.layout import resized
-from compiler.ops.lookups import indices_of
-from compiler.ops.table import LOWERINGS
+from compiler.ir.graph import Node
+from compiler.ir.layout import resized
+from compiler.lowering.ops.lookups import indices_of
+from compiler.lowering.ops.table import LOWERINGS
 from compiler.passes.builder import Builder, Rewrite
 
 RESHAPE, PERMUTE = "aten.reshape.default", "aten.permute.default"

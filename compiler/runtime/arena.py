@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from compiler.graph import TensorType
-from compiler.layout import round_up
-from compiler.plan import Step
+from compiler.fusion.plan import Step
+from compiler.ir.graph import TensorType
+from compiler.ir.layout import round_up
 
 _GRAIN = 512  # Bytes, as torch's allocator aligns them.
 

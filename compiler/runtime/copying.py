@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiler.torch_private import copy_each, multiply_each
+from compiler.support.torch_private import copy_each, multiply_each
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.capture.quiet import without_warnings
-from compiler.draws import draws_are_private, private_draws, private_generator
 from compiler.runtime.driver_private import DriverGraph
 from compiler.runtime.streams import StreamLease
-from compiler.torch_private import abandon_graph_pool, current_stream_id
+from compiler.support.draws import draws_are_private, private_draws, private_generator
+from compiler.support.quiet import without_warnings
+from compiler.support.torch_private import abandon_graph_pool, current_stream_id
 
 Run = Callable[[Tensor, torch.cuda.Stream], list[Tensor]]
 """Takes the workspace's block, and a stream for parallel branches."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.cuda._utils import _check_cuda, _get_gpu_runtime_library
 
-from compiler.torch_private import current_stream_id
+from compiler.support.torch_private import current_stream_id
 
 _NON_BLOCKING = _THREAD_LOCAL = 1
 _driver = functools.cache(_get_gpu_runtime_library)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler import kernels
-from compiler.anchors.library import Library
 from compiler.build.pool import build
-from compiler.candidate import ATEN, Candidate
-from compiler.codegen.source import KernelSource, Parameter
-from compiler.device import Device
-from compiler.graph import Graph, map_operands
-from compiler.layout import ALIGNMENT, allocate, conform, same_layout
-from compiler.ops.aten import call, run_graph
-from compiler.spec import KernelSpec
-from compiler.tensors import copy_of
-from compiler.torch_private import convolve_without_tf32, current_stream_id
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.aten import call, run_graph
+from compiler.ir.device import Device
+from compiler.ir.graph import Graph, map_operands
+from compiler.ir.layout import ALIGNMENT, allocate, conform, same_layout
+from compiler.kernels import registry
+from compiler.kernels.anchors.library import Library
+from compiler.kernels.candidate import ATEN, Candidate
+from compiler.kernels.source import KernelSource, Parameter
+from compiler.support.tensors import copy_of
+from compiler.support.torch_private import convolve_without_tf32, current_stream_id
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Machine:
 class Kernel:
     def __init__(self, spec: KernelSpec, candidate: Candidate, machine: Machine) -> None:
         self.spec, self.candidate, self._machine = spec, candidate, machine
-        variant = kernels.variant_of(spec, candidate, machine.device)
+        variant = registry.variant_of(spec, candidate, machine.device)
         self._library = variant if isinstance(variant, Library) else None
-        self._generated = [_Generated(source, machine) for source in kernels.sources(spec, candidate, machine.device)]
+        self._generated = [_Generated(source, machine) for source in registry.sources(spec, candidate, machine.device)]
 
     def twin(self) -> Kernel:
         """The same kernel with counters of its own, so that both can run at once."""

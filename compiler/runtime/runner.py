@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from compiler.graph import TensorType
-from compiler.layout import allocate
-from compiler.plan import Plan, Step
+from compiler.fusion.plan import Plan, Step
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.graph import TensorType
+from compiler.ir.layout import allocate
 from compiler.runtime.arena import padded_bytes
 from compiler.runtime.launch import Kernel
 from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.runtime.watching import current_watcher
-from compiler.spec import KernelSpec
 
 Buffers = dict[int, Tensor]
 

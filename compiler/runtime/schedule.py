@@ -6,8 +6,8 @@ import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from compiler.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US
-from compiler.plan import Plan, Step
+from compiler.fusion.plan import Plan, Step
+from compiler.kernels.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US
 from compiler.runtime.arena import last_uses, plan_arena
 
 _FLOPS_PER_US = 500e6

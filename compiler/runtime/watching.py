@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
-from compiler.plan import Step
+from compiler.fusion.plan import Step
 
 Watcher = Callable[[Step], AbstractContextManager[object]]
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.errors import UsageError
-from compiler.graph import TensorType
+from compiler.ir.graph import TensorType
+from compiler.ir.serialization import dtype_name
 from compiler.saved.digests import matches
 from compiler.saved.errors import quoted
 from compiler.saved.values import Description, constant, describe_constant
-from compiler.serialization import dtype_name
-from compiler.tensors import is_plain_tensor
+from compiler.support.errors import UsageError
+from compiler.support.tensors import is_plain_tensor
 
 _CURE = "Pass what it was saved for, or compile and save the model for this call."
 _MISSING = object()

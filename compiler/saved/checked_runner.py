@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from compiler.build.pool import builds_so_far
-from compiler.candidate import ATEN, Choices
-from compiler.device import Device, describe
-from compiler.draws import private_draws
-from compiler.errors import KernelError, UnsuitableError, UsageError
-from compiler.layout import allocate
-from compiler.options import OPTIONS
-from compiler.program import Program
-from compiler.runtime.checking import Expectation
+from compiler.engine.program import Program
+from compiler.engine.settings import Fallback, Settings
+from compiler.ir.device import Device, describe
+from compiler.ir.layout import allocate
+from compiler.ir.options import OPTIONS
+from compiler.kernels.candidate import ATEN, Choices
 from compiler.saved import known_good
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError
@@ -26,7 +24,9 @@ from compiler.saved.graphs import check_types
 from compiler.saved.report import LoadReport
 from compiler.saved.runner import FileRunner, lasting
 from compiler.saved.trial_inputs import trial_inputs
-from compiler.settings import Fallback, Settings
+from compiler.support.draws import private_draws
+from compiler.support.errors import KernelError, UnsuitableError, UsageError
+from compiler.verify.checking import Expectation
 
 _UNBUILT = "The graph refuses made-up arguments, so its kernels are built and checked at the first call."
 

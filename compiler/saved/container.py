@@ -16,11 +16,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from compiler.errors import UsageError
-from compiler.file_kinds import CONFIG, LFS_POINTER, MODEL, kind_of_file
-from compiler.files import replacing
+from compiler.ir.serialization import dtype_name
 from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
-from compiler.serialization import dtype_name
+from compiler.support.errors import UsageError
+from compiler.support.file_kinds import CONFIG, LFS_POINTER, MODEL, kind_of_file
+from compiler.support.files import replacing
 
 FORMAT = 2
 _FORMAT_KEY, _MODEL_KEY, _CHECKSUM_KEY = "nbtune_format", "nbtune_model", "nbtune_sha256"

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.candidate import Candidate, Choices, picks_from_json, picks_to_json
 from compiler.capture.fx_import import Result
-from compiler.device import Device
-from compiler.errors import summarize
-from compiler.graph import Graph
-from compiler.layout import allocate
-from compiler.options import OPTIONS
-from compiler.redaction import without_paths
-from compiler.runtime.executable import Executable
+from compiler.engine.executable import Executable
+from compiler.fusion.spec import TEMPLATE_VERSION
+from compiler.ir.device import Device
+from compiler.ir.graph import Graph
+from compiler.ir.layout import allocate
+from compiler.ir.options import OPTIONS
+from compiler.ir.serialization import graph_from_json, graph_to_json
+from compiler.kernels.candidate import Candidate, Choices, picks_from_json, picks_to_json
 from compiler.saved import graphs, values
 from compiler.saved.errors import InvalidError, quoted, require
-from compiler.serialization import graph_from_json, graph_to_json
-from compiler.spec import TEMPLATE_VERSION
+from compiler.support.errors import summarize
+from compiler.support.redaction import without_paths
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What can go wrong with a saved model."""
 
-from compiler.errors import NbtuneError
+from compiler.support.errors import NbtuneError
 
 
 class SavedModelError(NbtuneError, ValueError):

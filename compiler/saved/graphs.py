@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.graph import Graph, Node, TensorType
-from compiler.layout import is_dense
-from compiler.ops.aten import call, overload, parameters, run_graph
+from compiler.ir.aten import call, overload, parameters, run_graph
+from compiler.ir.graph import Graph, Node, TensorType
+from compiler.ir.layout import is_dense
+from compiler.ir.serialization import dtype_name
 from compiler.saved.errors import InvalidError, quoted, require
 from compiler.saved.op_names import ATEN_OPS, WORDS
-from compiler.serialization import dtype_name
-from compiler.torch_private import schema_of
+from compiler.support.torch_private import schema_of
 
 _ROLES = ("weight", "state", "argument", "constant")
 _MESSAGES = ("assert_msg", "api_name")

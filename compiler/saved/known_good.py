@@ -1,6 +1,6 @@
 """Remembers, in the disk cache, the tuning with which a whole file was right on this machine.
 
-Its next load then checks nothing. `compiler.proofs` is for any plan, and spares only the checks of its kernels.
+Its next load then checks nothing. `verified_cache` is for any plan, and spares only the checks of its kernels.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from pathlib import Path
 
 import torch
 
-from compiler import cache
 from compiler.build import has_triton
-from compiler.device import describe
-from compiler.program import Program
+from compiler.engine.program import Program
+from compiler.ir.device import describe
 from compiler.saved.contents import Tuning
-from compiler.torch_private import fp32_precision
+from compiler.support import cache
+from compiler.support.torch_private import fp32_precision
 
 
 def find(checksum: str, device: torch.device, executor: str) -> Tuning | None:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from compiler.errors import NbtuneError, UsageError, summarize
-from compiler.phases import PhaseClock
+from compiler.engine.settings import Settings
 from compiler.saved import container
 from compiler.saved.checked_runner import CheckedRunner
 from compiler.saved.contents import Contents
@@ -16,7 +15,8 @@ from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError
 from compiler.saved.model import LoadedModel
 from compiler.saved.runner import lasting
-from compiler.settings import Settings
+from compiler.support.errors import NbtuneError, UsageError, summarize
+from compiler.support.phase_clock import PhaseClock
 
 
 def load(

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiler.graph import Graph
-from compiler.redaction import without_paths
+from compiler.ir.graph import Graph
 from compiler.saved.contents import Contents
 from compiler.saved.digests import matches, private_kind
 from compiler.saved.errors import SavedModelError, quoted, require
 from compiler.saved.values import Description, describe, describe_with, digests_in, leaves_of
+from compiler.support.redaction import without_paths
 
 _TELLING = 4  # Fewer values than this turn up in a model by chance.
 _OUTSIDE = "Do that outside the model, and pass and return tensors."

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from compiler.module.reachable import Reachable
+from compiler.engine.settings import Fallback
+from compiler.frontend.reachable import Reachable
 from compiler.saved.errors import SavedModelError, require
-from compiler.settings import Fallback
-from compiler.torch_private import has_global_hooks, has_hooks
+from compiler.support.torch_private import has_global_hooks, has_hooks
 
 
 def refuse_breaks(fallbacks: Sequence[Fallback]) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from compiler.redaction import redacted
-from compiler.settings import Fallback
+from compiler.engine.settings import Fallback
+from compiler.support.redaction import redacted
 
 
 @dataclass

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from compiler.capture.autocast import NO_AUTOCAST, autocasting
 from compiler.capture.fx_import import Captured, Result
-from compiler.draws import private_draws
-from compiler.errors import UsageError
-from compiler.layout import conform, overlap
-from compiler.program import Program
+from compiler.engine.program import Program
+from compiler.engine.settings import Settings
+from compiler.ir.layout import conform, overlap
 from compiler.saved.contents import Contents
-from compiler.settings import Settings
+from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.support.draws import private_draws
+from compiler.support.errors import UsageError
 
 
 @contextlib.contextmanager

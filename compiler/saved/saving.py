@@ -14,22 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiler.candidate import Choices
-from compiler.capture.fx_edits import dtypes_in
+from compiler.capture.fx_graphs import dtypes_in
 from compiler.capture.places import definition_of
-from compiler.capture.quiet import silently
-from compiler.capture.structure import flatten
-from compiler.device import Device
-from compiler.draws import Drawing, private_draws
-from compiler.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
-from compiler.layout import allocate, overlap
-from compiler.module.baseline import Baseline, Trial
-from compiler.module.controller import Controller
-from compiler.module.private_copy import PrivateCopy
-from compiler.module.python_check import NESTED, NotRepeatableError, difference
-from compiler.module.reachable import Reachable
-from compiler.module.specialization import Specialization
-from compiler.program import Program
+from compiler.engine.program import Program
+from compiler.engine.settings import Settings
+from compiler.frontend.controller import Controller
+from compiler.frontend.private_copy import PrivateCopy
+from compiler.frontend.python_check import NESTED, NotRepeatableError, difference
+from compiler.frontend.reachable import Reachable
+from compiler.frontend.specialization import Specialization
+from compiler.ir.device import Device
+from compiler.ir.layout import allocate, overlap
+from compiler.kernels.candidate import Choices
 from compiler.saved import container, known_good
 from compiler.saved.arguments import by_name
 from compiler.saved.contents import Contents, Tuning
@@ -41,8 +37,12 @@ from compiler.saved.refusals import refuse_breaks, refuse_hooks
 from compiler.saved.runner import FileRunner, lasting
 from compiler.saved.tracing import TracedModel, dense, trace_model
 from compiler.saved.values import digests_in
-from compiler.settings import Settings
-from compiler.writes import WriteGuard
+from compiler.support.draws import Drawing, private_draws
+from compiler.support.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
+from compiler.support.quiet import silently
+from compiler.support.structure import flatten
+from compiler.support.writes import WriteGuard
+from compiler.verify.baseline import Baseline, Trial
 
 _INSTEAD = "Change that, or save only its weights with torch.save(model.state_dict(), ...)."
 

@@ -11,25 +11,25 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from compiler.capture.dynamo import DynamoCapture, Peek
-from compiler.capture.effects import find_effects
-from compiler.capture.fx_edits import without_grad_switches
+from compiler.capture.aten_tracing import lower
+from compiler.capture.fx_graphs import without_grad_switches
 from compiler.capture.fx_import import Captured, Result, import_fx
-from compiler.capture.lowering import lower
-from compiler.capture.rules_private import Rules
-from compiler.capture.structure import NotRebuildableError, builder, flatten
-from compiler.capture.trace import GraphBreak, Trace
-from compiler.errors import summarize
-from compiler.graph import InputOrder, TensorType
-from compiler.layout import conform, densified
-from compiler.module.graph_compiler import as_fallback, input_order
-from compiler.module.reachable import Reachable
-from compiler.module.shortcut import Wiring
-from compiler.module.validation import error_of
+from compiler.frontend.dynamo.capture import DynamoCapture, Peek
+from compiler.frontend.dynamo.effects import find_effects
+from compiler.frontend.dynamo.rules_private import Rules
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.graph_compiler import as_fallback, input_order
+from compiler.frontend.reachable import Reachable
+from compiler.frontend.shortcut import Wiring
+from compiler.frontend.validation import error_of
+from compiler.ir.graph import InputOrder, TensorType
+from compiler.ir.layout import conform, densified
 from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.refusals import refuse_breaks
 from compiler.saved.values import leaves_of
-from compiler.tensors import is_plain_tensor
+from compiler.support.errors import summarize
+from compiler.support.structure import NotRebuildableError, builder, flatten
+from compiler.support.tensors import is_plain_tensor
 
 Forward = Callable[..., Any]
 

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.domains import make_operands
-from compiler.draws import private_draws
-from compiler.errors import KernelError
-from compiler.graph import Graph, Node, TensorType, map_operands
-from compiler.layout import allocate
-from compiler.ops.aten import call, is_random, run_graph
-from compiler.ops.lookups import LOOKUPS, SCATTERS, indices_of
-from compiler.ops.table import refusal
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.aten import call, is_random, run_graph
+from compiler.ir.graph import Graph, Node, TensorType, map_operands
+from compiler.ir.layout import allocate
+from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
+from compiler.lowering.ops.table import refusal
 from compiler.saved.graphs import move
 from compiler.saved.op_names import DIVISIONS, VALUE_CHECKED_OPS
-from compiler.spec import KernelSpec
+from compiler.support.draws import private_draws
+from compiler.support.errors import KernelError
+from compiler.verify.domains import make_operands
 
 _Change = Callable[[Tensor], Tensor]
 

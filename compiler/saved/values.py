@@ -17,10 +17,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from compiler.capture.structure import attributes_of
+from compiler.ir.serialization import dtype_name, named_constant
 from compiler.saved.digests import KINDS, digest_of, private_kind
 from compiler.saved.errors import InvalidError, quoted, require
-from compiler.serialization import dtype_name, named_constant
+from compiler.support.structure import attributes_of
 
 Description = list[Any]
 Found = Mapping[int | str, Any]

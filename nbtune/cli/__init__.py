@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import nbtune
-from compiler.errors import NbtuneError, summarize
+from compiler.support.errors import NbtuneError, summarize
 from nbtune.cli import config, doctor, tune
 from nbtune.cli.output import FAILED, complain, say
 

@@ -15,8 +15,8 @@ import typer
 
 import nbtune
 from compiler.build import has_triton
-from compiler.errors import summarize
-from compiler.paths import cache_dir
+from compiler.support.errors import summarize
+from compiler.support.paths import cache_dir
 from nbtune.cli.output import columns, counted, say
 
 _SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
@@ -90,7 +90,7 @@ def _required(name: str) -> Finding:
 def _gpus() -> Iterator[Finding]:
     import torch
 
-    from compiler.device import describe
+    from compiler.ir.device import describe
 
     if not torch.cuda.is_available():
         if not (torch.version.cuda or torch.version.hip):

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from compiler.errors import UsageError, summarize
+from compiler.support.errors import UsageError, summarize
 from nbtune.shadowing import SIBLINGS
 
 

@@ -23,7 +23,7 @@ def tune(
     ] = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="How long to search: 60, 90s or 2m.")] = "60s",
     trials: Annotated[int | None, typer.Option(metavar="N", help="The most trials to time.")] = None,
-    freeze: Annotated[bool, typer.Option("--freeze", help="Promise that the model no longer changes.")] = False,
+    freeze: Annotated[bool, typer.Option("--freeze", help="Compute once what depends only on the weights.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="A kernel that fails is an error.")] = False,
     executor: Annotated[str, typer.Option(metavar="NAME", help="auto, or interpreter for CPU tensors.")] = "auto",
     target: Annotated[str | None, typer.Option(metavar="ARCH", help="Also build for this GPU, such as sm90.")] = None,
@@ -42,10 +42,10 @@ def tune(
     file, function = find_example(example)
 
     from autotune.api import autotune, example_of, open_archive
-    from autotune.budget import Limits
     from autotune.config import ConfigStore
     from autotune.fleet.address import cluster_address, probe
-    from compiler.settings import Settings
+    from autotune.search.budget import Limits
+    from compiler.engine.settings import Settings
 
     options: dict[str, Any] = {
         "freeze": freeze,

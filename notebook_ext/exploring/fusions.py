@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from autotune.exploring.change import Change
 from autotune.exploring.explorer import Explorer
 from autotune.search.importance import importances
-from compiler.options import OPTIONS
+from compiler.ir.options import OPTIONS
 from notebook_ext.exploring.pane import Act, Pane, part, styled
 
 _ROWS = 5

@@ -9,8 +9,8 @@ import ipywidgets as widgets
 from autotune.exploring.change import Change
 from autotune.exploring.explorer import Explorer
 from autotune.exploring.kernel import ExploredKernel
-from compiler.candidate import Candidate
-from compiler.units import figure
+from compiler.kernels.candidate import Candidate
+from compiler.support.units import figure
 from notebook_ext.curve import Curve
 from notebook_ext.exploring.pane import Act, Pane, Say, part, styled
 from notebook_ext.highlighting import kernel_source

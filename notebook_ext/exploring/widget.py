@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from autotune.exploring.explorer import Explorer
 from autotune.interrupts import interruptible
-from compiler.errors import NbtuneError, summarize
+from compiler.support.errors import NbtuneError, summarize
 from notebook_ext.exploring.fusions import FusionPane
 from notebook_ext.exploring.kernels import KernelPane
 from notebook_ext.exploring.pane import Say, part

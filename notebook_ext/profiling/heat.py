@@ -11,8 +11,8 @@ from markupsafe import Markup
 
 from autotune.profiling import Profile
 from autotune.profiling.tables import LineRow
-from compiler.redaction import redacted
-from compiler.source_files import is_cell, is_installed, short_name
+from compiler.support.redaction import redacted
+from compiler.support.source_files import is_cell, is_installed, short_name
 from notebook_ext.highlighting import highlight
 
 _MOST_LINES = 20  # Of the slowest, and of their callers. `to_dataframe` has the rest.

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from compiler.module.dropin import CompiledFunction
-from compiler.source_files import is_installed
+from compiler.frontend.dropin import CompiledFunction
+from compiler.support.source_files import is_installed
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _ENTRIES = ("forward", "generate")

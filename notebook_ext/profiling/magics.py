@@ -11,7 +11,7 @@ from IPython.core.magic import (
     output_can_be_silenced,
 )
 
-from compiler.errors import UsageError
+from compiler.support.errors import UsageError
 
 if TYPE_CHECKING:
     from autotune.profiling import Profile

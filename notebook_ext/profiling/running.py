@@ -15,8 +15,8 @@ import autotune.profiling
 from autotune.profiling import Profile
 from autotune.profiling.measuring import profile_once, profile_repeats, profile_single_call, subject_of
 from autotune.profiling.places import Line
-from compiler.capture.structure import tensors_in
-from compiler.errors import NbtuneError, UsageError, summarize
+from compiler.support.errors import NbtuneError, UsageError, summarize
+from compiler.support.structure import tensors_in
 from notebook_ext.cell import hide_our_frames, not_python, register_code
 from notebook_ext.profiling.lone_call import lone_call, runs_model
 

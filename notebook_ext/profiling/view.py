@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from autotune.profiling import Profile
 from autotune.profiling.tables import ModuleRow
-from compiler.redaction import redacted
-from compiler.units import byte_size, duration
+from compiler.support.redaction import redacted
+from compiler.support.units import byte_size, duration
 from notebook_ext.profiling.heat import listings
 from notebook_ext.profiling.roofline import roofline
 from notebook_ext.rendering import render, render_document

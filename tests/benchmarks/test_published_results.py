@@ -12,8 +12,8 @@ from autotune.config import ConfigStore, StoredChooser
 from benchmarks.chart import draw
 from benchmarks.summary import problems
 from benchmarks.workloads import WORKLOADS
-from compiler.device import TARGETS
-from compiler.module import controller_of
+from compiler.frontend import controller_of
+from compiler.ir.device import TARGETS
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"

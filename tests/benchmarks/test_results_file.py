@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks import summary
 from benchmarks.results import Results, short_name
-from compiler.device import Device
-from compiler.errors import UsageError
+from compiler.ir.device import Device
+from compiler.support.errors import UsageError
 
 GPU = Device("NVIDIA H100 80GB HBM3", "sm90", 132, 232_448)
 

@@ -6,8 +6,8 @@ Most make three or more calls, so that warm-up, capture and replay are all check
 import pytest
 import torch
 
+from tests.compiler.frontend.support import prepared
 from tests.models.support import executor_for
-from tests.module.support import prepared
 
 
 @pytest.fixture

@@ -11,18 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune import budget
 from autotune.config.reader import read_config
+from autotune.search import budget
 from nbtune.cli import main
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.docs.stand_ins import names_for
 
 RUN_ELSEWHERE = {
     "docs/architecture.md": "They change the source, so test_extending.py runs them on a copy.",
-    "docs/fleet.md": "Its command needs a Ray cluster, so it is left to tests/fleet.",
+    "docs/fleet.md": "Its command needs a Ray cluster, so it is left to tests/autotune/fleet.",
 }
 CHECKED_ELSEWHERE = {
-    "json": "tests/config reads the sample config.",
+    "json": "tests/autotune/config reads the sample config.",
     "text": "test_reference.py compares the signatures.",
 }
 

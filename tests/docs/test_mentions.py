@@ -63,7 +63,7 @@ def test_the_quoted_messages_are_the_codes():
 
 
 def test_the_saved_format_has_the_documented_fields():
-    with safe_open(ROOT / "tests" / "saved" / "format-2.nbt", "pt") as file:
+    with safe_open(ROOT / "tests" / "compiler" / "saved" / "format-2.nbt", "pt") as file:
         metadata = file.metadata()
     fields = {*metadata, *json.loads(metadata["nbtune_model"])}
     assert set(row_heads(sections("docs/saved-models.md")["The format"])) == fields

@@ -16,13 +16,13 @@ from autotune.comparing import backends, results
 from autotune.profiling import Profile
 from autotune.profiling.peaks import Peaks
 from autotune.profiling.verdict import Verdict
-from autotune.report import ConfigMatch, FleetReport, KernelReport, Mode, Report
-from compiler.device import TARGETS
-from compiler.graph import Origin
-from compiler.module.dropin import CompiledFunction
-from compiler.options import OPTIONS
+from autotune.report.report import ConfigMatch, FleetReport, KernelReport, Mode, Report
+from compiler.engine.settings import Fallback, PlanSummary
+from compiler.frontend.dropin import CompiledFunction
+from compiler.ir.device import TARGETS
+from compiler.ir.graph import Origin
+from compiler.ir.options import OPTIONS
 from compiler.saved.report import LoadReport
-from compiler.settings import Fallback, PlanSummary
 from nbtune.cli import app
 from tests.docs.pages import PACKAGES, ROOT, blocks, row_heads, sections, text_of
 

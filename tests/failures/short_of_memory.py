@@ -7,7 +7,7 @@ import torch
 
 import nbtune
 from compiler.runtime.cuda_graph import CudaGraph
-from compiler.runtime.memory import recover_memory
+from compiler.support.memory import recover_memory
 
 GIB = 1 << 30
 

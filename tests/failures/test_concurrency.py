@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import nbtune
-from compiler.capture.lock import compile_lock
-from compiler.module import controller_of
+from compiler.frontend import controller_of
+from compiler.support.lock import compile_lock
 from tests.models.support import assert_right
 
 

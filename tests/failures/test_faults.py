@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 import nbtune
-from compiler import kernels
-from compiler.errors import KernelError
-from compiler.ops.table import LOWERINGS
+from compiler.kernels import registry
+from compiler.lowering.ops.table import LOWERINGS
 from compiler.passes import projections
-from compiler.passes.products import CONVOLUTION
+from compiler.passes.gemm import CONVOLUTION
 from compiler.passes.simplify import REWRITES
+from compiler.support.errors import KernelError
 from tests.models.support import assert_right, executor_for
 
 TANH = "aten.tanh.default"
@@ -40,7 +40,7 @@ WHERE = f"{__file__}:{Head.forward.__code__.co_firstlineno + 1} in head"
 @pytest.fixture(autouse=True)
 def without_remembered_kernels():
     """Otherwise a fault would miss a kernel of an earlier test, or outlive its own."""
-    caches = kernels._sources, kernels._suggestions, kernels._variants
+    caches = registry._sources, registry._suggestions, registry._variants
     for cache in caches:
         cache.cache_clear()
     yield
@@ -63,13 +63,13 @@ def raising_lowering(monkeypatch):
 
 
 def edit_tanh_kernel(monkeypatch, old, new):
-    sources = kernels.sources
+    sources = registry.sources
 
     def edited(spec, *rest):
         written = sources(spec, *rest)
         return [replace(one, text=one.text.replace(old, new)) for one in written] if "tanh" in spec.label else written
 
-    monkeypatch.setattr(kernels, "sources", edited)
+    monkeypatch.setattr(registry, "sources", edited)
 
 
 def invalid_source(monkeypatch):

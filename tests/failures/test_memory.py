@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import nbtune
-from compiler.reference import Upcasting
+from compiler.verify.reference import Upcasting
 from tests.models.support import assert_right
 
 

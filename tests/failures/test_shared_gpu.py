@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import nbtune
-from compiler.module import controller_of
+from compiler.frontend import controller_of
 
 pytestmark = pytest.mark.gpu
 

@@ -6,11 +6,11 @@ from torch import nn
 from torch.nn import functional
 
 import nbtune
-from compiler.errors import UsageError
+from compiler.frontend import controller_of
 from compiler.fusion import groups
-from compiler.module import controller_of
-from compiler.options import OPTIONS
+from compiler.ir.options import OPTIONS
 from compiler.passes import folding
+from compiler.support.errors import UsageError
 from tests.models.support import assert_right, executor_for, launches
 
 

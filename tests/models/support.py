@@ -5,11 +5,11 @@ from unittest import mock
 import torch
 from torch import nn
 
-from compiler.accuracy import judge, reference_dtype
-from compiler.capture.structure import flatten, tensors_in
-from compiler.program import Program
-from compiler.reference import Upcasting
-from compiler.torch_private import pytree
+from compiler.engine.program import Program
+from compiler.support.structure import flatten, tensors_in
+from compiler.support.torch_private import pytree
+from compiler.verify.accuracy import judge, reference_dtype
+from compiler.verify.reference import Upcasting
 
 
 def realistic(build, dtype=torch.float32, device="cpu"):

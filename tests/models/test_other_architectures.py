@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nbtune
-from compiler.module import controller_of
+from compiler.frontend import controller_of
 from tests.models import architectures
 from tests.models.support import assert_right, executor_for, realistic
 

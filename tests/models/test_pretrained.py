@@ -4,8 +4,8 @@ import timm
 import torch
 
 import nbtune
-from compiler.accuracy import judge
-from compiler.reference import Upcasting
+from compiler.verify.accuracy import judge
+from compiler.verify.reference import Upcasting
 
 
 @torch.no_grad()

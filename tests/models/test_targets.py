@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import nbtune
-from compiler.device import TARGETS
-from compiler.kernels import suggestions
-from compiler.module import controller_of
+from compiler.frontend import controller_of
+from compiler.ir.device import TARGETS
+from compiler.kernels.registry import suggestions
 from tests.models import workloads
 from tests.models.support import realistic
 

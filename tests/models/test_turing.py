@@ -6,9 +6,9 @@ from torch.nn import functional
 
 import nbtune
 from compiler.build.pool import build
-from compiler.device import target_device
-from compiler.kernels import sources, suggestions
-from compiler.module import controller_of
+from compiler.frontend import controller_of
+from compiler.ir.device import target_device
+from compiler.kernels.registry import sources, suggestions
 from tests.models import workloads
 from tests.models.support import assert_right, realistic
 

@@ -1,6 +1,6 @@
 import pytest
 
-from compiler.program import Program
+from compiler.engine.program import Program
 
 
 @pytest.fixture

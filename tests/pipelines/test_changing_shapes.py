@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import nbtune
-from autotune import progress
+from autotune.report import progress
 from tests.models.support import assert_right, executor_for
 
 

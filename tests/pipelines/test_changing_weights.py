@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import nbtune
-from compiler.program import Program
+from compiler.engine.program import Program
 from tests.models.support import assert_right, executor_for
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from compiler.program import Program
+from compiler.engine.program import Program
 from tests.contract.public.support import close
 
 pytestmark = pytest.mark.parametrize("freeze", [True], ids=["frozen"])

@@ -1,0 +1,46 @@
+"""The user's own call, timed against eager."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from autotune.measure import memory, timing
+
+if TYPE_CHECKING:
+    from compiler.frontend import Controller
+
+BRIEF_SECONDS = 0.15  # Where no search rests on it, and the user is waiting for a first answer.
+QUICK_SECONDS = 0.3
+QUICK_GRACE = 0.5
+FULL_SECONDS = 0.7
+_LIKELY_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Comparison:
+    eager: timing.Timing
+    compiled: timing.Timing
+    eager_bytes: int | None
+    note: str | None = None
+    """What was timed, if not the user's own call."""
+
+    @property
+    def speedup(self) -> float | None:
+        return timing.gain(self.eager, self.compiled)
+
+    @property
+    def favours_eager(self) -> bool:
+        """A gain that a busy machine keeps from being proved is not reported, but is not thrown away either."""
+        return self.speedup is None and self.eager.ms < _LIKELY_GAIN * self.compiled.ms
+
+
+def compare_with_eager(
+    controller: Controller, seconds: float, grace: float, earlier: Comparison | None = None
+) -> Comparison:
+    with controller.trial_calls() as calls:
+        timings = timing.time_calls(
+            {"eager": calls.eager, "compiled": calls.compiled}, controller.torch_device, limit=seconds, grace=grace
+        )
+        eager_bytes = earlier.eager_bytes if earlier else memory.eager_bytes(calls.eager, controller.torch_device)
+    return Comparison(timings["eager"], timings["compiled"], eager_bytes, calls.note)

@@ -1,0 +1,1 @@
+"""What a compilation did and gained, and its progress while it runs."""

@@ -1,0 +1,152 @@
+"""Fills in a report from what was compiled and measured."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from autotune.config import StoredChooser
+from autotune.measure import memory, timing
+from autotune.measure.speedup import Comparison
+from autotune.report.report import KernelReport, Mode, Report
+from autotune.report.views import find_view
+from compiler.build import has_triton
+from compiler.ir.device import describe
+from compiler.support.units import figure
+
+if TYPE_CHECKING:
+    import torch
+
+    from compiler.engine.executable import KernelUse
+    from compiler.engine.program import Program
+    from compiler.engine.settings import Fallback, Settings
+    from compiler.frontend import Controller
+    from compiler.verify.accuracy import Verdict
+
+_NO_GAIN = "No plan was measurably faster than eager"
+_NO_TRITON = "Triton is not installed (it is made for Linux), so the plan runs on PyTorch's own kernels."
+
+
+class Compilation(Protocol):
+    """What a report is filled in from: a model's `Controller`, or one graph of the `torch.compile` backend."""
+
+    @property
+    def programs(self) -> Sequence[Program]: ...
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def torch_device(self) -> torch.device: ...
+    @property
+    def verdict(self) -> Verdict | None: ...
+    @property
+    def fallbacks(self) -> Sequence[Fallback]: ...
+
+
+class LiveReport(Report):
+    """Also tells what later calls meet: other shapes, their fallbacks, a change to train mode."""
+
+    def __init__(self, controller: Controller, chooser: StoredChooser) -> None:
+        self._controller, self._chooser = weakref.ref(controller), chooser
+        model = controller.model
+        super().__init__(getattr(model, "__name__", type(model).__name__), frozen=controller.settings.freeze)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name in ("notes", "fallbacks") and (controller := self._controller()):
+            later = [item for program in controller.later_programs for item in getattr(program.executable, name)]
+            value += [item for item in dict.fromkeys([*getattr(controller, name), *later]) if item not in value]
+        elif name == "plans" and (controller := self._controller()):
+            value[:] = controller.plans
+        return value
+
+    def explore(self) -> Any:
+        from autotune.exploring.explorer import Explorer  # Optuna takes most of a second to import.
+
+        if (controller := self._controller()) is None:
+            return super().explore()
+        return find_view("explorer")(Explorer(controller, self._chooser, self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain report."""
+        return Report, tuple(getattr(self, item.name) for item in fields(self))
+
+
+def mode_of(controller: Compilation) -> Mode:
+    if not controller.programs:
+        return "eager"
+    if controller.settings.executor == "interpreter":
+        return "interpreter"
+    return "gpu" if controller.torch_device.type == "cuda" else "cpu"
+
+
+def add_plan(report: Report, controller: Compilation, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
+    runs = Counter(controller.programs)
+    executables = [program.executable for program in runs]
+    report.device = describe(controller.torch_device).name
+    report.triton_kernels = sum(count * program.executable.triton_kernels for program, count in runs.items())
+    report.library_calls = sum(count * program.executable.library_calls for program, count in runs.items())
+    report.prepared_bytes = sum(executable.prepared_bytes for executable in executables)
+    report.compiled_bytes = None if controller.fallbacks else memory.compiled_bytes(runs)
+    report.fallbacks = [*controller.fallbacks, *(item for each in executables for item in each.fallbacks)]
+    report.fusions = sorted({name for each in executables for name in each.options})
+    report.disabled = sorted(controller.settings.disable.union(*(each.disabled for each in executables)))
+    notes = [*(note for each in executables for note in each.notes), *chooser.store.warnings]
+    notes += [_NO_TRITON] if executables and not has_triton() else []
+    report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]
+    if verdict := controller.verdict:
+        report.error, report.eager_error = verdict.error, verdict.eager_error
+    kernels: dict[str, KernelReport] = {}
+    for program, count in runs.items():
+        for use in program.executable.kernels():
+            kernel = _kernel(use, count, program, chooser, default_us)
+            if same := kernels.get(kernel.signature):
+                kernel = replace(same, count=same.count + kernel.count, origins=same.origins + kernel.origins)
+            kernels[kernel.signature] = kernel
+    report.kernels = sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
+
+
+def add_times(report: Report, comparison: Comparison) -> None:
+    report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
+    report.speedup, report.eager_bytes = comparison.speedup, comparison.eager_bytes
+    report.notes += [comparison.note] if comparison.note and comparison.note not in report.notes else []
+    report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
+
+
+def prefer_eager(report: Report, controller: Controller, comparison: Comparison) -> None:
+    times = f"{figure(comparison.compiled.ms)} ms against {figure(comparison.eager.ms)} ms"
+    controller.prefer_eager(f"{_NO_GAIN} ({times}), so the model runs eagerly.")
+    report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
+    report.compiled_ms = report.compiled_bytes = report.tuning_gain = None
+
+
+def forget_eager(report: Report, controller: Controller) -> str | None:
+    """Undoes `prefer_eager`, if that was called, and gives its note. The controller's next check compiles again."""
+    if note := next((note for note in controller.notes if note.startswith(_NO_GAIN)), None):
+        report.notes = [other for other in report.notes if other != note]
+        controller.forget_eager(note)
+    return note
+
+
+def _kernel(
+    use: KernelUse, runs: int, program: Program, chooser: StoredChooser, default_us: Mapping[str, float]
+) -> KernelReport:
+    spec = use.spec
+    stored = chooser.kernel(spec, program.device)
+    times = {timing.candidate: timing.time_us for timing in stored.best} if stored else {}
+    return KernelReport(
+        signature=spec.signature,
+        kind=spec.kind,
+        label=spec.label,
+        sizes=dict(spec.sizes),
+        dtype=spec.dtype,
+        count=runs * use.count,
+        variant=use.candidate.variant,
+        knobs=use.candidate.knobs,
+        origins=list(use.origins),
+        source=use.source,
+        time_us=times.get(use.candidate),
+        default_us=default_us.get(spec.signature),
+    )

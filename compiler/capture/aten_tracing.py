@@ -1,0 +1,77 @@
+"""From a graph of torch calls to a functional ATen graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.traceback import preserve_node_meta
+
+from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
+from compiler.capture.fused_layers import SPELLED_OUT
+from compiler.capture.fx_graphs import copied
+from compiler.capture.known_masks import drop_known_masks
+from compiler.capture.tracing_private import Functionalized, Joint, functionalize, trace_joint
+from compiler.support.errors import UnsupportedGraphError, summarize
+from compiler.support.lock import compile_lock
+from compiler.support.quiet import quietly
+
+
+class _SpellingOut(fx.Interpreter):
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return SPELLED_OUT.get(target, target)(*args, **kwargs)
+
+
+class _Interpreted(nn.Module):
+    """Runs a graph node by node, which hands each node's source line on to the ops that it becomes."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self._run = _SpellingOut(graph).run
+
+    def forward(self, *tensors: Tensor) -> Any:
+        with preserve_node_meta():
+            return self._run(*tensors)
+
+
+def lower(graph: fx.GraphModule, tensors: Sequence[Any]) -> Functionalized:
+    """Trace under the caller's autocast state."""
+    with _tracing(tensors), torch.no_grad():
+        return functionalize(_Interpreted(graph), tensors, decompositions())
+
+
+def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
+    """None if no gradient flows through the graph."""
+    with _tracing(tensors), torch.enable_grad():
+        graph = copied(graph)  # The original stays what eager runs.
+        drop_known_masks(graph)
+        return trace_joint(_Interpreted(graph), tensors, training_decompositions())
+
+
+@contextlib.contextmanager
+def _tracing(tensors: Sequence[Any]) -> Iterator[None]:
+    for tensor in tensors:
+        if problem := _objection(tensor):
+            raise UnsupportedGraphError(f"it reads {problem}")
+    try:
+        with compile_lock, quietly(), keeping_ops_whole():
+            yield
+    except UnsupportedGraphError:
+        raise
+    except Exception as error:
+        raise UnsupportedGraphError(f"it could not be traced to ATen ops: {summarize(error)}") from error
+
+
+def _objection(tensor: Any) -> str | None:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return f"a {type(tensor).__name__}, which is not a plain tensor"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    if tensor.is_conj() or tensor.is_neg():
+        return "a lazily conjugated tensor"
+    if tensor.device.type not in ("cpu", "cuda"):
+        return f"a tensor on the {tensor.device.type} device, and nbtune compiles for CUDA and the CPU only"
+    return None

@@ -1,0 +1,168 @@
+"""The private names of Dynamo and AOTAutograd. They are slow to import, so `torch_private` leaves them out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._C._dynamo import eval_frame as _eval_frame
+from torch._dynamo import callback as _callback
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._functorch import config as _aot_config
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from compiler.ir.graph import TensorType
+from compiler.ir.layout import is_dense
+from compiler.support.errors import UnsupportedGraphError
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+
+set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
+"""Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
+
+# Torch 2.11 would drop it as unused, and with it the error for a matrix that cannot be factorized.
+fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
+
+
+def never_traced(function: Callable[..., Any]) -> Any:
+    """For what autograd calls back, perhaps from code that Dynamo watches. Its callees are passed over too."""
+    _eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+on_compile_end = _callback.on_compile_end
+"""Registers a function for when `torch.compile` has compiled a frame and not yet run it."""
+
+
+@contextlib.contextmanager
+def sparing_generators() -> Iterator[None]:
+    """The tracers draw nothing, yet end by rewinding the generators. Other threads would draw their numbers again."""
+    thread = threading.get_ident()
+
+    def for_other_threads(restore: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args, **kwargs: None if threading.get_ident() == thread else restore(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in ((random, "setstate"), (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state")):
+            stack.enter_context(mock.patch.object(owner, name, for_other_threads(getattr(owner, name))))
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Functionalized:
+    graph: fx.GraphModule
+    call: Callable[[Sequence[torch.Tensor], Run], Sequence[Any]]
+    """Takes the original inputs and what runs in the graph's place. It restores what aliased what."""
+    mutated: list[int]
+
+
+def functionalize(
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+) -> Functionalized:
+    """Trace `module` with AOTAutograd, as if no inputs overlapped."""
+    seen: list[tuple[Any, Any]] = []
+    trace: Any = aot_module_simplified
+    current = threading.local()
+
+    def run_boxed(inputs: list[torch.Tensor]) -> Sequence[Any]:
+        return current.run(inputs)
+
+    def call_wrapped(inputs: Sequence[torch.Tensor], run: Run) -> Sequence[Any]:
+        current.run = run
+        try:
+            return call(*inputs)
+        finally:
+            del current.run
+
+    def keep(graph: fx.GraphModule, inputs: Any) -> Any:
+        seen.append((graph, TracingContext.get().fw_metadata))
+        return run_boxed
+
+    run_boxed._boxed_call = True  # type: ignore[attr-defined]
+    with _fake_inputs(tensors) as fakes:
+        call = trace(module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True)
+    graph, facts = seen.pop()
+    mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata]
+    is_direct = (
+        not mutated
+        and all(info.output_type.name in ("non_alias", "unsafe_view_alias") for info in facts.output_info)
+        and len(graph.graph.output_node().args[0]) == len(facts.output_info)
+        and facts.grad_enabled_mutation is None
+    )
+    return Functionalized(graph, (lambda inputs, run: run(inputs)) if is_direct else call_wrapped, mutated)
+
+
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """A forward and a backward pass in one graph.
+
+    It takes the inputs, then a gradient for each of `differentiable`. It returns the new values of the `updated`
+    inputs, the `count` results, the tensors that results are views of, and then a gradient or None for each input.
+    """
+
+    graph: fx.GraphModule
+    updated: list[int]
+    """Inputs that are written to where autograd must see it. The graph itself writes to the others."""
+    count: int
+    views: dict[int, tuple[bool, int, bool]]
+    """For an output that is a view: whether of an input, its base's position, and whether gradients flow through."""
+    differentiable: list[int]
+    mutated: list[int]
+
+
+def trace_joint(
+    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+) -> Joint | None:
+    """None if nothing that `module` returns or writes to needs a gradient."""
+    with contextlib.ExitStack() as stack:
+        fakes = stack.enter_context(_fake_inputs(tensors, differentiable=True))
+        stack.enter_context(_aot_config.patch(backward_pass_autocast="off"))
+        traced = aot_export_joint_with_descriptors(
+            stack, module, tuple(fakes), decompositions=decompositions, keep_inference_input_mutations=True
+        )
+    graph = traced.graph_module
+    facts: Any = traced._aot_state.fw_metadata
+    updated = list(facts.mutated_inp_runtime_indices)
+    tangents = [node.meta["desc"].output for node in graph.graph.find_nodes(op="placeholder")[len(tensors) :]]
+    if not tangents and not any(info.requires_grad for info in facts.output_info):
+        return None
+    if not tangents:
+        raise UnsupportedGraphError("it only takes views of tensors that need gradients")
+    if any(info.mutates_metadata for info in facts.input_info):
+        raise UnsupportedGraphError("it changes an input's shape in place")
+    if any(node.meta.get("partitioner_tag") == "must_be_in_backward" for node in graph.graph.nodes):
+        raise UnsupportedGraphError("its backward pass writes to a tensor")
+    first, count, views = len(updated), len(facts.output_info), {}
+    for place, info in enumerate(facts.output_info, first):
+        kind, flows = info.output_type.name, getattr(info, "requires_grad_for_backward", info.requires_grad)
+        if kind in ("alias_of_input", "is_input"):
+            views[place] = (True, info.base_idx, flows)
+        elif kind.startswith("alias_of_intermediate"):
+            views[place] = (False, first + info.base_idx + (0 if kind.endswith("user_output") else count), flows)
+    outputs = graph.graph.output_node().meta["desc"]
+    mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data]
+    return Joint(graph, updated, count, views, [outputs.index(tangent) for tangent in tangents], mutated)
+
+
+@contextlib.contextmanager
+def _fake_inputs(tensors: Sequence[torch.Tensor], differentiable: bool = False) -> Iterator[list[torch.Tensor]]:
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    with mode:
+        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+        for place, tensor in enumerate(tensors):
+            if differentiable and tensor.requires_grad:
+                leaf = fakes[place].requires_grad_()
+                may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
+                fakes[place] = leaf.clone() if may_be_written else leaf
+    with tracing(TracingContext(mode)), sparing_generators():
+        yield fakes

@@ -1,0 +1,104 @@
+"""One kernel alone, on made-up operands: what a tuning worker checks and times."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import TARGETS, describe
+from compiler.ir.layout import allocate
+from compiler.kernels import registry
+from compiler.kernels.anchors.gemm_problem import Problem
+from compiler.kernels.candidate import Candidate
+from compiler.lowering.index import ZERO
+from compiler.runtime.launch import Kernel, Machine
+from compiler.support.errors import KernelError
+from compiler.verify.checking import Expectation, run_poisoned
+from compiler.verify.domains import make_operands
+
+_MOST_COPIES = 128
+_PAST_THE_CACHE = 1.5  # Times its size.
+
+
+def bench_machine(device: torch.device, disabled: frozenset[str] = frozenset()) -> Machine:
+    """On a CPU the kernels for sm90 run in the interpreter, which checks them but cannot time them."""
+    if device.type != "cuda":
+        return Machine(device, TARGETS["sm90"], interprets=True)
+    device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    return Machine(device, describe(device)).with_options(disabled)
+
+
+class Bench:
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        self._spec, self._machine = spec, bench_machine(device)
+        device, on_gpu = self._machine.torch_device, not self._machine.interprets
+        self._outputs: list[Tensor] | None = None
+        generator = torch.Generator(device).manual_seed(0)
+        self._inputs = make_operands(spec, generator)
+        with _tf32(spec.tf32):
+            self._expectation = Expectation(spec.graph, self._inputs, device, spec.tf32)
+        self._weights = _streamed_weights(spec)
+        weight_bytes = sum(spec.graph.inputs[place].type.nbytes for place in self._weights)
+        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
+        copies = math.ceil(_PAST_THE_CACHE * cache_bytes / weight_bytes) if weight_bytes else 1
+        self.period = copies if 1 < copies <= _MOST_COPIES else 1
+        """Launches take turns with this many copies of the weights, which in a model come from memory too."""
+
+    def load(self, candidate: Candidate) -> Callable[[], None]:
+        """A launch on the current stream. Raises `KernelError` unless the candidate gives the right answer."""
+        if reason := registry.objection(self._spec, candidate, self._machine.device):
+            raise KernelError(reason)
+        kernel = Kernel(self._spec, candidate, self._machine)
+        with _tf32(self._spec.tf32):
+            outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
+        self._expectation.check(outputs)
+        self._outputs = None if kernel.allocates else list(outputs)
+        return functools.partial(self._launch, kernel, itertools.cycle(self._operand_sets()), self._outputs)
+
+    def check_again(self) -> None:
+        """After many launches back to back, a race that one launch hid has had its chance to show."""
+        outputs, self._outputs = self._outputs, None
+        if outputs:
+            self._expectation.check(outputs)
+
+    def _operand_sets(self) -> list[list[Tensor]]:
+        sets = [list(self._inputs) for _ in range(self.period)]
+        for operands, place in itertools.product(sets[1:], self._weights):
+            copy = allocate(self._spec.graph.inputs[place].type, self._machine.torch_device)
+            operands[place] = copy.copy_(operands[place])
+        return sets
+
+    def _launch(self, kernel: Kernel, operand_sets: Iterator[list[Tensor]], outputs: list[Tensor] | None) -> None:
+        with _tf32(self._spec.tf32):
+            kernel(next(operand_sets), outputs)
+
+
+def _streamed_weights(spec: KernelSpec) -> list[int]:
+    """The right operands of a product, where they are most of what it reads."""
+    if spec.kind not in ("matmul", "convolution"):
+        return []
+    rights = [Problem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
+    places = [place for place, node in enumerate(spec.graph.inputs) if node in rights and 0 not in node.type.strides]
+    return places if 2 * sum(spec.graph.inputs[place].type.nbytes for place in places) > spec.nbytes else []
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """A worker has none of the user's flags, so the spec stands in for them."""
+    flags: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    before = [flag.allow_tf32 for flag in flags]
+    try:
+        for flag in flags:
+            flag.allow_tf32 = allowed
+        yield
+    finally:
+        for flag, value in zip(flags, before, strict=True):
+            flag.allow_tf32 = value

@@ -1,0 +1,184 @@
+"""One captured graph, compiled and checked."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+
+from compiler.capture.aten_tracing import lower, lower_with_backward
+from compiler.capture.fx_graphs import dtypes_in, without_grad_switches
+from compiler.capture.fx_import import import_fx
+from compiler.engine.autograd_function import Differentiable
+from compiler.engine.program import Program
+from compiler.engine.settings import Settings
+from compiler.ir.graph import InputOrder
+from compiler.ir.layout import overlap
+from compiler.support.autocast import NO_AUTOCAST, autocasting, current_autocast
+from compiler.support.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
+from compiler.support.tensors import storage_address
+from compiler.verify.accuracy import Verdict
+from compiler.verify.baseline import Baseline, Run, Trial
+
+SHORT_OF_MEMORY = "There was not enough free memory to compile it. Free some, or use a smaller batch."
+
+
+class Declined(Exception):
+    """A graph is not compiled. The message says why."""
+
+    def __init__(self, kind: Literal["unsupported", "failed"], reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class BadInputs(Exception):
+    """Torch's own kernels refuse the inputs, so there is nothing to check against. The cause is their error."""
+
+
+class GraphRunner:
+    """Takes one tensor for each placeholder. Without `trains`, it must be called with gradients disabled.
+
+    Making one raises `Declined` or `BadInputs`, or under `strict` a `KernelError`. It changes none of `tensors`.
+    """
+
+    program: Program
+    verdict: Verdict
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        tensors: Sequence[Tensor],
+        weights: Sequence[int],
+        settings: Settings,
+        trains: bool,
+        keyed_inputs: InputOrder | None = None,
+    ) -> None:
+        """`weights` are the positions of the tensors that the model holds."""
+        self.weights, self.settings, self._keyed_inputs = weights, settings, keyed_inputs
+        self.trains = trains and any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
+        self.graph, self._dtypes = graph, dtypes_in(graph)
+        self._autocast, self._is_inference = current_autocast(), torch.is_inference_mode_enabled()
+        self.caveat: str | None = None
+        self.is_due = False
+        """Whether the next call's inputs are to check it again."""
+        self.watch: Any = None
+        """Only kept here: what tells that a frozen plan's weights are as it folded them."""
+        self._compile(tensors)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        return self._run(tensors, self.program)
+
+    def run_unchecked(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        """Reads the weights where they were in the last call."""
+        return self._run(tensors, self.program.run_unchecked)
+
+    def overlaps(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of its writes would show in another input, which the graph does not allow for."""
+        if len({storage_address(tensors[place]) for place in self._watched}) == len(self._watched):
+            return False
+        pairs = ((one, other) for one in self.written for other in self._watched if one != other)
+        return any(overlap(tensors[one], tensors[other]) for one, other in pairs)
+
+    def trial(self, tensors: Sequence[Tensor] | None = None) -> Trial:
+        return Trial(self.program.example() if tensors is None else tensors, self.written, self._differentiated)
+
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        """Those that it was compiled under."""
+        with autocasting(self._autocast), torch.inference_mode(self._is_inference), torch.no_grad():
+            yield
+
+    def check(self, tensors: Sequence[Tensor] | None = None) -> Verdict:
+        """Compare it with torch's own kernels again. A wrong answer is only reported."""
+        with self._declining():
+            self.verdict = self._judge(self._baseline(tensors))
+        return self.verdict
+
+    def check_or_compile(self, tensors: Sequence[Tensor]) -> None:
+        """On better inputs than it was compiled on. These may turn a fusion off, or rule a kernel out."""
+        self.program.refresh(tensors)
+        if not self.check(tensors).right:
+            self._compile(tensors)
+        self.is_due = False
+
+    def _compile(self, tensors: Sequence[Tensor]) -> None:
+        with self._declining():
+            make_program = self._lower(tensors)
+            self.settings.on_phase("eager")
+            baseline = self._baseline(tensors)  # First, so that its memory and the program's are not needed at once.
+            self.program = make_program()
+            self.settings.on_phase("check")
+            self.verdict = self._judge(baseline)
+        if not self.verdict.right:
+            raise failure(f"The compiled model differs from eager: {self.verdict.problem}", self.settings)
+        written = {storage_address(tensors[place]) for place in self.written}
+        self._watched = [
+            place for place, each in enumerate(tensors) if place not in self.weights or storage_address(each) in written
+        ]
+
+    def _lower(self, tensors: Sequence[Tensor]) -> Callable[[], Program]:
+        self._run: Callable[[Sequence[Tensor], Run], Sequence[Any]]
+        if self.trains and (joint := lower_with_backward(self.graph, tensors)):
+            self.written = joint.mutated
+            self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]
+
+            def with_backward() -> Program:
+                differentiable = Differentiable(joint, self.weights, tensors, self.settings)
+                self._run = lambda tensors, program: differentiable(tensors)
+                return differentiable.program
+
+            return with_backward
+        self.trains, self._differentiated, self.graph = False, [], without_grad_switches(self.graph)
+        # Buffers made in inference mode could not be written to outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            lowered = lower(self.graph, tensors)
+        captured = replace(import_fx(lowered.graph, self.weights), keyed_inputs=self._keyed_inputs)
+        self.written, self._run = lowered.mutated, lowered.call
+
+        def without_backward() -> Program:
+            with autocasting(NO_AUTOCAST):
+                return Program(captured, list(tensors), self.settings)
+
+        return without_backward
+
+    def _baseline(self, tensors: Sequence[Tensor] | None) -> Baseline:
+        trial = self.trial(tensors)
+        with self.modes():
+            try:
+                baseline = Baseline(self.graph, trial, self._dtypes)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise BadInputs from error
+            baseline.compute_reference()
+        self.caveat = baseline.caveat
+        return baseline
+
+    def _judge(self, baseline: Baseline) -> Verdict:
+        with self.modes():
+            return baseline.judge(baseline.run(self.run_unchecked))
+
+    @contextlib.contextmanager
+    def _declining(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise Declined("unsupported", SHORT_OF_MEMORY) from None
+        except UnsupportedGraphError as error:
+            raise Declined("unsupported", summarize(error)) from None
+        except BadInputs:
+            raise
+        except Exception as error:
+            if isinstance(error, NbtuneError) and self.settings.strict:
+                raise
+            raise failure(f"The graph did not compile: {summarize(error)}", self.settings) from error
+
+
+def failure(reason: str, settings: Settings) -> Exception:
+    if settings.strict:
+        return KernelError(f"{reason.rstrip('.')}. Leave out strict=True to run it eagerly.")
+    return Declined("failed", reason)

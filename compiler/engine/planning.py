@@ -1,0 +1,83 @@
+"""One captured graph's plans, and the key under which its tuning is stored. Neither needs the device to be present."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from compiler.engine.settings import Settings
+from compiler.fusion.plan import Plan
+from compiler.fusion.planner import make_plan
+from compiler.ir.aten import is_view
+from compiler.ir.graph import Graph, InputOrder, Node, TensorType
+from compiler.ir.serialization import digest, graph_to_json
+from compiler.support.torch_private import fp32_precision
+
+LAUNCH_OPTIONS = frozenset({"dependent_launch", "parallel_branches", "cuda_graph"})  # They change nothing in a plan.
+
+_RELAYOUTS = {"aten.view.default", "aten._unsafe_view.default", "aten.clone.default", "aten.alias.default"}
+_PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
+
+
+class Planner:
+    def __init__(self, graph: Graph, device: str, settings: Settings, keyed_inputs: InputOrder | None = None) -> None:
+        self.graph, self._device, self._settings, self._keyed_inputs = graph, device, settings, keyed_inputs
+        flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
+        self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device == "cuda")
+        self._plans: dict[frozenset[str], Plan] = {}
+
+    def plan_for(self, disabled: frozenset[str]) -> Plan:
+        disabled = (disabled | self._settings.disable) - LAUNCH_OPTIONS
+        if disabled not in self._plans:
+            self._plans[disabled] = make_plan(self.graph, self._device, disabled, self._settings.freeze, self.tf32)
+        return self._plans[disabled]
+
+    @cached_property
+    def key(self) -> str:
+        """The first part is the same for one model at any size. The whole is the same on any device."""
+        graph, frozen = _without_layouts(self.graph), self._settings.freeze
+        if self._keyed_inputs is not None:
+            graph = graph.with_inputs(self._keyed_inputs)
+        structure = [node.op for node in graph.nodes if not is_view(node)]
+        details = [graph_to_json(graph, with_devices=False), frozen, sorted(self.tf32)]
+        return f"{digest([structure, frozen], 8)}-{digest(details, 12)}"
+
+    def for_gpu(self) -> Planner:
+        """As if the model had been captured on a GPU."""
+        if self._device == "cuda":
+            return self
+        return Planner(_moved(self.graph, "cuda"), "cuda", self._settings, self._keyed_inputs)
+
+
+def _without_layouts(graph: Graph) -> Graph:
+    """Each device's kernels give their results other strides, so torch copies in other places."""
+    copies: dict[Node, Node] = {node: node for node in graph.inputs}
+    nodes = []
+    for node in graph.nodes:
+        if node.op in _RELAYOUTS or (node.op == "aten._to_copy.default" and node.dtype == node.source.dtype):
+            copies[node] = copies[node.source]
+            continue
+        copy = copies[node] = node.with_operands(copies.__getitem__)
+        copy.args = {name: value for name, value in copy.args.items() if name not in _PLACEMENT}
+        # Of several results, such as a norm's statistics, those in use show in the nodes that pick them.
+        copy.result = replace(node.type, strides=()) if node.is_tensor else None
+        nodes.append(copy)
+    return Graph(graph.inputs, nodes, [copies[node] for node in graph.outputs])
+
+
+def _moved(graph: Graph, device: str) -> Graph:
+    def move(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            return replace(value, device=device)
+        if isinstance(value, tuple):
+            return tuple(map(move, value))
+        return torch.device(device) if isinstance(value, torch.device) else value
+
+    copies: dict[Node, Node] = {}
+    for node in (*graph.inputs, *graph.nodes):
+        copy = copies[node] = node.with_operands(copies.__getitem__)
+        copy.args, copy.result = {name: move(value) for name, value in copy.args.items()}, move(node.result)
+    return Graph(*([copies[node] for node in nodes] for nodes in (graph.inputs, graph.nodes, graph.outputs)))

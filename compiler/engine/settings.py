@@ -1,0 +1,68 @@
+"""What the user asked of one compilation, and what they are told about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from compiler.build import has_triton
+from compiler.ir.device import target_device
+from compiler.ir.options import check_option_names
+from compiler.kernels.candidate import Chooser, choose_defaults
+from compiler.support import cache
+from compiler.support.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+    from compiler.runtime.cuda_graph import Workspace
+
+
+@dataclass(frozen=True)
+class Settings:
+    freeze: bool = False
+    strict: bool = False
+    executor: str = "auto"
+    target: str | None = None
+    disable: frozenset[str] = frozenset()
+    compile_after: int = 2
+    max_plans: int = 16
+    chooser: Chooser = choose_defaults
+    on_phase: Callable[[str], None] = lambda phase: None
+    """Told `eager`, `capture`, `plan`, `build` or `check` as each begins."""
+    workspaces: dict[torch.device, Workspace] = field(default_factory=dict, compare=False, repr=False)
+    """What all programs of the model share."""
+
+    def __post_init__(self) -> None:
+        if self.executor not in ("auto", "interpreter"):
+            raise UsageError(f"Unknown executor {self.executor!r}. Use 'auto' or 'interpreter'.")
+        if type(self.compile_after) is not int or self.compile_after < 0:
+            raise UsageError(f"compile_after is {self.compile_after!r}. Give a whole number, 0 or more.")
+        if type(self.max_plans) is not int or self.max_plans < 1:
+            raise UsageError(f"max_plans is {self.max_plans!r}. Give a whole number, 1 or more.")
+        if self.target is not None:
+            target_device(self.target)
+        if (self.executor == "interpreter" or self.target) and not has_triton():
+            raise UsageError("The interpreter and target= need Triton, which is not installed. Leave them out.")
+        check_option_names(self.disable)
+        cache.limit_bytes()  # A bad value is reported here, since builds go on without the cache.
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """One kind of call that the model is compiled for, and that call's launches."""
+
+    inputs: str
+    triton_kernels: int
+    library_calls: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A part of the model that does not run in generated kernels, and why."""
+
+    kind: Literal["unsupported", "failed", "graph_break"]
+    op: str
+    where: str
+    reason: str

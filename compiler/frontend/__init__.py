@@ -1,0 +1,46 @@
+"""The compiled module: a drop-in for the user's model, and the controller behind it."""
+
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from compiler.engine.settings import Settings
+from compiler.frontend.controller import Controller
+from compiler.frontend.dropin import CONTROLLER, drop_in, within_data_parallel
+from compiler.frontend.validation import check_model
+from compiler.support.errors import UsageError
+from compiler.support.torch_private import without_torch_compile
+
+__all__ = ["Controller", "compile_model", "controller_of"]
+
+
+def compile_model(model: Any, settings: Settings) -> Any:
+    """Nothing is compiled until `Controller.prepare`, or the first call."""
+    model = _original(model)
+    check_model(model)
+    if isinstance(model, DistributedDataParallel):
+        return within_data_parallel(model, controller_of(compile_model(model.module, settings)))
+    return drop_in(Controller(model, settings))
+
+
+def controller_of(fast: Any) -> Controller:
+    controller = _find_controller(fast)
+    if controller is None:
+        raise UsageError(f"This {type(fast).__name__} was not made by nbtune.compile or nbtune.autotune.")
+    return controller
+
+
+def _find_controller(value: Any) -> Controller | None:
+    # A wrapper may pass on the attributes of a compiled model that it holds.
+    controller = getattr(value, CONTROLLER, None)
+    is_own = CONTROLLER in vars(type(value)) or getattr(controller, "compiled", None) is value
+    return controller if isinstance(controller, Controller) and is_own else None
+
+
+def _original(model: Any) -> Any:
+    """Compiling twice gains nothing."""
+    model = without_torch_compile(model)
+    controller = _find_controller(model)
+    if controller is None or isinstance(model, DistributedDataParallel):
+        return model
+    return _original(controller.model)

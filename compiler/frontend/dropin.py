@@ -1,0 +1,217 @@
+"""Objects that stand in for the user's module or function."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import operator
+import os
+import sys
+from collections.abc import Callable
+from types import FunctionType, MethodType, new_class
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from compiler.frontend.controller import Controller
+from compiler.frontend.reachable import Reachable
+from compiler.support.torch_private import MODULE_STORES, call_module
+
+CONTROLLER = "_nbtune_controller"
+_HIDDEN = (
+    "The compiled model's .{0} is nbtune's. The model's own .{0} is on the original, and its methods still use it."
+)
+
+
+def drop_in(controller: Controller) -> Any:
+    controller.compiled = (_module if isinstance(controller.model, nn.Module) else CompiledFunction)(controller)
+    return controller.compiled
+
+
+def _module(controller: Controller) -> nn.Module:
+    """An instance of a subclass that shares the model's `__dict__`, so that `generate()` and its kin reach us."""
+    fast: Any = object.__new__(_subclass(controller))
+    object.__setattr__(fast, "__dict__", vars(controller.model))
+    for name in ("report", "refresh"):
+        if hasattr(controller.model, name):
+            controller.add_note(_HIDDEN.format(name))
+    return fast
+
+
+def _subclass(controller: Controller) -> type:
+    model, cls, call = controller.model, type(controller.model), controller.call
+
+    @functools.wraps(cls.forward)  # `generate()` chooses what to pass by this signature.
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return call(args, kwargs)
+
+    def new(subclass: type, /, *args: Any, **kwargs: Any) -> nn.Module:
+        """A slice of a `Sequential`, or a replica, is another model: it must not run this one."""
+        try:
+            return cls(*args, **kwargs)
+        except TypeError:
+            if args or kwargs:
+                raise
+            return object.__new__(cls)
+
+    def change_class(self: nn.Module, other: type) -> None:
+        """As `parametrize` does. The model changes, and this follows."""
+        model.__class__ = other
+        vars(object)["__class__"].__set__(self, _subclass(controller))
+
+    members: dict[str, Any] = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "__new__": new,
+        "__class__": property(lambda self: type(model), change_class),
+        # A pickle holds the plain model, and so loads where nbtune is not installed.
+        "__reduce_ex__": lambda self, protocol: (operator.itemgetter(0), ((model,),)),
+        "__copy__": lambda self: copy.copy(model),
+        "__deepcopy__": lambda self, memo: _deep_copy(controller, memo),
+        "__getattr__": lambda self, name: getattr(model, name),
+        CONTROLLER: controller,
+        "forward": _past_instance_attribute(forward, controller) if "forward" in vars(model) else forward,
+        "report": _beside_own("report", model, lambda: controller.report),
+        "refresh": _beside_own("refresh", model, lambda: controller.refresh),
+    }
+    if not hasattr(model, "save"):
+        members["save"] = _save
+    elif isinstance(getattr(cls, "save", None), FunctionType | MethodType):
+        members["save"] = _beside_own_save(cls)
+    if hasattr(cls, "get_compiled_call"):  # On a GPU, `generate()` would hand its decoding steps to torch.compile.
+        members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
+    if controller.settings.freeze:
+        members |= _counting_uses(controller)
+    if cls.__call__ is nn.Module.__call__:
+        members["__call__"] = call_module
+    return new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members))
+
+
+def _counting_uses(controller: Controller) -> dict[str, Any]:
+    """Whoever gets at a frozen model's tensors through the compiled one may edit them unseen, as by `.data`."""
+    model, uses = controller.model, controller.uses
+
+    def get(self: nn.Module, name: str) -> Any:
+        value = getattr(model, name)
+        if not torch.compiler.is_dynamo_compiling():
+            uses.count += 1
+        return value
+
+    def counted(name: str) -> property:
+        return property(
+            lambda self: get(self, name),
+            lambda self, value: vars(model).update({name: value}),
+            lambda self: vars(model).pop(name),
+        )
+
+    holders = [name for name, value in vars(model).items() if name in MODULE_STORES or _holds_tensors(name, value)]
+    # Pipelines ask for these at every step.
+    plain = [name for name in ("device", "dtype") if isinstance(getattr(type(model), name, None), property)]
+    return {
+        "__getattr__": get,
+        **{name: counted(name) for name in holders},
+        **{name: getattr(type(model), name).getter(lambda self, name=name: getattr(model, name)) for name in plain},
+    }
+
+
+def _holds_tensors(name: str, value: Any) -> bool:
+    return name != "forward" and "_hooks" not in name and bool(Reachable(value).tensors)
+
+
+def _beside_own(name: str, model: nn.Module, ours: Callable[[], Any]) -> property:
+    """A model's own methods still find the attribute that they know by this name."""
+
+    def get(self: nn.Module) -> Any:
+        if not hasattr(model, name):
+            return ours()
+        return getattr(model, name) if sys._getframe(1).f_locals.get("self") is self else ours()
+
+    return property(get, lambda self, value: setattr(model, name, value))
+
+
+def within_data_parallel(model: DistributedDataParallel, controller: Controller) -> nn.Module:
+    """DDP's own Python, with its collectives, runs round the compiled module."""
+    cls, inner = type(model), controller.compiled
+    members = {name: vars(type(inner))[name] for name in ("report", "refresh")}
+    members |= {"__module__": cls.__module__, "module": property(lambda self: inner), "save": _save}
+    members |= {"__reduce_ex__": lambda self, protocol: (operator.itemgetter(0), ((model,),)), CONTROLLER: controller}
+    fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
+    object.__setattr__(fast, "__dict__", vars(model))
+    return fast
+
+
+def _save(self: Any, path: str | os.PathLike[str]) -> None:
+    """Write the model, as compiled for its example, to a file that `nbtune.load` runs without its source."""
+    controller = getattr(self, CONTROLLER)
+    controller.save(controller, path)
+
+
+def _beside_own_save(cls: Any) -> Callable[..., Any]:
+    """A class's own `save` keeps every call but one with a lone path to an .nbt file."""
+
+    @functools.wraps(cls.save)
+    def save(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        match [*args, *kwargs.values()]:
+            case [str() | os.PathLike() as path] if os.fsdecode(path).endswith(".nbt"):
+                return _save(self, path)
+        plain: Any = super(type(self), self)
+        return plain.save(*args, **kwargs)
+
+    return save
+
+
+def _past_instance_attribute(forward: Callable[..., Any], controller: Controller) -> property:
+    """A `forward` that was set on the instance, as accelerate does, would hide a plain method."""
+
+    def get(self: nn.Module) -> Any:
+        present = vars(self).get("forward")
+        return forward.__get__(self) if present is controller.own_forward else present or controller.model.forward
+
+    return property(get, lambda self, value: vars(self).update(forward=value))
+
+
+class CompiledFunction:
+    """A function, a bound method or another callable, compiled."""
+
+    def __init__(self, controller: Controller) -> None:
+        functools.update_wrapper(self, controller.model, updated=())
+        self._nbtune_controller = controller
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._nbtune_controller.call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a decorator in a class body, it makes a method."""
+        is_function = isinstance(self._nbtune_controller.model, FunctionType)
+        return MethodType(self, instance) if is_function and instance is not None else self
+
+    @property
+    def report(self) -> Any:
+        return self._nbtune_controller.report
+
+    def refresh(self) -> None:
+        """Take in the edits to a frozen model that torch cannot see."""
+        self._nbtune_controller.refresh()
+
+    save = _save
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _deep_copy(self._nbtune_controller, memo)
+
+    def __reduce__(self) -> Any:
+        return operator.itemgetter(0), ((self._nbtune_controller.model,),)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self._nbtune_controller.model!r}>"
+
+
+def _deep_copy(controller: Controller, memo: dict[int, Any]) -> Any:
+    settings = dataclasses.replace(controller.settings, on_phase=lambda phase: None, workspaces={})
+    twin = Controller(copy.deepcopy(controller.model, memo), settings)
+    fast = drop_in(twin)
+    controller.on_copied(twin)
+    return fast

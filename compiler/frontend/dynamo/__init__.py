@@ -1,0 +1,1 @@
+"""Tracing Python with Dynamo, under our own rules. No trace runs the user's code."""

@@ -1,0 +1,162 @@
+"""Runs Dynamo on one frame, under our settings and rules."""
+
+from __future__ import annotations
+
+import random
+import threading
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo import config, convert_frame, utils
+from torch._dynamo.exc import InternalTorchDynamoError
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+from compiler.capture.tracing_private import sparing_generators
+from compiler.frontend.dynamo.rules_private import Rules
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.support.errors import summarize
+from compiler.support.quiet import quietly
+
+SKIP_FRAME = ConvertFrameReturn(apply_to_code=False)
+"""Run this call of the frame as Python. The functions that it calls are still offered."""
+SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+_SETTINGS = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": False,
+    "specialize_int": True,
+    "specialize_float": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_numpy_random_stream": True,
+    "record_runtime_overhead": False,
+    # These limits count every model that ever shared a function. The caller keeps its own count.
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+}
+# Newer releases do in C++ what `sparing_generators` keeps older ones from doing in Python.
+_REWINDS_AFTER_CALLBACK = "py_rng_state" not in convert_frame.preserve_global_state(print).__code__.co_varnames
+_set_state, _threads_to_rewind, _rewinds_lock = random.setstate, set[int](), threading.Lock()
+
+
+class Frame:
+    """A call of a Python function that is about to start."""
+
+    def __init__(self, frame: Any, convert: Callable[[], Any], backend: _Backend) -> None:
+        self.code: CodeType = frame.f_code
+        self.variables: dict[str, Any] = frame.f_locals
+        self._convert, self._backend = convert, backend
+        self._result: Any = None
+
+    def trace(self, rules: Rules, run: Callable[..., Any]) -> Trace:
+        """`run` takes the graph's place in the frame's new bytecode."""
+        trace, known = rules.trace, len(utils.graph_break_reasons)
+        self._backend.pending, self._result = (trace, run), None
+        try:
+            with config.patch(_SETTINGS | rules.settings), quietly(), sparing_generators(), rules.applied():
+                self._result = self._convert()
+        except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
+            start = traceback.FrameSummary(self.code.co_filename, self.code.co_firstlineno, self.code.co_name)
+            stack, trace.error = getattr(error, "real_stack", None) or [start], error
+            if isinstance(error, AssertionError | IndexError):  # Dynamo wraps all its faults but these.
+                trace.breaks.append(GraphBreak(summarize(error), stack, is_crash=True))
+            else:
+                trace.breaks.append(GraphBreak(str(error), stack, isinstance(error, InternalTorchDynamoError)))
+        finally:
+            self._backend.pending = None
+            trace.breaks += [GraphBreak(each.reason, each.user_stack) for each in utils.graph_break_reasons[known:]]
+            del utils.graph_break_reasons[known:]
+        return trace
+
+    @property
+    def has_bytecode(self) -> bool:
+        return self._result is not None and self._result.guarded_code is not None
+
+    def accept(self, guard: Callable[[], bool]) -> Any:
+        """The callback's answer that runs the last trace, now and whenever Dynamo's guards and `guard` hold."""
+        self._result.guarded_code.guard_manager.root.add_lambda_guard(lambda variables: guard(), ["nbtune"], None)
+        return self._result
+
+
+class _Backend:
+    """Dynamo files what it compiles under this object, so each callback finds only its own."""
+
+    def __init__(self, is_alive: Callable[[], object]) -> None:
+        self.is_alive = is_alive
+        self.pending: tuple[Trace, Callable[..., Any]] | None = None
+
+    def __call__(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        assert self.pending is not None
+        trace, run = self.pending
+        trace.graph, trace.inputs = graph, list(inputs)
+        for place, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+            source = node.meta["grapharg"].source.name
+            if "L['args']" in source or "L['kwargs']" in source or "from_numpy" in source:
+                trace.arguments.add(place)
+        return run
+
+
+class _Converter:
+    def __init__(self, on_frame: Callable[[Frame], Any], backend: _Backend) -> None:
+        self._on_frame, self._backend = on_frame, backend
+        self._torchdynamo_orig_backend = convert_frame.convert_frame_assert(backend, one_graph=False)
+
+    def __call__(self, frame: Any, cache_entry: Any, hooks: Any, frame_state: Any, skip: int = 0) -> Any:
+        def convert() -> Any:
+            return self._torchdynamo_orig_backend(frame, cache_entry, hooks, frame_state, skip=skip + 1)
+
+        return self._on_frame(Frame(frame, convert, self._backend))
+
+    def _clone_with_backend(self, backend: Any) -> _Converter:
+        """Within DDP, Dynamo offers a backend that splits graphs by bucket. We keep our own."""
+        return self
+
+
+class _Callback(convert_frame.CatchErrorsWrapper):
+    def __call__(self, *args: Any) -> Any:
+        try:
+            return super().__call__(*args)
+        finally:
+            if _REWINDS_AFTER_CALLBACK:
+                _skip_next_rewind()
+
+
+def _skip_next_rewind() -> None:
+    """Dynamo is about to put back the state that `random` had before, and other threads would draw theirs again."""
+    with _rewinds_lock:
+        _threads_to_rewind.add(threading.get_ident())
+        random.setstate = _set_state_unless_rewinding
+
+
+def _set_state_unless_rewinding(state: Any) -> None:
+    with _rewinds_lock:
+        is_rewind = threading.get_ident() in _threads_to_rewind
+        _threads_to_rewind.discard(threading.get_ident())
+        if not _threads_to_rewind:
+            random.setstate = _set_state
+    if not is_rewind:
+        _set_state(state)
+
+
+def frame_callback(on_frame: Callable[[Frame], Any], is_alive: Callable[[], object]) -> Any:
+    """For `set_frame_callback`. `on_frame` gets each frame that no accepted trace serves."""
+    return _Callback(_Converter(on_frame, _Backend(is_alive)), Hooks())
+
+
+def always_trace(code: CodeType) -> None:
+    """Dynamo passes over a function whose tensors it does not see at a glance."""
+    convert_frame.always_optimize_code_objects[code] = True
+
+
+def forget_if_abandoned(code: CodeType) -> None:
+    """Drop Dynamo's versions of `code`, if all are of callbacks that are no longer alive."""
+    backends = [entry.backend for entry in eval_frame._debug_get_cache_entry_list(code)]
+    if backends and all(isinstance(backend, _Backend) and not backend.is_alive() for backend in backends):
+        eval_frame.reset_code(code)

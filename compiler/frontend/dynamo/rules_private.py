@@ -1,0 +1,361 @@
+"""Where Dynamo's reading of Python is not Python's. Each such thing is guarded, or left to Python by a graph break."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy
+import torch
+from torch import Tensor, fx, nn
+from torch._dynamo import variables
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, VariableTracker, misc, user_defined
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+
+from compiler.capture.fx_graphs import example_value
+from compiler.capture.origins import is_users
+from compiler.frontend.dynamo.caches import MISS, cached_result
+from compiler.frontend.dynamo.changes_private import Changes
+from compiler.frontend.dynamo.trace import Trace
+from compiler.frontend.libraries import is_pure_method
+from compiler.support.source_files import is_installed
+from compiler.support.writes import no_effects
+
+OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+"""Dynamo sets up an optimiser's state for real while it traces, and changes its options."""
+
+_NUMPY_SCALARS = (numpy.float64, numpy.int64, numpy.bool_)  # Python's own numbers hold these exactly.
+_IS_COMPILING = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch._dynamo.is_compiling)
+_AUTOGRAD_STATE = frozenset(
+    """is_grad_enabled set_grad_enabled enable_grad is_inference_mode_enabled is_inference inference_mode requires_grad
+    requires_grad_ grad_fn grad is_leaf needs_input_grad retain_grad register_hook""".split()  # noqa: SIM905
+)
+_FUSED_LAYERS = (nn.MultiheadAttention.forward.__code__, nn.TransformerEncoderLayer.forward.__code__)
+_LOG_LEVELS = {name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error", "critical")}
+
+
+def leave_to_python(what: str, reason: str) -> NoReturn:
+    unimplemented(gb_type=what, context="", explanation=reason, hints=[])
+    raise AssertionError
+
+
+def callee(variable: Any) -> Any:
+    """The real function behind one of Dynamo's variables, if it has one."""
+    found = next((found for name in ("fn", "value") if callable(found := getattr(variable, name, None))), None)
+    return found.__func__ if isinstance(found, MethodType) else found
+
+
+def method_name(variable: Any) -> str | None:
+    """That of a tensor's method, if this is one."""
+    is_method = isinstance(getattr(variable, "obj", None), variables.TensorVariable)
+    return getattr(variable, "name", None) or getattr(variable, "method_name", None) if is_method else None
+
+
+class Rules:
+    """For one trace.
+
+    Args:
+        tells_compiling: Whether the user's own code finds `is_compiling()` true. It does not in eager.
+        traces_numpy: Whether NumPy's work on constants may become torch's. A check against the Python must follow.
+        any_grad_mode: Whether a trace with gradients enabled also serves without, if the Python does not look.
+        fast_paths: Whether torch's attention layers may take the way that they keep for when gradients are disabled.
+    """
+
+    settings: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+    defers_warnings = True
+
+    def __init__(
+        self,
+        tells_compiling: bool = False,
+        traces_numpy: bool = False,
+        any_grad_mode: bool = False,
+        fast_paths: bool = True,
+    ) -> None:
+        self.trace = Trace()
+        self._tells_compiling, self._traces_numpy, self._fast_paths = tells_compiling, traces_numpy, fast_paths
+        self._any_grad_mode = any_grad_mode and torch.is_grad_enabled()
+        self._functions: dict[FunctionType, None] = {}
+        self._variable_nodes: set[fx.Node] = set()
+        """Those that depend on an input."""
+        self._conversions: dict[int, Any] = {}
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Dynamo's own lock is held, so no other thread traces meanwhile."""
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (InstructionTranslatorBase, "step", self.step),
+            (InstructionTranslatorBase, "call_function", self.call),
+            (VariableBuilder, "__call__", self.wrap),
+            (SubgraphTracer, "create_node", self.add_node),
+            (OutputGraph, "compile_subgraph", self.finish),
+            (WrapperUserFunctionVariable, "call_function", self._call_wrapper),
+            (misc.LoggingLoggerVariable, "call_method", self._log),
+            (misc.RandomVariable, "call_method", _refuse_python_random),
+            (user_defined, "call_random_fn", _refuse_python_random),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, hook in hooks:
+                stack.enter_context(mock.patch.object(owner, name, _around(hook, getattr(owner, name))))
+            yield
+        found = enumerate(map(id, self.trace.inputs))
+        self.trace.conversions = {place: self._conversions[key] for place, key in found if key in self._conversions}
+        self._variable_nodes.clear()
+
+    def step(self, original: Callable[..., Any], tx: Any) -> Any:
+        if tx.instruction_pointer == 0:
+            if tx.parent is None:  # Dynamo may start over.
+                self.trace.warnings.clear()
+            self._enter_function(tx)
+        if tx.instruction_pointer is not None:
+            name = tx.instructions[tx.instruction_pointer].argval
+            if type(name) is str and name in _AUTOGRAD_STATE and not _is_plumbing(tx.f_code):
+                self.trace.reads_grad_mode = True
+        return original(tx)
+
+    def call(self, original: Callable[..., Any], tx: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        function = callee(fn)
+        if (
+            function is not None
+            and is_pure_method(function)
+            and (result := self._call_pure_method(tx, fn, args, kwargs))
+        ):
+            return tx.push(result)
+        if method_name(fn) in ("register_hook", "retain_grad"):
+            leave_to_python("Gradient hook", "Autograd must see this tensor, so the graph ends at it.")
+        if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
+            leave_to_python("Reentrant checkpoint", "It has its own rules for gradients. Pass use_reentrant=False.")
+        answer = self.answer(tx, function, args, kwargs)
+        return original(tx, fn, args, kwargs) if answer is MISS else tx.push(_known(tx, answer))
+
+    def answer(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that Dynamo is not to trace, or `MISS`."""
+        if function is torch.is_grad_enabled and not _is_plumbing(tx.f_code):
+            self.trace.reads_grad_mode = True
+        file = tx.f_code.co_filename
+        if any(function is each for each in _IS_COMPILING) and is_users(file) and not is_installed(file):
+            self.trace.asks_if_compiling = True
+            return self._tells_compiling
+        if isinstance(function, FunctionType) and function.__code__.co_filename.startswith(OPTIMIZERS):
+            leave_to_python("Optimiser", "An optimiser runs as torch's own.")
+        if function is torch.backends.mha.get_fastpath_enabled and not self._fast_paths and tx.f_code in _FUSED_LAYERS:
+            return False
+        if function is warnings.warn and self.defers_warnings and (warning := _warning(tx, args, kwargs)):
+            self.trace.warnings.append(warning)
+            return None
+        if function is logging.getLogger and not kwargs:
+            return function(*map(_cache_key, args))
+        if function is os.getenv and args and args[0].is_python_constant():
+            self._assume_variable(args[0].as_python_constant())
+        is_arithmetic = isinstance(function, numpy.ufunc) or function is numpy.prod
+        if is_arithmetic and not kwargs and all(each.is_python_constant() for each in args):
+            with contextlib.suppress(Exception):
+                result = function(*(each.as_python_constant() for each in args))
+                return result.item() if type(result) in _NUMPY_SCALARS else MISS
+        return MISS
+
+    def wrap(self, original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if type(value) in _NUMPY_SCALARS:
+            install_guard(builder.source.make_guard(GuardBuilder.EQUALS_MATCH))
+            return ConstantVariable.create(value.item(), source=builder.source)
+        # Dynamo would make the array writable, and mark the optimiser's state.
+        is_protected = issubclass(type(value), torch.optim.Optimizer) or (
+            type(value) is numpy.ndarray and not value.flags.writeable
+        )
+        if is_protected and value not in builder.tx.output.side_effects:
+            return builder.wrap_user_defined(value)
+        return original(builder, value)
+
+    def add_node(self, original: Callable[..., Any], tracer: Any, op: str, target: Any, *rest: Any, **more: Any) -> Any:
+        operands: list[fx.Node] = []
+        fx.node.map_arg(rest[:2], operands.append)
+        is_variable = op == "placeholder" or not self._variable_nodes.isdisjoint(operands)
+        if op != "placeholder":
+            self.check_op(target, is_variable)
+            self.trace.catches |= op.startswith("call") and _is_within_except(tracer.output_graph.current_tx)
+        if getattr(target, "__name__", "") == "autograd_function_apply":
+            _check_custom_function(tracer.output_graph.nn_modules[operands[0].target])
+        node = original(tracer, op, target, *rest, **more)
+        if is_variable:
+            self._variable_nodes.add(node)
+        return node
+
+    def check_op(self, target: Any, is_variable: bool) -> None:
+        if type(target).__name__.startswith("numpy_"):
+            if is_variable or not self._traces_numpy:
+                leave_to_python("NumPy", "NumPy computes this itself, since its rules differ from torch's.")
+            self.trace.uses_numpy = True
+        if target is Tensor.set_ or target == "set_":
+            leave_to_python("Assignment to .data", "It gives the tensor other memory. Use copy_() instead.")
+        if "c10d" in str(getattr(target, "__module__", "")):
+            leave_to_python("Collective", "A collective must run exactly once on every rank.")
+
+    def finish(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+        changes = Changes(output)
+        self.trace.changed, self._conversions = changes.objects, changes.conversions
+        self._assume_definitions(output.side_effects.keepalive)
+        if self._any_grad_mode and not self.trace.reads_grad_mode:
+            # A call's key has the rest of torch's global state.
+            guards = output.guards.inner
+            guards -= type(guards)(each for each in guards if each.create_fn is GuardBuilder.GLOBAL_STATE)
+        return original(output, *args, **kwargs)
+
+    def _enter_function(self, tx: Any) -> None:
+        if isinstance(function := getattr(getattr(tx, "funcvar", None), "fn", None), FunctionType):
+            self._functions[function] = None
+        if tx.f_code is type(os.environ).__getitem__.__code__ and tx.symbolic_locals["key"].is_python_constant():
+            self._assume_variable(tx.symbolic_locals["key"].as_python_constant())
+
+    def _assume_variable(self, name: str) -> None:
+        value = os.environ.get(name)
+        self.trace.assumptions.add_test(lambda: os.environ.get(name) == value)
+
+    def _assume_definitions(self, objects: list[Any]) -> None:
+        """Patching a class, or reloading its file, changes a function that was traced or which function it has."""
+        assumptions = self.trace.assumptions
+        for function in self._functions:
+            if is_users(function.__code__.co_filename):
+                assumptions.add_attribute(function, "__code__")
+                for name in ("__defaults__", "__kwdefaults__"):
+                    if getattr(function, name):
+                        assumptions.add_attribute(function, name)
+        for kind in dict.fromkeys(map(type, objects)):
+            members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+            for name, member in members.items():
+                if isinstance(member, FunctionType) and member in self._functions and not _is_plumbing(member.__code__):
+                    assumptions.add_attribute(kind, name)
+
+    def _call_wrapper(self, original: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """A cached function's result is the one in its cache. Dynamo would compute another."""
+        wrapper = variable.wrapper_obj
+        if not hasattr(wrapper, "cache_info") or str(wrapper.__module__).partition(".")[0] == "torch":
+            return original(variable, tx, args, kwargs)
+        given = [_cache_key(each) for each in (*variable.self_args(), *args)]
+        call = functools.partial(wrapper, *given, **{name: _cache_key(each) for name, each in kwargs.items()})
+        if (result := cached_result(call, wrapper.__wrapped__)) is MISS:
+            before = Changes(tx.output).objects
+            original(variable, tx, args, kwargs)  # Only to learn that it changes nothing.
+            with contextlib.suppress(Exception), no_effects():
+                result = call() if len(Changes(tx.output).objects) == len(before) else MISS
+        if result is MISS:
+            leave_to_python("Cached function", "Its first call has effects, or draws random numbers.")
+        self.trace.assumptions.add_test(lambda: call() is result)
+        return _known(tx, result)
+
+    def _call_pure_method(self, tx: Any, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Called for real, and its result kept. None leaves it to Dynamo."""
+        method, books = method.realize(), tx.output.side_effects
+        if isinstance(bound := getattr(method, "value", None), MethodType) and method.source:
+            owner, source = bound.__self__, AttrSource(method.source, "__self__")
+        elif getattr(getattr(method, "obj", None), "source", None):
+            owner, source = method.obj.value, method.obj.source
+        else:
+            return None
+        if owner in books and books.is_modified(books[owner]):
+            return None
+        keywords = {name: _cache_key(each) for name, each in kwargs.items()}
+        if (result := callee(method)(owner, *map(_cache_key, args), **keywords)) is owner:
+            return None
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        attributes, before = vars(owner), dict(vars(owner))
+        self.trace.assumptions.add_test(lambda: attributes == before)
+        return _known(tx, result)
+
+    def _log(self, original: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A message that no one would see, or that is logged only once, needs no graph break."""
+        logger, method = variable.value, getattr(variable.value, name, None)
+        if name in _LOG_LEVELS and not logger.isEnabledFor(level := _LOG_LEVELS[name]):
+            self.trace.assumptions.add_test(lambda: not logger.isEnabledFor(level))
+        elif method is not None and hasattr(method, "cache_info") and not kwargs:
+            method(*map(_cache_key, args))
+        else:
+            return original(variable, tx, name, args, kwargs)
+        return ConstantVariable.create(None)
+
+
+class FragmentRules(Rules):
+    defers_warnings = False
+    # Torch 2.11 would not check a parameter again. A whole call's graph does that itself, which is quicker.
+    settings = {"skip_tensor_guards_with_matching_dict_tags": False}  # noqa: RUF012
+
+
+def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: hook(original, *args, **kwargs)
+
+
+def _warning(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], None] | None:
+    """What issues it, from the line that it stands on."""
+    given = dict(zip(("message", "category"), args, strict=False)) | kwargs
+    try:
+        message = given["message"].as_python_constant()
+        category = given["category"].as_python_constant() if "category" in given else UserWarning
+    except (KeyError, NotImplementedError):
+        return None
+    place = tx.f_code.co_filename, tx.lineno, tx.f_globals.get("__name__")
+    registry = tx.f_globals.setdefault("__warningregistry__", {})
+    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place, registry)
+
+
+def _is_reentrant_checkpoint(fn: Any, kwargs: dict[str, Any]) -> bool:
+    if not type(fn.realize()).__name__.startswith("Checkpoint"):
+        return False
+    return "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() is not False
+
+
+def _check_custom_function(forward: fx.GraphModule) -> None:
+    """Torch 2.11 returns a tensor that was written to in place twice over, and then loses its gradient."""
+    results: list[fx.Node] = []
+    fx.node.map_arg(forward.graph.output_node().args[0][0], results.append)  # type: ignore[index]
+    if len({id(example_value(node)) for node in results}) < len(results):
+        leave_to_python("Custom autograd function", "Its forward works in place, which the tracer gets wrong.")
+
+
+def _refuse_python_random(*args: Any, **kwargs: Any) -> NoReturn:
+    leave_to_python("Python's random numbers", "Python draws its random numbers anew in each call.")
+
+
+def _known(tx: Any, value: Any) -> VariableTracker:
+    """A real value, which is the same object in every call."""
+    if ConstantVariable.is_literal(value) and not isinstance(value, list | set):
+        return VariableTracker.build(tx, value)
+    return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global_by_id("known", value)))
+
+
+def _cache_key(variable: Any) -> Any:
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    if isinstance(variable, variables.UserDefinedObjectVariable) and variable.source:
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        return variable.value
+    leave_to_python("Cached function", "Its cache is keyed on a value that is not known until the call.")
+
+
+def _is_plumbing(code: Any) -> bool:
+    """Torch's machinery for calling modules and for `no_grad`, which has no say in a result."""
+    module = torch.nn.modules.module.__file__
+    return code.co_filename in (module, torch.autograd.grad_mode.__file__, torch.autograd.function.__file__)
+
+
+def _is_within_except(tx: Any) -> bool:
+    while tx is not None:
+        entry = tx.current_instruction.exn_tab_entry
+        while entry is not None and is_users(tx.f_code.co_filename):
+            start = tx.indexof[entry.target]
+            handler = [each.opname for each in tx.instructions[start : start + 12]]
+            if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler:
+                return True
+            entry = entry.target.exn_tab_entry
+        tx = getattr(tx, "parent", None)
+    return False

@@ -1,0 +1,78 @@
+"""What tracing one Python frame found out. Tracing interprets the code, and does not run it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    message: str
+    stack: Sequence[traceback.FrameSummary]
+    is_crash: bool = False
+    """The message is that of a fault inside Dynamo, and not about the model."""
+
+
+class Assumptions:
+    """Guards that Dynamo lacks: on definitions, environment variables and caches."""
+
+    def __init__(self) -> None:
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+        self._tests: list[Callable[[], bool]] = []
+
+    def add_attribute(self, owner: Any, name: str) -> None:
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(getattr(owner, name))
+
+    def add_test(self, test: Callable[[], bool]) -> None:
+        self._tests.append(test)
+
+    def hold(self) -> bool:
+        try:
+            same = list(map(getattr, self._owners, self._names)) == self._values
+            return same and (not self._tests or all(test() for test in self._tests))
+        except Exception:  # An attribute is gone, or its new value cannot be compared.
+            return False
+
+
+@dataclass
+class Trace:
+    graph: fx.GraphModule | None = None
+    inputs: list[Any] = field(default_factory=list)
+    """The real value of each placeholder."""
+    arguments: set[int] = field(default_factory=set)
+    """The inputs that come from a variable `args` or `kwargs` of the frame, or from a NumPy array."""
+    breaks: list[GraphBreak] = field(default_factory=list)
+    error: Exception | None = None
+    """Why there is no bytecode for the frame."""
+    changed: list[Any] = field(default_factory=list)
+    """The Python objects that existed before, and that the frame changes."""
+    conversions: dict[int, tuple[torch.dtype, torch.device]] = field(default_factory=dict)
+    """The inputs that it replaces with a converted copy, as `self.mean = self.mean.type_as(x)` does."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    warnings: list[Callable[[], None]] = field(default_factory=list)
+    """Each issues a warning of the model's that the new bytecode leaves out."""
+    reads_grad_mode: bool = False
+    """Whether the Python looks at autograd's state, and so may take another branch without gradients."""
+    asks_if_compiling: bool = False
+    """Whether the user's own code calls `torch.compiler.is_compiling()`."""
+    uses_numpy: bool = False
+    """Whether torch stands in for NumPy on some constants."""
+    catches: bool = False
+    """Whether an `except` clause encloses one of the graph's ops."""
+
+    def converted(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """With these the graph converts nothing, and is the same as in every later call."""
+        tensors = list(inputs)
+        for place, (dtype, device) in self.conversions.items():
+            tensors[place] = tensors[place].to(device, dtype)
+        return tensors

@@ -1,0 +1,170 @@
+"""What stands in for one of Dynamo's graphs in a call: its compiled form, where that gives eager's answer."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compiler.capture.places import first_line
+from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.recompute import Recomputation
+from compiler.engine.settings import Fallback, Settings
+from compiler.frontend.dynamo.capture import RunEagerly
+from compiler.frontend.dynamo.trace import Trace
+from compiler.frontend.reachable import Reachable
+from compiler.frontend.watch import Objects, Uses, Watch
+from compiler.support.errors import NbtuneError, OutdatedError
+from compiler.support.torch_private import final_grad_mode, has_saved_tensor_hooks
+
+_OVERLAPS = "A call ran eagerly because it writes to a tensor that overlaps another input."
+_WITH_GRADIENTS = "With gradients enabled the model runs eagerly, because it {}. Use torch.no_grad()."
+
+_is_grad_enabled, _requires_grad = torch.is_grad_enabled, operator.attrgetter("requires_grad")
+
+
+@dataclass
+class Record:
+    """What the graphs of one kind of call share, and what they have to tell."""
+
+    settings: Settings
+    uses: Uses = field(default_factory=Uses)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ran: list[GraphRunner] | None = None
+    """While this is a list, each graph that runs is added to it."""
+    frozen_runs: int = 0
+    refolds: int = 0
+    """How often a frozen plan has had to take in its weights again."""
+
+    def add_fallback(self, fallback: Fallback) -> None:
+        if fallback not in self.fallbacks:
+            self.fallbacks.append(fallback)
+
+    def add_note(self, note: str | None) -> None:
+        if note and note not in self.notes:
+            self.notes.append(note)
+
+
+class GraphCall:
+    """For a graph that is the whole call, `forward` is the user's function, and eager means that function.
+
+    In the middle of a call there is no way back to the Python, so there it means the graph on torch's kernels.
+    """
+
+    def __init__(
+        self, trace: Trace, runner: GraphRunner | None, record: Record, forward: Callable[..., Any] | None = None
+    ) -> None:
+        assert trace.graph is not None
+        self.trace, self.runner, self._record, self._forward = trace, runner, record, forward
+        self.graph, self._changes = trace.graph, bool(trace.changed)
+        parameters = {place: each for place, each in enumerate(trace.inputs) if isinstance(each, torch.nn.Parameter)}
+        self._traced = {place: _described(each) for place, each in parameters.items()}
+        self._flags = flags_of(trace.inputs) if forward and runner else None
+        self.has_gradients = _is_grad_enabled()
+        """Whether it was traced with them enabled."""
+        self._recomputation = Recomputation(self.graph) if self.has_gradients else None
+        self._ends_in_no_grad = self.has_gradients and not final_grad_mode(self.graph.graph, True)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        if (runner := self.runner) is None:
+            return self._eagerly(tensors)
+        if self.trace.conversions:
+            tensors = self.trace.converted(tensors)
+        try:
+            self.synchronize(tensors)
+            if self._record.ran is not None:
+                self._record.ran.append(runner)
+            return self.run(tensors, runner)
+        except OutdatedError:
+            self.retire(tensors)
+        return self._eagerly(tensors)
+
+    def retire(self, tensors: Sequence[Tensor]) -> None:
+        """Torch 2.11's guards miss a change within a parameter. Have them fail until these are as they were traced."""
+        weights = [weakref.ref(tensors[place]) for place in self._traced]
+        traced = list(self._traced.values())
+        self.trace.assumptions.add_test(lambda: [_described(each()) for each in weights] == traced)
+
+    def run(self, tensors: Sequence[Tensor], run: Callable[[Sequence[Tensor]], Sequence[Any]]) -> Sequence[Any]:
+        runner: Any = self.runner
+        if runner.written and runner.overlaps(tensors):
+            return self._eagerly(tensors, _OVERLAPS)
+        if runner.is_due and not self._check_again(tensors):
+            return self._eagerly(tensors)
+        try:
+            for warn in self.trace.warnings:
+                warn()
+            if not _is_grad_enabled():
+                return run(tensors)
+            outputs = run(tensors) if runner.trains else self._with_recomputation(tensors, run)
+        except Exception as error:
+            if self._forward is None or isinstance(error, NbtuneError | OutdatedError):
+                raise
+            raise RunEagerly(None if self.trace.catches else error) from None
+        if self._ends_in_no_grad:
+            torch.set_grad_enabled(False)
+        return outputs
+
+    def synchronize(self, tensors: Sequence[Tensor]) -> Any:
+        """Have a frozen plan take in whatever has changed, and give its `Watch`. May raise an `OutdatedError`."""
+        runner: Any = self.runner
+        if (_is_grad_enabled() or self.trace.reads_grad_mode) and self._flags not in (None, flags_of(tensors)):
+            raise OutdatedError
+        if not runner.settings.freeze:
+            return None
+        self._record.frozen_runs += 1
+        old: Watch | None = runner.watch
+        if old is not None and old.holds() and runner.program.is_bound_to(tensors):
+            return old
+        objects = old.objects if old and old.objects.are_unchanged() else Objects(Reachable(self._forward))
+        weights = [tensors[place] for place in runner.weights]
+        watch = Watch(objects, weights, [tensors[place] for place in runner.written], self._record.uses)
+        runner.program.refresh(tensors)
+        runner.watch = watch
+        self._record.refolds += 1
+        return runner.watch
+
+    def _with_recomputation(self, tensors: Sequence[Tensor], run: Callable[..., Sequence[Any]]) -> Sequence[Any]:
+        runner: Any = self.runner
+        recomputation: Any = self._recomputation
+        if recomputation.places or (runner.written and any(each.requires_grad for each in tensors)):
+            if runner.written or runner.program.executable.draws:
+                return self._eagerly(tensors, _WITH_GRADIENTS.format("writes to a tensor or draws random numbers"))
+            if self._changes:  # A hook may keep an activation, to ask for its gradient.
+                return self._eagerly(tensors, _WITH_GRADIENTS.format("changes Python objects"))
+            if has_saved_tensor_hooks():
+                return self._eagerly(tensors, _WITH_GRADIENTS.format("is called under saved-tensor hooks"))
+        with torch.no_grad():
+            outputs = run(tensors)
+        return recomputation.attach(outputs, tensors, runner.program) if recomputation.places else outputs
+
+    def _check_again(self, tensors: Sequence[Tensor]) -> bool:
+        runner: Any = self.runner
+        try:
+            runner.check_or_compile(tensors)
+        except BadInputs:
+            return False
+        except Declined as declined:
+            self._record.add_fallback(Fallback(declined.kind, "graph", first_line(self.graph), str(declined)))
+            self.runner = None
+        return self.runner is not None
+
+    def _eagerly(self, tensors: Sequence[Tensor], note: str | None = None) -> Sequence[Any]:
+        self._record.add_note(note)
+        if self._forward is not None:
+            raise RunEagerly(None)
+        return self.graph(*tensors)
+
+
+def flags_of(tensors: Sequence[Tensor]) -> list[bool]:
+    return list(map(_requires_grad, tensors))
+
+
+def _described(weight: Any) -> tuple[Any, ...]:
+    return weight.shape, weight.dtype, weight.device, weight.requires_grad

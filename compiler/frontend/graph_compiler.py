@@ -1,0 +1,181 @@
+"""Compiles what Dynamo traces of one kind of call, and lists what it could not trace."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from compiler.capture.fx_graphs import output_values, structure_of
+from compiler.capture.places import definition_of, first_line, users_line
+from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.settings import Fallback, Settings
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.graph_call import GraphCall, Record
+from compiler.frontend.layers import Layers
+from compiler.frontend.reachable import Reachable
+from compiler.ir.graph import InputOrder, TensorType
+from compiler.ir.layout import densified
+from compiler.support.autocast import current_autocast
+from compiler.support.lock import compile_lock
+from compiler.support.structure import flatten
+from compiler.support.tensors import is_plain_tensor
+from compiler.support.torch_private import sets_grad_mode
+
+_NAMED_TENSORS = (nn.Module.named_parameters, nn.Module.named_buffers)
+NOT_FROZEN = "Though frozen, the model reads its weights anew in every call, because {}."
+
+
+class ReadsGradMode(Exception):
+    """A trace with gradients enabled cannot serve calls without."""
+
+
+class GraphCompiler:
+    def __init__(self, forward: Callable[..., Any], record: Record, trains: bool) -> None:
+        self._where, self._record, self._trains = definition_of(forward), record, trains
+        self._held = {id(each) for each in Reachable(forward).tensors}
+        self._shared: dict[Hashable, GraphRunner] = {}
+        self.runners: list[GraphRunner] = []
+        self.needs_any_grad_mode = False
+        """Set while tracing with gradients enabled for the sake of calls without."""
+
+    def compile_whole(self, trace: Trace, forward: Callable[..., Any], arguments: Any) -> GraphCall:
+        if self.needs_any_grad_mode and trace.reads_grad_mode:
+            raise ReadsGradMode
+        tensors, reachable = trace.converted(trace.inputs), Reachable(forward)
+        weights = [
+            place
+            for place, each in enumerate(tensors)
+            if place not in trace.arguments or isinstance(each, nn.Parameter)
+        ]
+        settings = self._record.settings
+        if settings.freeze and not trace.conversions and any(each in reachable for each in trace.changed):
+            settings = self._unfrozen("it changes its own attributes")
+        elif settings.freeze and any(isinstance(tensors[i], Tensor) and tensors[i].is_inference() for i in weights):
+            settings = self._unfrozen("they were made under inference_mode, where torch sees no change to them")
+        is_plain = not trace.changed or trace.conversions
+        order = input_order(trace, reachable, flatten(arguments)[1]) if settings.freeze and is_plain else None
+        return GraphCall(trace, self._runner(trace, tensors, weights, settings, order), self._record, forward)
+
+    def compile_fragment(self, trace: Trace) -> Callable[[Sequence[Tensor]], Sequence[Any]] | None:
+        """After a graph break, like layers share a graph. A program is tied to its weights, so each gets its own."""
+        assert trace.graph is not None
+        if trace.catches:
+            reason = "An except clause may catch an error of its ops, so this function runs as Python."
+            self._record.add_fallback(Fallback("unsupported", "graph", first_line(trace.graph), reason))
+            return None
+        settings = (
+            self._unfrozen("some of it runs as Python") if self._record.settings.freeze else self._record.settings
+        )
+        parameters = [place for place, each in enumerate(trace.inputs) if isinstance(each, nn.Parameter)]
+        weights = [place for place, each in enumerate(trace.inputs) if place in parameters or id(each) in self._held]
+        trace.conversions, layers = {}, Layers[GraphCall]()
+
+        def add_layer(tensors: Sequence[Tensor]) -> GraphCall:
+            with compile_lock:
+                if (call := layers.take_spare()) is None:
+                    try:
+                        runner = self._runner(trace, tensors, weights, settings)
+                    except BadInputs:
+                        return GraphCall(trace, None, self._record)
+                    call = GraphCall(trace, runner, self._record)
+                    settings.on_phase("capture")
+                layers.add([tensors[place] for place in parameters], call)
+            return call
+
+        def run(tensors: Sequence[Tensor]) -> Sequence[Any]:
+            return (layers.find([tensors[place] for place in parameters]) or add_layer(tensors))(tensors)
+
+        return run if add_layer(trace.inputs).runner else None
+
+    def on_break(self, found: GraphBreak) -> None:
+        fallback = as_fallback(found, self._where)
+        # Each caller of the function that broke reports it again.
+        if not any(known.kind == "graph_break" and known.where == fallback.where for known in self._record.fallbacks):
+            self._record.add_fallback(fallback)
+
+    def on_too_many_versions(self, code: CodeType | None) -> None:
+        where = f"{code.co_filename}:{code.co_firstlineno}" if code else self._where
+        self._record.add_note(
+            f"The code at {where} reads a Python value that keeps changing. It runs eagerly for new values."
+        )
+
+    def _unfrozen(self, reason: str) -> Settings:
+        self._record.add_note(NOT_FROZEN.format(reason))
+        return replace(self._record.settings, freeze=False)
+
+    def _runner(
+        self,
+        trace: Trace,
+        tensors: Sequence[Tensor],
+        weights: list[int],
+        settings: Settings,
+        order: InputOrder | None = None,
+    ) -> GraphRunner | None:
+        """Traces that differ only in their guards, as under `inference_mode`, share one."""
+        assert trace.graph is not None
+        trains = self._trains and torch.is_grad_enabled()
+        make = functools.partial(GraphRunner, trace.graph, tensors, weights, settings, trains, order)
+        try:
+            refuse_own_gradients(trace.graph, tensors)
+            if trains or not all(type(each) in (Tensor, nn.Parameter) and is_plain_tensor(each) for each in tensors):
+                self.runners.append(runner := make())
+            else:
+                parameters = tuple(id(each) for each in tensors if isinstance(each, nn.Parameter))
+                types = tuple((TensorType.of(each), each.device) for each in tensors)
+                key = structure_of(trace.graph), types, tuple(weights), parameters, settings.freeze, current_autocast()
+                if key not in self._shared:
+                    self._shared[key] = make()
+                    self.runners.append(self._shared[key])
+                runner = self._shared[key]
+        except Declined as declined:
+            self._record.add_fallback(Fallback(declined.kind, "graph", first_line(trace.graph), str(declined)))
+            return None
+        self._record.add_note(runner.caveat)
+        return runner
+
+
+def as_fallback(found: GraphBreak, definition: str) -> Fallback:
+    headline, _, rest = found.message.strip().partition("\n")
+    explanation = re.search(r"Explanation: (.*)", rest)
+    reason = explanation[1].strip() if explanation else headline
+    if headline.startswith("generic_jump"):
+        headline, reason = "Data-dependent branching", "Which branch runs depends on a tensor's values."
+    elif headline.startswith("Dynamic shape operator"):
+        reason = "A size depends on a tensor's values."
+    elif found.is_crash:
+        headline, reason = "Tracing failed", f"This function runs eagerly, as torch's tracer failed on it: {reason}"
+    return Fallback("graph_break", headline[:80], users_line(found.stack) or definition, reason[:200])
+
+
+def refuse_own_gradients(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> None:
+    if torch.is_grad_enabled():
+        needed = any(getattr(each, "requires_grad", False) for each in output_values(graph))
+        is_own = needed and not any(getattr(each, "requires_grad", False) for each in tensors)
+    else:
+        is_own = any(sets_grad_mode(node) and node.args[0] for node in graph.graph.nodes)
+    if is_own:
+        raise Declined("unsupported", "it turns gradients on")
+
+
+def input_order(trace: Trace, reachable: Reachable, arguments: Sequence[Tensor]) -> InputOrder | None:
+    """Parameters, buffers, other weights and then every argument. A tied weight stands where it is last named."""
+    places = {id(each): place for place, each in enumerate(trace.inputs)}
+    if not trace.arguments <= {places.get(id(each)) for each in arguments} or not all(map(is_plain_tensor, arguments)):
+        return None
+    roots = reachable.roots
+    stores = [list(named(root, remove_duplicate=False)) for named in _NAMED_TENSORS for root in roots]
+    held = reversed({id(each): each for store in reversed(stores) for _, each in reversed(store)}.values())
+    weights = [places[id(each)] for each in (*held, *trace.inputs) if id(each) in places]
+    given = [places[id(each)] if places.get(id(each)) in trace.arguments else _dense_type(each) for each in arguments]
+    return [*(place for place in dict.fromkeys(weights) if place not in trace.arguments), *given]
+
+
+def _dense_type(tensor: Tensor) -> TensorType:
+    return replace(TensorType.of(tensor), strides=densified(tensor.shape, tensor.stride()))

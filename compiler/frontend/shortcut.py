@@ -1,0 +1,91 @@
+"""A frozen model's call that goes straight to its program, past Dynamo's guards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from compiler.frontend.dynamo.capture import Peek
+from compiler.frontend.graph_call import GraphCall, flags_of
+from compiler.frontend.reachable import Reachable
+from compiler.support.structure import NotRebuildableError, builder, containers_in, flatten
+
+STALE = object()
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a call's tensors become a graph's inputs, and its outputs the call's result."""
+
+    inputs: list[Any]
+    """The weights, with None in the arguments' places."""
+    arguments: list[tuple[int, int]]
+    """Pairs of a position among the inputs and one among the call's tensors."""
+    sources: list[int]
+    """For each of the result's tensors, its position among the outputs, the call's tensors and then `kept`."""
+    kept: list[Tensor]
+    build: Callable[[Sequence[Tensor]], Any]
+
+    @staticmethod
+    def of(peek: Peek[Any], from_arguments: set[int], given: Sequence[Tensor], known: Reachable) -> Wiring:
+        """Raises a `NotRebuildableError`. `known` is all that the model and the arguments reach."""
+        assert peek.outputs is not None
+        positions = {id(each): place for place, each in enumerate(given)}
+        if strays := [peek.tensors[place] for place in from_arguments if id(peek.tensors[place]) not in positions]:
+            raise NotRebuildableError(type(strays[0]))
+        if old := [each for each in containers_in(peek.result) if each in known]:
+            raise NotRebuildableError(type(old[0]))
+        structure, leaves = flatten(peek.result)
+        made = {id(each) for each in (*peek.outputs, *given)}
+        kept = [each for each in leaves if id(each) not in made]
+        pool = {id(each): place for place, each in enumerate([*peek.outputs, *given, *kept])}
+        return Wiring(
+            [None if place in from_arguments else each for place, each in enumerate(peek.tensors)],
+            [(place, positions[id(peek.tensors[place])]) for place in sorted(from_arguments)],
+            [pool[id(each)] for each in leaves],
+            kept,
+            builder(structure),
+        )
+
+    def inputs_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        inputs = self.inputs.copy()
+        for place, position in self.arguments:
+            inputs[place] = tensors[position]
+        return inputs
+
+    def result_of(self, outputs: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
+        pool = [*outputs, *tensors, *self.kept]
+        return self.build([pool[source] for source in self.sources])
+
+
+class Shortcut:
+    """Good for as long as its `Watch` holds. With `is_modal`, also only while the same weights need gradients."""
+
+    def __init__(self, call: GraphCall, wiring: Wiring, tensors: Sequence[Tensor], is_modal: bool) -> None:
+        assert call.runner is not None
+        self._call, self._runner, self._wiring = call, call.runner, wiring
+        self._watch, self._assumptions = call.synchronize(tensors), call.trace.assumptions
+        self._weights = [each for each in wiring.inputs if each is not None] if is_modal else []
+        self._flags = flags_of(self._weights)
+        self._is_harmless = not (is_modal or call.runner.written or call.runner.program.executable.draws)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        """The result, or `STALE`, in which case nothing has changed."""
+        runner, inputs = self._runner, self._wiring.inputs_for(tensors)
+        # A run that can be thrown away starts at once, and the model is checked while the GPU works.
+        is_early = self._is_harmless and runner.program.is_ready and not runner.is_due
+        if not (is_early or self._holds()):
+            return STALE
+        outputs = self._call.run(inputs, runner.run_unchecked)
+        if is_early and not self._holds():
+            return STALE
+        return self._wiring.result_of(outputs, tensors)
+
+    def _holds(self) -> bool:
+        if self._weights and self._flags != flags_of(self._weights):
+            return False
+        is_current = self._runner.watch is self._watch and self._call.runner is not None
+        return is_current and self._watch.holds() and self._assumptions.hold()

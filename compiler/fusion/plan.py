@@ -1,0 +1,103 @@
+"""The plan: which kernels run, in which order, on which buffers. Plain data, with no weights in it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.graph import Origin, TensorType
+from compiler.ir.serialization import type_from_json, type_to_json
+
+Phase = Literal["constant", "prepare", "run", "backward"]
+"""What a step depends on: nothing, the weights, a call's arguments, or the gradients of its results."""
+
+
+class Slot(NamedTuple):
+    """Where an operand starts. Its shape and strides are in the kernel's spec."""
+
+    buffer: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Step:
+    spec: KernelSpec
+    inputs: tuple[Slot, ...]
+    outputs: tuple[int, ...]
+    phase: Phase
+    origins: tuple[Origin, ...] = ()
+    unsupported: str | None = None
+    """Why no kernel is generated for it."""
+
+    @property
+    def buffers(self) -> list[int]:
+        return [*(slot.buffer for slot in self.inputs), *self.outputs]
+
+    @property
+    def where(self) -> str:
+        return str(self.origins[0]) if self.origins else ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    buffers: tuple[TensorType, ...]
+    """The graph's inputs come first."""
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[int, TensorType], ...]
+    """Each output is the whole of one buffer, seen as this type."""
+    frozen: bool
+    options: frozenset[str]
+    """Those that made a difference to it."""
+
+    def runs_once(self, step: Step) -> bool:
+        return step.phase == "constant" or (self.frozen and step.phase == "prepare")
+
+    @property
+    def call_steps(self) -> list[Step]:
+        return [step for step in self.steps if not self.runs_once(step)]
+
+    def tunable(self) -> list[tuple[KernelSpec, int]]:
+        """Each distinct kernel that runs in every call, and how often."""
+        return list(Counter(step.spec for step in self.call_steps if step.spec.kind != "aten").items())
+
+    def to_json(self) -> dict[str, Any]:
+        numbers = {spec: number for number, spec in enumerate(dict.fromkeys(step.spec for step in self.steps))}
+        steps = [
+            {
+                "spec": numbers[step.spec],
+                "inputs": [list(slot) for slot in step.inputs],
+                "outputs": list(step.outputs),
+                "phase": step.phase,
+                "origins": [asdict(origin) for origin in step.origins],
+                "unsupported": step.unsupported,
+            }
+            for step in self.steps
+        ]
+        return {
+            "buffers": [type_to_json(buffer) for buffer in self.buffers],
+            "specs": [spec.to_json() for spec in numbers],
+            "steps": steps,
+            "outputs": [[buffer, type_to_json(tensor)] for buffer, tensor in self.outputs],
+            "frozen": self.frozen,
+            "options": sorted(self.options),
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Plan:
+        specs = [KernelSpec.from_json(spec) for spec in data["specs"]]
+        steps = tuple(
+            Step(
+                specs[step["spec"]],
+                tuple(Slot(*slot) for slot in step["inputs"]),
+                tuple(step["outputs"]),
+                step["phase"],
+                tuple(Origin(**origin) for origin in step["origins"]),
+                step["unsupported"],
+            )
+            for step in data["steps"]
+        )
+        buffers = tuple(type_from_json(buffer) for buffer in data["buffers"])
+        outputs = tuple((buffer, type_from_json(tensor)) for buffer, tensor in data["outputs"])
+        return Plan(buffers, steps, outputs, data["frozen"], frozenset(data["options"]))

@@ -1,0 +1,135 @@
+"""One kernel as plain data. Its source, its candidates and its reference all follow from this."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from compiler.ir.graph import Graph, Node, TensorType
+from compiler.ir.layout import size_along
+from compiler.ir.serialization import (
+    digest,
+    dtype_name,
+    graph_from_json,
+    graph_to_json,
+    numbering,
+    type_from_json,
+    type_to_json,
+)
+from compiler.lowering.ops.table import kind_of, row_dims
+
+TEMPLATE_VERSION = 1
+"""Raise it when a change to an anchor makes stored timings stale."""
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSpec:
+    kind: str
+    """The anchor: pointwise, reduction, matmul, convolution or attention. Or aten, for an op without a lowering."""
+    graph: Graph
+    """What the kernel computes. Each input says how its operand lies in memory, and how it is aligned."""
+    anchors: tuple[Node, ...]
+    """The nodes whose positions the anchor sets. Those that follow from them are its epilogue."""
+    outputs: tuple[TensorType, ...]
+    order: tuple[int, ...] = ()
+    """The dimensions of the space that the kernel walks, from outermost to innermost in memory."""
+    tf32: bool = False
+
+    version = TEMPLATE_VERSION
+
+    @cached_property
+    def signature(self) -> str:
+        """Equal for kernels that can share their tuning. Stored files are keyed by it."""
+        return f"{self.kind}-{digest(self.to_json(with_devices=False), 12)}"
+
+    @cached_property
+    def family(self) -> str:
+        """Equal for kernels that do the same, whatever their sizes and layouts."""
+        return f"{self.kind}-{digest([self.dtype, self.tf32, self.op_names], 8)}"
+
+    @property
+    def op_names(self) -> list[str]:
+        nodes = [node for node in self.graph.nodes if kind_of(node) != "view" and node.op != "getitem"]
+        return [node.op.split(".")[1].strip("_") for node in nodes] or ["copy"]
+
+    @property
+    def label(self) -> str:
+        return " + ".join(dict.fromkeys(self.op_names))
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.outputs[0].dtype) if self.outputs else "none"
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The problem's size in a few numbers."""
+        if self.kind == "aten":
+            return {"elements": sum(output.numel for output in self.outputs)}
+        first, last = self.anchors[0], self.anchors[-1]
+        if self.kind == "matmul":
+            m, n = first.shape[-2:]
+            return {"batch": math.prod(first.shape[:-2]), "m": m, "n": n, "k": first.operands[-1].shape[-2]}
+        if self.kind == "convolution":
+            groups, (channels, *window) = first.args["groups"], first.args["weight"].shape
+            return {"batch": groups, "m": first.type.numel // channels, "n": channels // groups, "k": math.prod(window)}
+        if self.kind == "attention":
+            keys = first.args["key"].shape[-2] if first is last else first.shape[-1]
+            batch, (queries, width) = math.prod(last.shape[:-2]), last.shape[-2:]
+            return {"batch": batch, "m": queries, "n": keys, "k": first.source.shape[-1], "width": width}
+        if self.kind == "reduction":
+            length = size_along(last.source.shape, row_dims(last))
+            return {"rows": last.source.type.numel // length, "length": length}
+        return {"elements": first.type.numel}
+
+    @property
+    def flops(self) -> int:
+        """Those of its products."""
+        if "k" not in self.sizes:
+            return 0
+        sizes = self.sizes
+        depth = sizes["k"] + sizes["width"] if self.kind == "attention" else sizes["k"] * len(self.anchors)
+        return 2 * sizes["batch"] * sizes["m"] * sizes["n"] * depth
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The least that it moves through memory."""
+        largest = max((node.type.numel for node in self.graph.nodes if node.is_tensor), default=0)
+        gathers = self.kind in ("pointwise", "reduction") and any(kind_of(node) == "map" for node in self.graph.nodes)
+        tensors = [*(node.type for node in self.graph.inputs), *self.outputs]
+        counts = [min(tensor.numel, tensor.extent, largest if gathers else tensor.numel) for tensor in tensors]
+        return sum(count * tensor.dtype.itemsize for count, tensor in zip(counts, tensors, strict=True))
+
+    @cached_property
+    def index_type(self) -> torch.dtype:
+        tensors = [*(node.type for node in (*self.graph.inputs, *self.graph.nodes)), *self.outputs]
+        largest = max(max(tensor.numel, tensor.extent) for tensor in tensors)
+        # The margin is for the part of the last tile that lies past the end.
+        return torch.int64 if largest > 2**31 - 2**24 else torch.int32
+
+    def to_json(self, with_devices: bool = True) -> dict[str, Any]:
+        numbers = numbering(self.graph)
+        return {
+            "kind": self.kind,
+            "graph": graph_to_json(self.graph, with_devices),
+            "anchors": [numbers[anchor] for anchor in self.anchors],
+            "outputs": [type_to_json(output, with_devices) for output in self.outputs],
+            "order": list(self.order),
+            "tf32": self.tf32,
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> KernelSpec:
+        graph = graph_from_json(data["graph"])
+        nodes = list(numbering(graph))
+        anchors = tuple(nodes[number] for number in data["anchors"])
+        outputs = tuple(type_from_json(output) for output in data["outputs"])
+        return KernelSpec(data["kind"], graph, anchors, outputs, tuple(data["order"]), data["tf32"])
+
+
+def operand_node(tensor: TensorType, alignment: int) -> Node:
+    """An input of a kernel's graph, whose first element lies on a multiple of `alignment` bytes."""
+    return Node("input", {"alignment": alignment}, tensor)

@@ -1,0 +1,107 @@
+"""Runs nodes and graphs in ATen: the reference that kernels are checked against, and their fallback."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from compiler.ir import attention_op  # noqa: F401 (registers nbtune.attention)
+from compiler.ir.graph import Graph, Node, map_operands
+from compiler.ir.layout import conform
+from compiler.support.draws import draw_privately, draws_are_private, op_draws
+from compiler.support.torch_private import schema_of
+
+
+def _normalize(
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    given = [tensor for tensor in (mean, variance, weight, bias) if tensor is not None]
+    per_channel = (*x.shape[1:2], *[1] * (x.dim() - 2))
+    if all(tensor.shape == per_channel and tensor.dtype == mean.dtype for tensor in given):
+        flat = [None if tensor is None else tensor.reshape(-1) for tensor in (mean, variance, weight, bias)]
+        return F.batch_norm(x, flat[0], flat[1], flat[2], flat[3], eps=eps)
+    scale = (variance + eps).rsqrt()
+    result = (x - mean).mul_(scale if weight is None else scale * weight)
+    return (result if bias is None else result.add_(bias)).to(x.dtype)
+
+
+def _strided(
+    source: torch.Tensor, shape: list[int], strides: list[int], offset: int, source_strides: list[int]
+) -> torch.Tensor:
+    base = conform(source, tuple(source_strides))
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset)
+
+
+OWN_OPS: dict[str, Callable[..., Any]] = {
+    "getitem": operator.getitem,
+    "nbtune.cast": lambda source, dtype: source.to(dtype),
+    # The same values in a layout that fusion must keep.
+    "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
+    # Marks where a backward pass starts to compute again what its forward pass did.
+    "nbtune.recall": lambda source: source,
+    "nbtune.strided": _strided,
+    "nbtune.normalize": _normalize,
+    "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
+    "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,
+}
+"""Ops that only our graphs hold, each with its twin in torch. Arguments are passed in order."""
+
+
+@functools.cache
+def overload(op: str) -> Any:
+    namespace, name, variant = op.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), variant)
+
+
+@functools.cache
+def parameters(op: str) -> list[Any]:
+    return list(schema_of(overload(op)).arguments)
+
+
+def is_random(node: Node) -> bool:
+    return node.op not in OWN_OPS and torch.Tag.nondeterministic_seeded in overload(node.op).tags
+
+
+def draws(graph: Graph) -> bool:
+    """Whether running it uses random numbers."""
+    return any(node.op not in OWN_OPS and op_draws(overload(node.op), node.args) for node in graph.nodes)
+
+
+def is_view(node: Node) -> bool:
+    return node.op not in OWN_OPS and bool(overload(node.op).is_view)
+
+
+def call(op: str, args: dict[str, Any]) -> Any:
+    if op in OWN_OPS:
+        return OWN_OPS[op](*args.values())
+    if op in ("aten.view.default", "aten._unsafe_view.default", "aten._reshape_alias.default"):
+        return args["self"].reshape(args["size"])  # A real tensor may lie otherwise than the traced one.
+    if op == "aten.native_group_norm.default":  # It needs the copy that eager makes, and older tracers leave out.
+        args = args | {"input": args["input"].contiguous()}
+    if draws_are_private() and op_draws(overload(op), args):
+        return draw_privately(overload(op), args)
+    positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]
+    keywords = {parameter.name: args[parameter.name] for parameter in parameters(op) if parameter.kwarg_only}
+    return overload(op)(*positional, **keywords)
+
+
+def run_graph(
+    graph: Graph, inputs: Sequence[torch.Tensor], run: Callable[[str, dict[str, Any]], Any] = call
+) -> list[torch.Tensor]:
+    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    last_user = {operand: node for node in graph.nodes for operand in node.operands}
+    kept = set(graph.outputs)
+    for node in graph.nodes:
+        values[node] = run(node.op, map_operands(node.args, values.__getitem__))
+        for operand in node.operands:
+            if last_user[operand] is node and operand not in kept:
+                values.pop(operand, None)
+    return [values[output] for output in graph.outputs]

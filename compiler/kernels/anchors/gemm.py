@@ -1,0 +1,136 @@
+"""What the tiled products share: their cost, their tiles, their inner step and their epilogue."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from compiler.kernels.anchors.gemm_problem import Problem
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
+from compiler.kernels.writer import COLUMN, ROW, Output, Writer
+from compiler.lowering.index import Position, along
+from compiler.lowering.value import HALVES, Axis, Value, apply, variable
+
+MOST_ACCUMULATORS = 32_768
+"""What the registers of one processor hold, with room left for all else."""
+
+_MOST_PER_THREAD = 128
+_SHORTEST_STEP_US = 0.15
+_LOAD_BYTES_PER_US = 90e3  # From the L2 cache to one processor.
+_FLOPS_PER_US = 5.6e6  # One processor's matrix units, on 16-bit operands.
+_TO_TF32 = 'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{0}], tl.float32, True, 1)'
+
+
+class Side(NamedTuple):
+    """A tile's extent along one axis."""
+
+    axis: Axis
+    start: str
+    block: int
+
+
+class Tile(NamedTuple):
+    batch: Axis
+    rows: tuple[Side, ...]
+    columns: Side
+    home: Position
+
+
+class Product(Variant):
+    """A tile is `block_m` by `block_n`, and a step of its loop `block_k` deep, with `stages` of them in flight.
+
+    With `early_loads`, the epilogue's operands are loaded before that loop.
+    """
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem.of(self.spec)
+
+    def steps(self, knobs: Knobs) -> int:
+        return ceil_div(self.problem.k, knobs["block_k"] * knobs.get("split", 1))
+
+    def row_tiles(self, knobs: Knobs) -> int:
+        return ceil_div(self.problem.m, knobs["block_m"])
+
+    def tiles(self, knobs: Knobs) -> int:
+        return self.problem.batch * self.row_tiles(knobs) * ceil_div(self.problem.n, knobs["block_n"])
+
+    def stage_bytes(self, knobs: Knobs) -> int:
+        width = knobs["block_m"] + knobs["block_n"] * len(self.spec.anchors)
+        return width * knobs["block_k"] * self.problem.dtype.itemsize
+
+    def accumulators(self, knobs: Knobs) -> int:
+        return knobs["block_m"] * knobs["block_n"] * len(self.spec.anchors)
+
+    def shared_bytes(self, knobs: Knobs) -> int:
+        return self.stage_bytes(knobs) * knobs["stages"]
+
+    def objection(self, knobs: Knobs) -> str | None:
+        per_thread = self.accumulators(knobs) // (32 * knobs["warps"])
+        if per_thread > _MOST_PER_THREAD:
+            return "the accumulators would not fit in registers"
+        if per_thread < 4:
+            return "most threads would be idle"
+        if self.shared_bytes(knobs) > self.device.shared_bytes:
+            return "its stages would not fit in shared memory"
+        if not knobs.get("resident") and knobs["stages"] > self.steps(knobs) + 1:
+            return "it has more stages than steps"
+        return None
+
+    def cost(self, knobs: Knobs) -> float:
+        area, split, steps = self.accumulators(knobs), knobs.get("split", 1), self.steps(knobs)
+        rate = _FLOPS_PER_US / (1 if self.problem.dtype in HALVES else 2.5 if knobs.get("tf32") else 24)
+        has_wide_instructions = knobs["block_m"] >= 64 and knobs["warps"] >= 4
+        arithmetic = 2 * area * knobs["block_k"] / (rate if has_wide_instructions else rate / 2)
+        busy = max(arithmetic, self.stage_bytes(knobs) / _LOAD_BYTES_PER_US) + 0.02
+        queue = ceil_div(self.tiles(knobs) * split, self.device.processors)
+        resident = max(1, min(queue, self.device.shared_bytes // self.shared_bytes(knobs), MOST_ACCUMULATORS // area))
+        # Programs that share a processor hide each other's waits.
+        first_load = self.stage_bytes(knobs) / _LOAD_BYTES_PER_US * (not knobs.get("resident"))
+        waits = 0.6 + first_load + steps * max(0.0, _SHORTEST_STEP_US - busy) + area / 16_384 * 1.2
+        work = steps * busy + area / 16_384 * (0.3 + 0.05 * len(self.spec.graph.nodes))
+        joining = 1.2 + split * area / 16_384 if split > 1 else 0
+        total = max(queue * (work + waits / resident), self.memory_us + 0.1 * queue * work)
+        return (LAUNCH_US + total + joining) * (1.5 if knobs["stages"] < min(3, steps) else 1)
+
+    def locate(self, writer: Writer, knobs: Knobs) -> Tile:
+        """The tile whose number is in the kernel's variable `tile`."""
+        problem, block_n = self.problem, knobs["block_n"]
+        down, across = self.row_tiles(knobs), ceil_div(problem.n, block_n)
+        # Neighbouring programs share a tile of the larger operand, so that it comes from memory once.
+        if problem.m >= problem.n:
+            writer.line(f"row_tile, n_start = tile // {across} % {down}, tile % {across} * {block_n}")
+        else:
+            writer.line(f"row_tile, n_start = tile % {down}, tile // {down} % {across} * {block_n}")
+        batch = writer.scalar_axis("batch", problem.batch, f"tile // {down * across}")
+        columns = Side(writer.block_axis("n", problem.n, block_n, "n_start", ROW), "n_start", block_n)
+        return self.locate_rows(writer, knobs, batch, columns)
+
+    def locate_rows(self, writer: Writer, knobs: Knobs, batch: Axis, columns: Side) -> Tile:
+        writer.line(f"m_start = row_tile * {knobs['block_m']}")
+        m = writer.block_axis("m", self.problem.m, knobs["block_m"], "m_start", COLUMN)
+        home = self.problem.home(along(batch), along(m), along(columns.axis))
+        return Tile(batch, (Side(m, "m_start", knobs["block_m"]),), columns, home)
+
+    def epilogue(self, writer: Writer, tile: Tile) -> list[Output]:
+        writer.place(dict.fromkeys(self.spec.anchors, tile.home))
+        axes = [tile.batch, *(side.axis for side in (*tile.rows, tile.columns))]
+        for number, anchor in enumerate(self.spec.anchors):
+            total = variable(f"total{number}", torch.float32, axes, coarse=anchor.dtype in HALVES)
+            if anchor.op == "aten.addmm.default":
+                total += writer.evaluator.value(anchor.source, tile.home[-1:])
+            writer.evaluator.provide(anchor, total)
+        return writer.outputs()
+
+    def start_totals(self, writer: Writer, knobs: Knobs) -> None:
+        for number in range(len(self.spec.anchors)):
+            writer.line(f"total{number} = tl.zeros(({knobs['block_m']}, {knobs['block_n']}), tl.float32)")
+
+    def accumulate(self, writer: Writer, knobs: Knobs, left: Value, rights: list[Value]) -> None:
+        precision = "" if left.dtype in HALVES else f', input_precision="{"tf32" if knobs.get("tf32") else "ieee"}"'
+        # The matrix units would cut the low bits off, which doubles the error that rounding them leaves.
+        names = [writer.emit(apply(_TO_TF32, tile) if knobs.get("tf32") else tile) for tile in (left, *rights)]
+        for number, right in enumerate(names[1:]):
+            writer.line(f"total{number} = tl.dot({names[0]}, {right}, total{number}{precision})")

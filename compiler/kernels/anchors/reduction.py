@@ -1,0 +1,146 @@
+"""Kernels that reduce rows: sums, norms, softmax, and any number of them over the same rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.kernels.candidate import Space
+from compiler.kernels.source import KernelSource
+from compiler.kernels.writer import COLUMN, ROW, Writer
+from compiler.lowering.epilogue_index import follow
+from compiler.lowering.index import along, unflatten
+from compiler.lowering.memory import mask_for
+from compiler.lowering.ops.reductions import FOLDS, LONGEST_TILE, Row
+from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
+from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
+
+_MOST_PER_THREAD = 128
+_COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})"}
+
+
+class Rows(Variant):
+    """A program takes `rows` rows. If `columns` covers a row it is read once, and otherwise once a pass."""
+
+    name = "rows"
+
+    def space(self) -> Space:
+        rows, length = self.spec.sizes["rows"], self.spec.sizes["length"]
+        columns = powers_of_two(min(32, next_power_of_two(length)), LONGEST_TILE, length)
+        if any(LOWERINGS[anchor.op].needs_whole_row for anchor in self.spec.anchors):
+            columns = columns[-1:]
+        return {"rows": powers_of_two(1, 256, rows), "columns": columns, "warps": (1, 2, 4, 8, 16)}
+
+    def proposals(self) -> Iterator[tuple[float, Knobs]]:
+        count, length, space = self.spec.sizes["rows"], self.spec.sizes["length"], self.space()
+        shape = self.spec.anchors[-1].source.shape
+        innermost = [dim for dim in self.spec.order if shape[dim] > 1][-1:]
+        rows_are_adjacent = bool(innermost) and innermost[0] not in row_dims(self.spec.anchors[-1])
+        for rows in space["rows"]:
+            for columns in space["columns"]:
+                tile, programs = rows * columns, ceil_div(count, rows)
+                idle = max(0.0, math.log2(self.device.processors / programs))
+                misfit = 0.5 * abs(math.log2(tile / 4096)) + idle * (0.3 if rows_are_adjacent else 1)
+                misfit += 0 if columns >= length else 3
+                misfit += 1.5 * max(0.0, math.log2(min(32, count) / rows)) if rows_are_adjacent else 0
+                ideal = min(16, max(1, tile // 256 if tile <= 1024 else 4 if tile <= 4096 else tile // 1024))
+                for warps in {ideal, min(16, ideal * 2), max(1, ideal // 2)}:
+                    cost = (LAUNCH_US + self.memory_us) * (1 + 0.04 * (misfit + 0.8 * (warps != ideal)))
+                    yield cost, {"rows": rows, "columns": columns, "warps": warps}
+
+    def objection(self, knobs: Knobs) -> str | None:
+        tile, threads = knobs["rows"] * knobs["columns"], 32 * knobs["warps"]
+        if tile > _MOST_PER_THREAD * threads or tile > 32_768:
+            return "a thread would hold too many elements"
+        return "most threads would be idle" if knobs["warps"] > 1 and tile < threads else None
+
+    def write(self, knobs: Knobs) -> list[KernelSource]:
+        spec, writer = self.spec, Writer(self.spec, self.device)
+        count, length = spec.sizes["rows"], spec.sizes["length"]
+        shape, dims = spec.anchors[-1].source.shape, row_dims(self.spec.anchors[-1])
+        row_axis = writer.block_axis("row", count, knobs["rows"], f"program * {knobs['rows']}", COLUMN)
+        column_axis = Axis("column", length, is_ragged=length % knobs["columns"] != 0)
+        kept = unflatten(along(row_axis), shape, [dim for dim in spec.order if dim not in dims])
+        reduced = unflatten(along(column_axis), shape, [dim for dim in spec.order if dim in dims])
+        position = tuple(outer + inner for outer, inner in zip(kept, reduced, strict=True))
+        row = writer.evaluator.row = Row(position, shape, tuple(dims), row_axis)
+        homes = {anchor: follow(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
+        writer.place(dict.fromkeys(spec.anchors, position) | homes)
+        stores = [output.stored() for output in writer.outputs()]
+        writer.wait_for_inputs()
+        writer.let_next_kernel_start()
+        passes = _Passes(writer, column_axis, knobs["rows"], knobs["columns"])
+        (passes.write_whole if knobs["columns"] >= length else passes.write_looped)(stores)
+        return [writer.finish(ceil_div(count, knobs["rows"]), knobs["warps"])]
+
+
+class _Passes:
+    def __init__(self, writer: Writer, column: Axis, rows: int, columns: int) -> None:
+        self._writer, self._column, self._columns, self._tile = writer, column, columns, f"({rows}, {columns})"
+
+    def write_whole(self, stores: list[Value]) -> None:
+        writer = self._writer
+        writer.block_axis("column", self._column.size, self._columns, None, ROW)
+        writer.emit_loads(stores)
+        results: dict[tuple[str, str], str] = {}
+        for fold in (value for value in walk(stores) if value.role in FOLDS):
+            key = (fold.role, writer.emit(self._masked(fold)))
+            if key not in results:
+                results[key] = self._reduce(fold, f"tl.broadcast_to({key[1]}, {self._tile})")
+            writer.bind(fold, results[key])
+        for store in stores:
+            writer.emit(store)
+
+    def write_looped(self, stores: list[Value]) -> None:
+        """One loop for the folds that need no other, one for those that need only these, and so on."""
+        writer = self._writer
+        depth: dict[Value, int] = {}
+        for value in walk(stores):
+            depth[value] = max((depth[arg] for arg in value.args), default=0) + (value.role in FOLDS)
+        for level in range(1, max(depth.values()) + 1):
+            due = [value for value in depth if value.role in FOLDS and depth[value] == level]
+            folds = {fold: writer.fresh_name("partial") for fold in due}
+            for fold, name in folds.items():
+                start = writer.emit(_identity(fold))
+                writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[fold.dtype]}) + {start}")
+            with self._loop():
+                for fold, name in folds.items():
+                    writer.line(f"{name} = {_COMBINE[fold.role].format(name, writer.emit(self._masked(fold)))}")
+            for fold, name in folds.items():
+                writer.bind(fold, self._reduce(fold, name))
+        for store in stores:
+            if self._column not in store.axes:
+                writer.emit(store)
+        if full := [store for store in stores if self._column in store.axes]:
+            with self._loop():
+                for store in full:
+                    writer.emit(store)
+
+    @contextmanager
+    def _loop(self) -> Iterator[None]:
+        with self._writer.block(f"for step in range({ceil_div(self._column.size, self._columns)}):"):
+            start = f"{self._writer.as_index('step')} * {self._columns}"
+            self._writer.block_axis("column", self._column.size, self._columns, start, ROW)
+            yield
+
+    def _masked(self, fold: Value) -> Value:
+        inside, value = mask_for((), frozenset([self._column])), fold.args[0]
+        return where(inside, value, _identity(fold)) if inside else typed(value)
+
+    def _reduce(self, fold: Value, tile: str) -> str:
+        name = self._writer.fresh_name(fold.role)
+        self._writer.line(f"{name} = tl.{fold.role}({tile}, 1, keep_dims=True)")
+        return name
+
+
+def _identity(fold: Value) -> Value:
+    if fold.role == "sum":
+        return constant(0, fold.dtype)
+    if fold.dtype.is_floating_point:
+        return constant(-math.inf if fold.role == "max" else math.inf, fold.dtype)
+    limits = torch.iinfo(fold.dtype)
+    return constant(limits.min if fold.role == "max" else limits.max, fold.dtype)

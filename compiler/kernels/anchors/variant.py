@@ -1,0 +1,58 @@
+"""What every way of running a kernel provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
+from compiler.kernels.candidate import Space
+from compiler.kernels.source import KernelSource
+
+Knobs = Mapping[str, int]
+
+# Costs are microseconds on a data-centre GPU. They only have to rank candidates: the tuner measures.
+LAUNCH_US = 1.3  # An empty kernel in a CUDA graph.
+MEMORY_BYTES_PER_US = 2.5e6
+
+
+class Variant(ABC):
+    name: str
+
+    def __init__(self, spec: KernelSpec, device: Device) -> None:
+        self.spec, self.device = spec, device
+
+    @abstractmethod
+    def space(self) -> Space | None:
+        """Its knobs, or None if it cannot run this kernel on this device."""
+
+    @abstractmethod
+    def proposals(self) -> Iterable[tuple[float, Knobs]]:
+        """Sensible settings, each with its estimated cost. They need not be feasible."""
+
+    def objection(self, knobs: Knobs) -> str | None:
+        """Why values that lie in the space do not go together."""
+        return None
+
+    @abstractmethod
+    def write(self, knobs: Knobs) -> list[KernelSource]:
+        """The kernels that it launches."""
+
+    @property
+    def memory_us(self) -> float:
+        return self.spec.nbytes / MEMORY_BYTES_PER_US
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def powers_of_two(smallest: int, largest: int, size: int | None = None) -> tuple[int, ...]:
+    """Those in a range, up to the first that covers `size`."""
+    largest = largest if size is None else max(smallest, min(largest, next_power_of_two(size)))
+    return tuple(1 << bit for bit in range(smallest.bit_length() - 1, largest.bit_length()))

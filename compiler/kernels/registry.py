@@ -1,0 +1,86 @@
+"""The candidates for a kernel, as pure functions of its spec and a device's description."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+
+from compiler.fusion.spec import KernelSpec
+from compiler.ir.device import Device
+from compiler.kernels.anchors.attention import Flash
+from compiler.kernels.anchors.library import Aten, Library
+from compiler.kernels.anchors.patches import Patches
+from compiler.kernels.anchors.pointers import Pointers
+from compiler.kernels.anchors.pointwise import Flat, Tiled
+from compiler.kernels.anchors.reduction import Rows
+from compiler.kernels.anchors.strips import Strips
+from compiler.kernels.anchors.tma import Descriptors
+from compiler.kernels.anchors.variant import Variant
+from compiler.kernels.candidate import Candidate, Space
+from compiler.kernels.source import KernelSource
+
+VARIANTS: dict[str, tuple[type[Variant], ...]] = {
+    "pointwise": (Flat, Tiled, Strips),
+    "reduction": (Rows,),
+    "matmul": (Pointers, Descriptors, Library),
+    "convolution": (Pointers, Descriptors, Patches, Library),
+    "attention": (Flash,),
+    "aten": (),
+}
+_MOST_SUGGESTIONS = 32
+
+
+@lru_cache(maxsize=1024)
+def _variants(spec: KernelSpec, device: Device) -> dict[str, tuple[Variant, Space]]:
+    made = [*(kind(spec, device) for kind in VARIANTS[spec.kind] if device.is_gpu), Aten(spec, device)]
+    return {variant.name: (variant, space) for variant in made if (space := variant.space()) is not None}
+
+
+def variant_of(spec: KernelSpec, candidate: Candidate, device: Device) -> Variant:
+    return _variants(spec, device)[candidate.variant][0]
+
+
+def spaces(spec: KernelSpec, device: Device) -> dict[str, Space]:
+    return {name: space for name, (_, space) in _variants(spec, device).items()}
+
+
+def suggestions(spec: KernelSpec, device: Device) -> list[Candidate]:
+    """Feasible candidates, the most promising first. The first is the default."""
+    return list(_suggestions(spec, device))
+
+
+@lru_cache(maxsize=1024)
+def _suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
+    ranked = []
+    for variant, _ in _variants(spec, device).values():
+        proposals = sorted(variant.proposals(), key=lambda proposal: proposal[0])
+        feasible = ((cost, knobs) for cost, knobs in proposals if not variant.objection(knobs))
+        for place, (cost, knobs) in enumerate(itertools.islice(feasible, _MOST_SUGGESTIONS)):
+            # Each further one of a variant counts as dearer, so that all variants are tried early.
+            ranked.append((cost * 1.03**place, Candidate.of(variant.name, **knobs)))
+    candidates = list(dict.fromkeys(candidate for _, candidate in sorted(ranked)))
+    # Those without knobs call torch, and are always on offer.
+    return tuple(each for place, each in enumerate(candidates) if place < _MOST_SUGGESTIONS or not each.settings)
+
+
+def objection(spec: KernelSpec, candidate: Candidate, device: Device) -> str | None:
+    """Why a candidate, which may come from a stranger's file, cannot run this kernel on this device."""
+    if candidate.variant not in _variants(spec, device):
+        return "this kernel has no such variant on this device"
+    (variant, space), knobs = _variants(spec, device)[candidate.variant], candidate.knobs
+    if knobs.keys() != space.keys():
+        return f"its knobs must be: {', '.join(space) or 'none'}"
+    for name, values in space.items():
+        if type(knobs[name]) is not int or knobs[name] not in values:
+            return f"{name} must be one of {', '.join(map(str, values))}"
+    return variant.objection(knobs)
+
+
+def sources(spec: KernelSpec, candidate: Candidate, device: Device) -> list[KernelSource]:
+    """What must be built for a candidate that has no objection."""
+    return list(_sources(spec, candidate, device))
+
+
+@lru_cache(maxsize=2048)
+def _sources(spec: KernelSpec, candidate: Candidate, device: Device) -> tuple[KernelSource, ...]:
+    return tuple(variant_of(spec, candidate, device).write(candidate.knobs))

@@ -1,0 +1,70 @@
+"""The op table: which ops become generated code, and why the others do not."""
+
+import torch
+
+from compiler.ir.graph import Node
+from compiler.lowering.ops.lookups import LOOKUPS
+from compiler.lowering.ops.maps import MAPS
+from compiler.lowering.ops.pointwise import POINTWISE
+from compiler.lowering.ops.reductions import REDUCTIONS
+from compiler.lowering.ops.rule import Lowering
+from compiler.lowering.ops.windows import WINDOWS
+from compiler.lowering.value import HALVES, TRITON_TYPES
+
+ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
+LARGEST_HEAD = 256
+
+
+def _product_refusal(node: Node) -> str | None:
+    if node.dtype not in (*HALVES, torch.float32):
+        return f"products in {node.dtype} are left to the library"
+    return "transposed convolutions are left to the library" if node.args.get("transposed") else None
+
+
+def _attention_refusal(node: Node) -> str | None:
+    query, key, value = (node.args[name] for name in ("query", "key", "value"))
+    if max(query.shape[-1], value.shape[-1]) > LARGEST_HEAD:
+        return f"heads wider than {LARGEST_HEAD} are left to the library"
+    if any(len(tensor.shape) != len(node.shape) for tensor in (query, key, value)):
+        return "its operands differ in rank"
+    return _product_refusal(node)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **POINTWISE,
+    **MAPS,
+    **LOOKUPS,
+    **WINDOWS,
+    **REDUCTIONS,
+    "aten.mm.default": Lowering("matmul", refusal=_product_refusal),
+    "aten.bmm.default": Lowering("matmul", refusal=_product_refusal),
+    "aten.addmm.default": Lowering("matmul", refusal=_product_refusal),
+    CONVOLUTION: Lowering("convolution", refusal=_product_refusal),
+    ATTENTION: Lowering("attention", refusal=_attention_refusal),
+}
+
+
+def refusal(node: Node, device: str) -> str | None:
+    """Why a node runs in ATen in a plan for this kind of device, or None if it has a lowering."""
+    if node.op not in LOWERINGS:
+        return "nbtune has no kernel for this op"
+    for tensor in (node.type, *(operand.type for operand in node.operands)):
+        if tensor.dtype not in TRITON_TYPES:
+            return f"nbtune has no kernels for {tensor.dtype}"
+        if tensor.device != device:
+            return f"it uses a tensor on the {tensor.device} device"
+        if not tensor.numel:
+            return "it uses an empty tensor"
+    return LOWERINGS[node.op].refusal(node)
+
+
+def kind_of(node: Node) -> str | None:
+    lowering = LOWERINGS.get(node.op)
+    return lowering.kind if lowering else None
+
+
+def row_dims(reduction: Node) -> list[int]:
+    """The dimensions of a reduction's source that make up a row."""
+    find = LOWERINGS[reduction.op].row_dims
+    assert find is not None
+    return find(reduction)

@@ -1,0 +1,63 @@
+"""Brings matrix products and convolutions to the forms that their anchors take."""
+
+import math
+
+from compiler.ir.graph import Node
+from compiler.lowering.ops.table import CONVOLUTION
+from compiler.lowering.ops.windows import DEPTHWISE, MOST_TAPS
+from compiler.passes.builder import Builder, Rewrite
+
+
+def _general_addmm(build: Builder, node: Node) -> Node | None:
+    """Only a plain bias stays in the product: the library has an epilogue for that."""
+    addend, left, right, beta, alpha = node.args.values()
+    if (beta == alpha == 1 and addend.shape == node.shape[1:]) or not node.dtype.is_floating_point:
+        return None
+    result = build.make("aten.mm.default", node.shape, node.dtype, left, right)
+    result = result if alpha == 1 else build.binary("mul", result, alpha)
+    return build.binary("add", result, addend, alpha=beta) if beta else result
+
+
+def _spell_out_geometry(build: Builder, node: Node) -> Node | None:
+    rank = len(node.shape) - 2
+    short = {name: node.args[name] * rank for name in ("stride", "padding", "dilation") if len(node.args[name]) < rank}
+    return build.make(node.op, node.shape, node.dtype, **node.args | short) if short else None
+
+
+def _depthwise(build: Builder, node: Node) -> Node | None:
+    """With one channel a group there is no product to speak of."""
+    _, channels, *window = node.args["weight"].shape
+    if channels > 1 or node.args["groups"] == 1 or node.args["transposed"] or math.prod(window) > MOST_TAPS:
+        return None
+    return build.make(DEPTHWISE, node.shape, node.dtype, **node.args)
+
+
+def _bias_to_epilogue(build: Builder, node: Node) -> Node | None:
+    bias = node.args["bias"]
+    if bias is None:
+        return None
+    plain = build.make(node.op, node.shape, node.dtype, **node.args | {"bias": None})
+    return build.binary("add", plain, build.reshape(bias, [*bias.shape, *[1] * (len(node.shape) - 2)]))
+
+
+def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
+    """On a small image, the outer taps of a filter may only ever see padding."""
+    args, weight, padding = node.args, node.args["weight"], list(node.args["padding"])
+    for dim in range(2, len(node.shape)) if not args["transposed"] else ():
+        size, stride, dilation = node.source.shape[dim], args["stride"][dim - 2], args["dilation"][dim - 2]
+        reach, margin = (node.shape[dim] - 1) * stride, padding[dim - 2]
+        live = [tap for tap in range(weight.shape[dim]) if -reach <= tap * dilation - margin < size]
+        if not live or len(live) == weight.shape[dim] or (margin := margin - live[0] * dilation) < 0:
+            continue
+        keeps_size = (size + 2 * margin - dilation * (len(live) - 1) - 1) // stride + 1 == node.shape[dim]
+        if keeps_size and build.switches.use("dead_taps"):
+            weight, padding[dim - 2] = build.slice(weight, dim, live[0], live[-1] + 1), margin
+    if weight is args["weight"]:
+        return None
+    return build.make(node.op, node.shape, node.dtype, **args | {"weight": weight, "padding": padding})
+
+
+PRODUCT_REWRITES: dict[str, list[Rewrite]] = {
+    "aten.addmm.default": [_general_addmm],
+    CONVOLUTION: [_spell_out_geometry, _drop_dead_taps, _depthwise, _bias_to_epilogue],
+}

@@ -1,0 +1,45 @@
+"""Moves to the GPU the arguments that a graph only sends there, such as a timestep. A CUDA graph cannot fetch them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from compiler.ir.aten import is_view
+from compiler.ir.graph import Graph, Node
+from compiler.lowering.ops.table import LOWERINGS
+
+_TRANSFER = "aten._to_copy.default"
+
+
+def with_arguments_on(device: str, graph: Graph) -> Graph:
+    """Each call copies its arguments in anyway, so that copy can cross devices."""
+    hosted = [node for node in graph.inputs if node.args["role"] == "argument" and node.type.device != device]
+    users = graph.users() if hosted else {}
+    moved = {node for argument in hosted for node in _only_sent(argument, device, users, graph.outputs)}
+    if not moved:
+        return graph
+    copies: dict[Node, Node] = {}
+    for node in (*graph.inputs, *graph.nodes):
+        copy = copies[node] = node.with_operands(copies.__getitem__)
+        if node in moved:
+            copy.result = replace(node.type, device=device)
+            copy.args |= {"device": torch.device(device)} if copy.args.get("device") else {}
+    return Graph(*([copies[node] for node in nodes] for nodes in (graph.inputs, graph.nodes, graph.outputs)))
+
+
+def _only_sent(argument: Node, device: str, users: dict[Node, list[Node]], outputs: list[Node]) -> list[Node]:
+    """The argument with its views and casts, or nothing if one of them is needed where it is."""
+    found = [argument]
+    for node in found:
+        if node in outputs:
+            return []
+        for user in users[node]:
+            if not user.is_tensor:
+                return []
+            if user.type.device != device and (is_view(user) or user.op == _TRANSFER):
+                found.append(user)
+            elif user.type.device != device or not (user.op == _TRANSFER or user.op in LOWERINGS):
+                return []
+    return found if users[argument] else []

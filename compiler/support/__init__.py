@@ -1,0 +1,1 @@
+"""Errors, files, torch's private names and other helpers that know nothing of graphs."""

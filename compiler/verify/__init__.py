@@ -1,0 +1,1 @@
+"""What a right answer is, and the references that kernels, plans and graphs are held to."""

@@ -1,0 +1,151 @@
+"""What torch's own kernels make of a captured graph: the standard that its compiled form is held to."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.support.draws import Drawing, private_draws
+from compiler.support.errors import summarize
+from compiler.support.tensors import copy_of
+from compiler.verify.accuracy import FEW_VALUES, Verdict, judge, judge_gradients, reference_dtype
+from compiler.verify.reference import Upcasting
+
+Run = Callable[[Sequence[Tensor]], Sequence[Any]]
+
+_MAX_WRITTEN_BYTES = 128 << 20  # Larger caches are left to each program's own check, to spare three copies.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Inputs for a run of a graph that touches none of the user's tensors, gradients or hooks."""
+
+    tensors: Sequence[Tensor]
+    written: Collection[int]
+    differentiated: Collection[int]
+    """The inputs that need gradients. None do in inference."""
+
+    def inputs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """With copies of what the graph writes to. Then the leaves among them, or behind them."""
+        inputs = [copy_of(each) if place in self.written else each.detach() for place, each in enumerate(self.tensors)]
+        leaves = [inputs[place].requires_grad_() for place in self.differentiated]
+        with torch.enable_grad():
+            for place in set(self.differentiated).intersection(self.written):
+                inputs[place] = inputs[place].clone()
+        return inputs, leaves
+
+
+class BackwardPass:
+    """From a made-up gradient for each output."""
+
+    def __init__(self) -> None:
+        self._seeds: dict[int, Tensor] = {}
+
+    def __call__(self, outputs: Sequence[Any], leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        ends = {place: end for place, end in enumerate(outputs) if isinstance(end, Tensor) and end.requires_grad}
+        if not ends or not leaves:
+            return [None] * len(leaves)
+        for place in ends.keys() - self._seeds.keys():
+            self._seeds[place] = fill_with_noise(torch.empty_like(ends[place]), place)
+        with torch.enable_grad():  # Given tensors, `autograd.grad` would leave the reference's function mode.
+            last, first = ([get_gradient_edge(each) for each in tensors] for tensors in (ends.values(), leaves))
+        # In this thread, whose draws are private.
+        with autocasting(NO_AUTOCAST), torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(last, first, [self._seeds[place] for place in ends], allow_unused=True)
+
+
+class Baseline:
+    """Making one raises whatever the graph raises. The answers are outputs, written inputs and then gradients."""
+
+    def __init__(self, graph: Callable[..., Sequence[Any]], trial: Trial, dtypes: Collection[torch.dtype]) -> None:
+        """`dtypes` are all that the graph computes in."""
+        self._eagerly: Run = lambda tensors: graph(*tensors)
+        self._trial, self._dtypes, self._backward = trial, dtypes, BackwardPass()
+        self._reached: list[bool] | None = None
+        with Drawing() as drawing:
+            self._eager = self.run(self._eagerly)
+        self.draws = drawing.count > 0
+        self._reference: list[Tensor] | None = None
+        self.caveat: str | None = None
+        """Why the check is looser than usual."""
+
+    def compute_reference(self) -> None:
+        dtype = reference_dtype(list(self._dtypes))
+        _release_cached_memory()
+        try:
+            with Drawing(), Upcasting(dtype) as upcasting:
+                self._reference = self.run(self._eagerly, upcasting)
+        except Exception as error:
+            problem = "there was too little memory" if isinstance(error, torch.OutOfMemoryError) else summarize(error)
+            self.caveat = (
+                f"The whole model was compared with eager alone, and loosely: it did not run in {dtype} ({problem})."
+            )
+        if self._reference is None:
+            gc.collect()  # The error's traceback may hold the tensors of the run that failed.
+        _release_cached_memory()
+
+    def run(self, function: Run, upcasting: Upcasting | None = None) -> list[Tensor]:
+        if upcasting:
+            upcasting.is_suspended = True
+        inputs, leaves = self._trial.inputs()
+        if upcasting:
+            upcasting.is_suspended = False
+        with private_draws(), torch.set_grad_enabled(bool(leaves)):
+            try:
+                outputs = [each for each in function(inputs) if isinstance(each, Tensor)]
+            finally:
+                torch.clear_autocast_cache()
+            written = [inputs[place] for place in self._trial.written]
+            is_small = sum(tensor.nbytes for tensor in written) <= _MAX_WRITTEN_BYTES
+            answers = [tensor.detach() for tensor in outputs + written * is_small]
+            if upcasting:
+                upcasting.in_backward = True
+            gradients = self._backward(outputs, leaves)
+        reached = [gradient is not None for gradient in gradients]
+        if self._reached not in (None, reached):
+            raise RuntimeError("other tensors have gradients than in eager")
+        self._reached = reached
+        return answers + [gradient.detach().to_dense() for gradient in gradients if gradient is not None]
+
+    def judge(self, ours: list[Tensor]) -> Verdict:
+        if self._reference is not None:
+            return self._judge(ours, self._reference)
+        # Eager's own error is unknown, so only a gross difference tells anything.
+        verdict = self._judge(ours, self._eager)
+        floats = {dtype for dtype in self._dtypes if dtype.is_floating_point} | {torch.float16}
+        is_close = verdict.error <= math.sqrt(max(torch.finfo(dtype).eps for dtype in floats))
+        return dataclasses.replace(verdict, problem=None) if is_close else verdict
+
+    def _judge(self, ours: list[Tensor], reference: list[Tensor]) -> Verdict:
+        if not self._trial.differentiated or len(ours) != len(self._eager):
+            return judge(ours, self._eager, reference)
+        count, rows = len(ours) - sum(self._reached or ()), list(zip(ours, self._eager, reference, strict=True))
+        verdicts = []
+        for got, eager, exact in rows[:count]:
+            is_loss = got.is_floating_point() and got.numel() < FEW_VALUES  # It gets a small gradient's room.
+            verdicts.append((judge_gradients if is_loss else judge)([got], [eager], [exact]))
+        gradients = judge_gradients(ours[count:], self._eager[count:], reference[count:])
+        problem = gradients.problem and f"in a gradient, {gradients.problem}"
+        verdicts.append(dataclasses.replace(gradients, problem=problem))
+        return max(verdicts, key=lambda verdict: (not verdict.right, verdict.error))
+
+
+def fill_with_noise(tensor: Tensor, seed: int = 0) -> Tensor:
+    """A made-up gradient, which leaves torch's generators alone."""
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    return tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device))
+
+
+def _release_cached_memory() -> None:
+    """The next run's tensors have other sizes, and would be reserved on top of the cached blocks."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

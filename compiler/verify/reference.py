@@ -1,0 +1,204 @@
+"""Running torch code in higher precision, to have something to measure errors against."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from compiler.ir.attention_op import attention
+from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.support.torch_private import (
+    TorchDispatchMode,
+    convolve_without_tf32,
+    is_higher_order,
+    pytree,
+    schema_of,
+    spare_dynamo_import,
+    written_by,
+)
+
+_SCORES = 1 << 24  # The most attention scores that are held at once.
+_LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
+
+
+class Upcasting(TorchDispatchMode):
+    """Computes the reference: widens one op's operands at a time, so that no model is copied whole."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        spare_dynamo_import(self)
+        self.dtype = dtype
+        self._eager_dtype = dtype
+        """The dtype most lately widened: the best guess at the one that eager is computing in."""
+        self._unfreeable = 0.0
+        """Reserved bytes that no tensor uses but that stay, such as the pools of CUDA graphs."""
+        self.in_backward = False
+        """Autograd insists that a gradient has its tensor's dtype, so its conversions must stay as they are."""
+        self.is_suspended = False
+        self._exits: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> Upcasting:
+        stack = contextlib.ExitStack()
+        stack.enter_context(_WideningComposites(self))
+        # Autocast would keep the widened copy of every weight.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        self._exits.append(stack)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._exits.pop().close()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.is_suspended or is_higher_order(func) or (self.in_backward and _follows_forward(func)):
+            return func(*args, **kwargs)
+        if func is attention:
+            query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
+            return _attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
+        if func is torch.ops.aten.convolution.default and args[0].is_cuda:
+            return convolve_without_tf32(*pytree.tree_map(self.widen, args), **kwargs)
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)  # A view must alias its base.
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+        new_args, new_kwargs = pytree.tree_map(self.narrow if is_random else self.widen, (args, kwargs))
+        if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
+            new_args = (*new_args[:2], False)
+        try:
+            result = func(*new_args, **new_kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # The op has no kernel this wide, as many custom ones have not.
+            new_args, new_kwargs = pytree.tree_map(self.narrow, (args, kwargs))
+            result = func(*new_args, **new_kwargs)
+        self._limit_cached_memory(result)
+        written = zip(written_by(func, args, kwargs), written_by(func, new_args, new_kwargs), strict=True)
+        originals = {id(copy): _copy_back(original, copy) for original, copy in written if original is not copy}
+        return pytree.tree_map(lambda value: originals.get(id(value), value), result) if originals else result
+
+    def _limit_cached_memory(self, result: Any) -> None:
+        """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
+        is_large = type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES
+        if is_large and _unused_bytes(result.device) > self._unfreeable + _MOST_CACHED_BYTES:
+            torch.cuda.empty_cache()
+            self._unfreeable = min(self._unfreeable or math.inf, _unused_bytes(result.device))
+
+    def widen(self, value: Any) -> Any:
+        dtype = value.dtype if isinstance(value, torch.Tensor) else value
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
+            self._eager_dtype = dtype
+            return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
+        return value
+
+    def narrow(self, value: Any) -> Any:
+        """Back to eager's dtype, on which random draws depend."""
+        if isinstance(value, torch.Tensor):
+            return value.to(self._eager_dtype) if value.dtype == self.dtype else value
+        return self._eager_dtype if value is self.dtype else value
+
+
+class _WideningComposites(TorchFunctionMode):
+    """Some functions compare their operands' dtypes, or choose a backend by them, before any ATen op runs."""
+
+    def __init__(self, upcasting: Upcasting) -> None:
+        super().__init__()
+        self._upcasting = upcasting
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_attention = func is functional.scaled_dot_product_attention
+        if is_attention and (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return self._as_in_eager(func, args, kwargs)
+        if not is_attention:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+        args, kwargs = pytree.tree_map(self._upcasting.widen, (args, kwargs))
+        with autocasting(NO_AUTOCAST):
+            return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
+
+    def _as_in_eager(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each backend of attention draws its own dropout masks, and the dtype chooses the backend."""
+        self._upcasting.is_suspended = True
+        try:
+            args, kwargs = pytree.tree_map(self._upcasting.narrow, (args, kwargs))
+            return func(*args, **kwargs)
+        finally:
+            self._upcasting.is_suspended = False
+
+
+def _follows_forward(op: Any) -> bool:
+    """Whether an op of a backward pass must keep the dtypes that the forward pass used."""
+    is_recomputing = torch.is_grad_enabled()  # As a checkpoint does.
+    return not is_recomputing and (op is torch.ops.aten._to_copy.default or "attention" in op.__name__)
+
+
+def _unused_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def _copy_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    if original.shape != copy.shape:  # An `out=` argument is resized by its op.
+        original.resize_(copy.shape)
+    return original.copy_(copy)
+
+
+def _attend_in_pieces(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """Wide dtypes have few fused kernels, and the plain way holds every score at once."""
+    if query.dim() > 2:
+        key, value = (_with_heads(tensor, query.size(-3)) for tensor in (key, value))
+    operands = (query, key, value, attn_mask)
+    batch_axes = [axis for axis in range(-query.dim(), -2) if query.size(axis) > 1]
+    is_small = math.prod(query.shape[:-1]) * key.size(-2) <= _SCORES
+    if is_small or dropout_p or not (batch_axes or query.size(-2) > 1):
+        return functional.scaled_dot_product_attention(*operands, dropout_p, is_causal, scale=scale)
+    if batch_axes:
+        axis = batch_axes[0]
+        halves = [_halves(tensor, axis) for tensor in operands]
+    else:
+        axis = -2
+        if is_causal:
+            attn_mask = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
+            is_causal = False
+        halves = [_halves(query, axis), (key, key), (value, value), _halves(attn_mask, axis)]
+    pieces = [
+        _attend_in_pieces(q, k, v, mask, 0.0, is_causal, scale=scale) for q, k, v, mask in zip(*halves, strict=True)
+    ]
+    if query.dim() == 4 and query.stride(1) < query.stride(2):  # Code may rely on the fused kernels' layout.
+        return torch.cat([piece.transpose(1, 2) for piece in pieces], {-3: -2, -2: -3}.get(axis, axis)).transpose(1, 2)
+    return torch.cat(pieces, axis)
+
+
+def _with_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+    is_grouped = tensor.dim() > 2 and 1 < tensor.size(-3) < heads
+    return tensor.repeat_interleave(heads // tensor.size(-3), -3) if is_grouped else tensor
+
+
+def _halves(tensor: Any, axis: int) -> tuple[Any, ...]:
+    is_broadcast = tensor is None or tensor.dim() < -axis or tensor.size(axis) == 1
+    return (tensor, tensor) if is_broadcast else tensor.chunk(2, axis)

@@ -1,0 +1,1 @@
+from tests.notebook_ext.conftest import shell  # noqa: F401

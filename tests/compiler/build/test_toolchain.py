@@ -1,0 +1,69 @@
+"""Faults of Triton and ptxas that the generated kernels must stay clear of."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from compiler.build.triton_private import compile_request
+from compiler.ir.device import TARGETS
+from compiler.kernels import registry
+from compiler.kernels.candidate import Candidate, Choices
+from tests.compiler.kernels.machine_code import unwritten_registers
+from tests.plans import plan_of
+from tests.support import check
+
+HOPPER = TARGETS["sm90"]
+
+
+def built(function, inputs, candidate):
+    [spec] = [step.spec for step in plan_of(function, inputs).steps if step.spec.flops]
+    assert registry.objection(spec, candidate, HOPPER) is None
+    [source] = registry.sources(spec, candidate, HOPPER)
+    return compile_request(source.request("sm90"))
+
+
+def test_no_packed_index_sum_reaches_the_gpu():
+    knobs = {"block_m": 16, "block_n": 16, "block_k": 64, "warps": 2, "stages": 2, "split": 1, "early_loads": 1}
+    binary = built(F.conv2d, [torch.randn(2, 4, 5, 6), torch.randn(8, 4, 3, 3)], Candidate.of("pointers", **knobs))
+    assert "FFMA" in binary.asm["sass"]
+    assert "VIADD.16x2" not in binary.asm["sass"]
+
+
+def test_patches_reach_the_matrix_units_straight_from_shared_memory():
+    knobs = {"block_m": 128, "block_n": 128, "block_k": 64, "warps": 8, "stages": 3, "resident": 0, "early_loads": 0}
+    inputs = [torch.randn(shape).half() for shape in ((2, 64, 16, 16), (128, 64, 3, 3))]
+    code = built(lambda x, w: F.conv2d(x, w, padding=1), inputs, Candidate.of("patches", **knobs)).asm["ttgir"]
+    assert "warp_group_dot" in code
+    assert "local_load" not in code
+
+
+# A head's two pieces take turns at one address in shared memory, where loads are not pipelined.
+IN_PIECES = [(40, 256, 64, 64, 1, 4), (40, 256, 128, 64, 1, 8), (80, 448, 64, 128, 3, 4), (40, 896, 64, 256, 3, 4)]
+
+
+def flash(block_m, block_n, stages, warps):
+    return Candidate.of("flash", block_m=block_m, block_n=block_n, stages=stages, warps=warps)
+
+
+def test_no_matrix_descriptor_comes_from_an_unwritten_register():
+    head, length, *knobs = IN_PIECES[0]
+    inputs = [torch.randn(1, 2, length, head).half() for _ in range(3)]
+    code = built(F.scaled_dot_product_attention, inputs, flash(*knobs)).asm["sass"]
+    assert "HGMMA" in code and not unwritten_registers(code)
+    assert unwritten_registers("UMOV UR4, 0x1;\nUIADD3 UR6, UP0, UR6, UR4, URZ;") == {6}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", IN_PIECES)
+def test_heads_in_two_pieces_are_right(case):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("the fault is in Hopper's matrix instructions")
+    head, length, *knobs = case
+    compiled = check(
+        F.scaled_dot_product_attention,
+        lambda: [torch.randn(2, 4, length, head, device="cuda").half() for _ in range(3)],
+        "cuda",
+        disable=frozenset({"cuda_graph"}),  # So that it can run under compute-sanitizer with no caching allocator.
+        chooser=lambda key, device: Choices(pick=lambda spec: flash(*knobs)),
+    )
+    assert list(compiled.executable.picks.values()) == [flash(*knobs)]

@@ -1,0 +1,77 @@
+"""Compiling for training: what it checks, what it leaves alone, and what it reports."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import nbtune
+from benchmarks import training as benchmark
+from compiler.engine.training_program import TrainingProgram
+from compiler.support.errors import KernelError
+from compiler.verify.accuracy import judge_gradients
+from tests.compiler.engine.support import assert_same, backward_of, executable_of, gradients, network
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": None, "trials": 2}], ids=["compile", "autotune"])
+def test_compiling_leaves_no_trace_and_reports_both_passes(device, tmp_path, options):
+    model, x, fired = network(device), torch.randn(5, 6, device=device, requires_grad=True), []
+    model(x.detach()).sum().backward()
+    model[0].weight.register_hook(fired.append)
+    model[0].weight.register_post_accumulate_grad_hook(fired.append)
+
+    def state():
+        return model.state_dict(), gradients(model), x.grad, (torch.cuda if x.is_cuda else torch).get_rng_state()
+
+    before = copy.deepcopy(state())
+    if options:
+        report = nbtune.autotune(model, x, strict=True, config=tmp_path / "tuned.json", **options).report
+    else:
+        fast = nbtune.compile(model, x, strict=True)
+        report, plan = fast.report, executable_of(fast).plan
+        assert (
+            sum(kernel.count for kernel in report.kernels) == len(plan.call_steps)
+            and plan.steps[-1].phase == "backward"
+        )
+    assert_close(state(), before, rtol=0, atol=0)
+    assert not fired and not report.fallbacks and report.eager_ms and 0 < report.error < 1e-5
+    assert any("a forward and a backward pass" in note for note in report.notes)
+
+
+def test_a_wrong_gradient_is_found_before_use(monkeypatch):
+    backward = TrainingProgram.backward
+
+    def skewed(*args):
+        found = backward(*args)
+        found[0] *= 1.05
+        return found
+
+    monkeypatch.setattr(TrainingProgram, "backward", skewed)
+    model, x = network(), torch.randn(5, 6)
+    with pytest.raises(KernelError, match="in a gradient"):
+        nbtune.compile(model, x, strict=True)
+    twin, fast = copy.deepcopy(model), nbtune.compile(model, x)
+    assert fast.report.mode == "eager" and "in a gradient" in fast.report.fallbacks[0].reason
+    assert_same(backward_of(x), fast, twin)
+
+
+def test_rounding_does_not_fail_a_gradient_but_a_fault_in_a_small_one_does():
+    exact = [torch.randn(100, dtype=torch.float64), torch.randn(100, dtype=torch.float64) * 1e-3, torch.zeros(100)]
+    eager = [exact[0].float(), exact[1].float(), torch.randn(100) * 1e-8]
+    assert judge_gradients([eager[0] * 1.003, eager[1], eager[2] * 5], eager, exact).right
+    assert not judge_gradients([eager[0], eager[1] * 1.05, eager[2]], eager, exact).right
+    assert not judge_gradients([eager[0], eager[1], eager[2] * torch.nan], eager, exact).right
+
+
+def tiny_workload():
+    return benchmark.Workload(network(), lambda: (torch.randn(16, 6), torch.randint(3, (16,))), torch.optim.Adam)
+
+
+def test_the_benchmark_records_times_gradients_and_losses(tmp_path):
+    name = f"{__name__}:tiny_workload"
+    assert benchmark.main([name, "--device", "cpu", "--profile", "--output", str(tmp_path)]) == 0
+    entry = json.loads((tmp_path / "cpu-training.json").read_text())["workloads"][name]
+    assert entry["nbtune_ms"] > 0 and entry["eager_ms"] > 0 and entry["profile"]["kernels"]
+    assert len(entry["losses"]) == 50 and entry["loss_gap"] < 0.01 and entry["gradient_gap"] < 0.02

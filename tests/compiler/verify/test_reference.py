@@ -1,0 +1,68 @@
+"""The run in higher precision that a model and its eager form are both measured against."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from compiler.support.torch_private import convolve_without_tf32
+from compiler.verify.reference import Upcasting
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_reference_makes_eagers_draws(device, dtype):
+    def model(x):
+        return functional.dropout(x * 2, 0.5) + torch.randn_like(x + 1)
+
+    x = torch.ones(64, 64, device=device, dtype=dtype)
+    torch.manual_seed(1)
+    eager = model(x)
+    torch.manual_seed(1)
+    with Upcasting(torch.float64):
+        reference = model(x)
+    assert reference.dtype == torch.float64
+    assert_close(reference.to(dtype), eager)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_reference_widens_attention_piece_by_piece(monkeypatch, device, is_causal):
+    monkeypatch.setattr("compiler.verify.reference._SCORES", 16)
+    q, k = torch.randn(3, 7, 4, 8, device=device).transpose(1, 2).half(), torch.randn(3, 2, 9, 8, device=device).half()
+    mask = None if is_causal else torch.randn(3, 1, 7, 9, device=device).half()
+    want = functional.scaled_dot_product_attention(
+        q.double(), k.double(), k.double(), None if is_causal else mask.double(), is_causal=is_causal, enable_gqa=True
+    )
+    with Upcasting(torch.float64), torch.autocast(device):
+        direct = functional.scaled_dot_product_attention(q, k, k, mask, is_causal=is_causal, enable_gqa=True)
+        as_op = torch.ops.nbtune.attention(q, k, k, mask, is_causal, None)
+    assert_close((direct, as_op), (want, want), rtol=1e-12, atol=1e-12)
+
+
+def test_the_reference_runs_layers_that_compare_dtypes(device):
+    model = nn.Sequential(nn.Tanh(), nn.Conv1d(4, 4, 1), nn.PReLU(), nn.TransformerEncoderLayer(8, 2, 8))
+    model, x = model.to(device).eval(), torch.randn(2, 4, 8, device=device)
+    with Upcasting(torch.float64):
+        reference = model(x)
+    assert_close(reference, model.double()(x.double()), rtol=1e-12, atol=1e-12)
+
+
+def test_the_reference_convolves_without_tf32(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    x, weight = torch.randn(2, 64, 16, 16, device=device), torch.randn(64, 64, 3, 3, device=device)
+    got = convolve_without_tf32(x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    want = functional.conv2d(x.double(), weight.double())
+    assert (got - want).norm() < 2e-5 * want.norm()
+
+
+def test_the_reference_keeps_an_op_with_no_wide_kernel_narrow():
+    @torch.library.custom_op("nbtune_test::narrow", mutates_args=())
+    def narrow(x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != torch.float32:
+            raise RuntimeError("float32 only")
+        return x * 2
+
+    with Upcasting(torch.float64):
+        assert (narrow(torch.ones(2) + 1) + 1).tolist() == [5, 5]

@@ -1,1 +1,0 @@
-from tests.notebook.conftest import shell  # noqa: F401
