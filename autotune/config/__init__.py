@@ -1,7 +1,7 @@
 """The tuned-config file: its entries, its store and the chooser that reads it.
 
 A `store` is one open file. `reader` parses it into `tables` of raw JSON, which `codec` turns into `entries` when they
-are asked for. The `chooser` picks from those, or from the `nearest` ones. A save takes the lock in `locking`, joins
+are asked for. The `chooser` picks from those, or from the `nearest` ones. A save locks the file, joins
 results by the rules of `merging`, and gets its text from `writer`. `schema.json` describes the format.
 """
 

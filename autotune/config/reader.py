@@ -1,18 +1,13 @@
-"""Read a tuned-config file however an editor saved it, in bounded time and memory."""
+"""Parse a tuned-config file, or raise an error that names what is wrong with it."""
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import gc
 import json
 import os
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from autotune.config.entries import DeviceKey
 from autotune.config.errors import ConfigError, ConfigNotFoundError, printable
@@ -22,17 +17,14 @@ FORMAT = 1
 MARKER = "nbtune_config"
 """The top-level field that holds the format number."""
 MAX_BYTES = 64_000_000
-MAX_DEPTH = 32
 
 _CONFLICT_MARKER = re.compile(r"^(<{7}|={7}|>{7}|\|{7})", re.MULTILINE)
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}\n')
-_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
-_CHUNK = 1 << 18
+_TRUNCATED = "the file is truncated: it ends too soon. Restore it, or delete it and tune again."
 
 
 class _FileError(Exception):
-    def __init__(self, cause: str, line: int = 1) -> None:
-        super().__init__(f"line {line}: {cause}")
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(f", line {line}: {cause}" if line else f": {cause}")
 
 
 def read_config(path: Path) -> TunedConfig:
@@ -56,73 +48,36 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def parse_config(data: bytes, name: str) -> TunedConfig:
-    # The collector would walk a large file's million new objects over and over, and find no garbage.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        text = _decode(data)
-        del data  # Fresh memory is a good part of the time that a large file takes.
-        _check_depth(text)
-        document = _parse(text)
-        _check_repeats(document, text)
-        return _build(document, text)
+        document = _parse(data)
+        _check_repeats(document, data)
+        return _build(document, data)
+    except RecursionError:
+        raise ConfigError(f"{printable(name, 1000)}: not a tuned config: nested too deep. Check the path.") from None
     except _FileError as error:
-        raise ConfigError(f"{printable(name, 1000)}, {error}") from None
-    finally:
-        if collecting:
-            gc.enable()
+        raise ConfigError(f"{printable(name, 1000)}{error}") from None
 
 
-def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
+def _parse(data: bytes) -> Any:
     try:
-        # Not final: a file cut inside a character is then reported as cut short.
-        text = codecs.getincrementaldecoder(encoding)().decode(data)
+        return json.loads(data)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        cause = f"not a tuned config: this is not {encoding.removesuffix('-sig').upper()} text."
+        if error.reason in ("truncated data", "unexpected end of data"):
+            raise _FileError(_TRUNCATED) from None
+        cause = f"not a tuned config: this is not {error.encoding.upper()} text."
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise _FileError(f"{cause} Check the path, or save the file as UTF-8.", line) from None
-    if "\r" in text and "\n" not in text:
-        text = text.replace("\r", "\n")
-    return text.lstrip("\ufeff").rstrip("\x1a\0")
-
-
-def _check_depth(text: str) -> None:
-    """Before parsing, because the parser recurses and its own limit depends on the process."""
-    if "\\" in text:
-        text = text.replace("\\\\", "").replace('\\"', "")
-    depth, in_string = 0, False
-    for start in range(0, len(text), _CHUNK):
-        structure = text[start : start + _CHUNK].encode().translate(None, _NOT_STRUCTURE) + b" "  # Never empty.
-        chunk = np.frombuffer(structure, dtype=np.uint8)
-        quoted = np.logical_xor.accumulate(chunk == ord('"')) ^ in_string
-        depths = np.cumsum(_DEPTH_STEPS.take(chunk) * ~quoted, dtype=np.int32) + depth
-        if depths.max() > MAX_DEPTH:
-            line = text.count("\n", 0, start) + structure.count(b"\n", 0, int(np.argmax(depths > MAX_DEPTH))) + 1
-            # Conflict markers or a lost quote can leave brackets open too, and are the likelier cause.
-            _check_conflicts(text[: 4 * _CHUNK])
-            raise _FileError(f"not a tuned config: nested too deep (over {MAX_DEPTH} levels). Check the path.", line)
-        depth, in_string = int(depths[-1]), bool(quoted[-1])
-
-
-def _check_conflicts(text: str) -> None:
-    if marker := _CONFLICT_MARKER.search(text):
-        cure = "Save each side as a file and join them with `nbtune config merge`."
-        raise _FileError(f"git conflict markers. {cure}", text.count("\n", 0, marker.start()) + 1)
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
     except json.JSONDecodeError as error:
-        _check_conflicts(text)
-        raise _FileError(_explain(error, text), error.lineno) from None
+        if marker := _CONFLICT_MARKER.search(error.doc):
+            cure = "Save each side as a file and join them with `nbtune config merge`."
+            raise _FileError(f"git conflict markers. {cure}", error.doc.count("\n", 0, marker.start()) + 1) from None
+        raise _FileError(_explain(error), error.lineno) from None
     except ValueError:
-        raise _FileError("not a tuned config: a number has thousands of digits.", _line_of(r"\d{640}", text)) from None
+        raise _FileError("not a tuned config: a number has thousands of digits.", _line_of(r"\d{640}", data)) from None
 
 
-def _check_repeats(document: Any, text: str) -> None:
-    """JSON keeps only the last of a repeated field, so a git conflict settled by keeping both sides loses entries."""
+def _check_repeats(document: Any, data: bytes) -> None:
+    """Refuse a repeated field. JSON keeps only the last, so keeping both sides of a git conflict would lose entries."""
     devices = document.get("devices") if type(document) is dict else None
     if type(devices) is not list:
         return
@@ -132,20 +87,23 @@ def _check_repeats(document: Any, text: str) -> None:
         for name in ("name", "kernels", "graphs", "devices"):
             if names.count(name) > 1:
                 cause = f'an object has "{name}" twice. After a git conflict, use `nbtune config merge`.'
-                raise _FileError(cause, _line_of(f'"{name}"', text))
+                raise _FileError(cause, _line_of(f'"{name}"', data))
 
     # A hook doubles the time to parse, so it runs only when a count is off.
     kept = Counter(name for holder in (document, *devices) if type(holder) is dict for name in holder)
-    if any(text.count(f'"{name}"') > kept[name] for name in ("kernels", "graphs", "devices")):
-        json.loads(text, object_pairs_hook=refuse_repeats)
+    if any(data.count(f'"{name}"'.encode()) != kept[name] for name in ("kernels", "graphs", "devices")):
+        json.loads(data, object_pairs_hook=refuse_repeats)
 
 
-def _explain(error: json.JSONDecodeError, text: str) -> str:
+def _explain(error: json.JSONDecodeError) -> str:
+    text = error.doc
     if not text.strip():
         return "the file is empty. Restore it, or delete it and tune again."
     if text.startswith("version https://git-lfs"):
         return "this is a Git LFS pointer, not the config. Run `git lfs pull`."
     rest = text[error.pos :].rstrip()
+    if rest.startswith(("\ufeff", "\x1a", "\0")) and MARKER in text:
+        return f"an invisible character (U+{ord(rest[0]):04X}) at column {error.colno}. Remove it, or restore the file."
     if rest.startswith(("//", "/*", "#", "```")) and MARKER in text:
         return "JSON allows no comments or code fences. Remove this one."
     if not text.lstrip().startswith("{"):
@@ -154,23 +112,23 @@ def _explain(error: json.JSONDecodeError, text: str) -> str:
         return "JSON allows no comma before a closing bracket. Remove it."
     cut_in_token = re.fullmatch(r'"?[^\n"\]}]*', rest) or (error.msg.startswith("Unterminated") and "\n" not in rest)
     if cut_in_token and error.msg != "Extra data":
-        return "the file is truncated: it ends too soon. Restore it, or delete it and tune again."
+        return _TRUNCATED
     cause = error.msg.removesuffix(" at").removesuffix(" starting")
     return f"not valid JSON at column {error.colno} ({cause}). Correct it or restore the file."
 
 
-def _build(document: Any, text: str) -> TunedConfig:
+def _build(document: Any, data: bytes) -> TunedConfig:
     if type(document) is not dict or MARKER not in document:
-        raise _FileError(f'not a tuned config: it has no "{MARKER}" field. Check the path.')
+        raise _FileError(f'not a tuned config: it has no "{MARKER}" field. Check the path.', 1)
     number = document.pop(MARKER)
     if type(number) not in (int, float) or number != FORMAT:
-        line, shown = _line_of(f'"{MARKER}"', text), printable(repr(number), 20)
+        line, shown = _line_of(f'"{MARKER}"', data), printable(repr(number), 20)
         if type(number) is int and number > FORMAT:
             raise _FileError(f"format {shown} is newer than this nbtune reads ({FORMAT}). Upgrade nbtune.", line)
         raise _FileError(f"not a tuned config: {shown} is not a format number, which is a bare {FORMAT}.", line)
     devices = document.pop("devices", None)
     if type(devices) is not list:
-        raise _FileError('"devices" should be a list. Restore the file.', _line_of('"devices"', text))
+        raise _FileError('"devices" should be a list. Restore the file.', _line_of('"devices"', data))
     config = TunedConfig(extra=document)
     for position, device in enumerate(devices):
         fields = device if type(device) is dict else {}
@@ -178,7 +136,7 @@ def _build(document: Any, text: str) -> TunedConfig:
         kernels, graphs = fields.pop("kernels", []), fields.pop("graphs", [])
         if [type(name), type(arch), type(kernels), type(graphs)] != [str, str, list, list]:
             cause = f'device {position + 1} needs "name" and "arch" as text, and "kernels" and "graphs" as lists.'
-            raise _FileError(f"{cause} Correct it or restore the file.", _line_of_device(position, text))
+            raise _FileError(f"{cause} Correct it or restore the file.")
         section = config.section(DeviceKey(name, arch))
         section.kernels.extend(kernels)
         section.graphs.extend(graphs)
@@ -186,16 +144,7 @@ def _build(document: Any, text: str) -> TunedConfig:
     return config
 
 
-def _line_of_device(position: int, text: str) -> int:
-    opening = re.search(r'"devices"\s*:\s*\[\s*', text)
-    at, decoder, separator = opening.end() if opening else 0, json.JSONDecoder(), re.compile(r"[^\s,]|$")
-    with contextlib.suppress(ValueError):
-        for _ in range(position):
-            following = separator.search(text, decoder.raw_decode(text, at)[1])
-            at = following.start() if following else at
-    return text.count("\n", 0, at) + 1
-
-
-def _line_of(pattern: str, text: str) -> int:
-    found = re.search(pattern, text)
-    return text.count("\n", 0, found.start()) + 1 if found else 1
+def _line_of(pattern: str, data: bytes) -> int | None:
+    """The line of the first match. None in a UTF-16 file, where an ASCII pattern does not match."""
+    found = re.search(pattern.encode(), data)
+    return data.count(b"\n", 0, found.start()) + 1 if found else None

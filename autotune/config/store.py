@@ -8,10 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import filelock
+
 from autotune.config.codec import decode_graph, decode_kernel, encode
 from autotune.config.entries import DeviceKey, Entry, KernelEntry
 from autotune.config.errors import ConfigError, ConfigNotFoundError, ConfigSaveError, ConfigWarning, printable
-from autotune.config.locking import locked
 from autotune.config.reader import MAX_BYTES, read_config
 from autotune.config.tables import TunedConfig, name_of, version_of
 from autotune.config.writer import render
@@ -22,6 +23,7 @@ from compiler.support.paths import cache_dir, make_cache_dir
 if TYPE_CHECKING:
     from compiler.ir.device import Device
 
+LOCK_TIMEOUT_S = 120.0
 _MAX_WARNINGS = 10
 
 
@@ -96,7 +98,8 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.exists() and not target.is_file():
             raise ConfigSaveError(f"{failure}: it is not a regular file. Give another path.")
-        with locked(target):
+        # Beside the file and writable by all, so that every user and machine that shares the file can take it.
+        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=LOCK_TIMEOUT_S, mode=0o666):
             config = read_config(target) if target.exists() else TunedConfig()
             change(config)
             data = render(config).encode()
@@ -105,6 +108,10 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
             replace_atomically(target, data, locked=True, mode=0o600 if is_default else 0o666)
     except ConfigError as error:
         raise ConfigSaveError(f"Not saved, so as not to overwrite a file that cannot be read. {error}") from None
+    except RecursionError:
+        raise ConfigSaveError(f"{failure}: a field in it is nested too deep. Remove that field.") from None
+    except filelock.Timeout:
+        raise ConfigSaveError(f"{failure}: another process has held its lock for {LOCK_TIMEOUT_S:g} s.") from None
     except OSError as error:
         raise ConfigSaveError(f"{failure}: {error.strerror or error}. Fix that, or give another path.") from None
     return config

@@ -103,6 +103,7 @@ def test_git_merges_configs_as_the_page_says(tmp_path):
     environment = {"PATH": path, "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, check=True)
     assert {device.name for device in read_config(tmp_path / "net.tuned.json").sections} == {"Ours", "Theirs"}
+    assert not list(tmp_path.glob(".*.lock"))
 
 
 @pytest.mark.gpu

@@ -98,7 +98,7 @@ def test_a_full_disk_still_gives_the_tuned_model(tmp_path, monkeypatch):
     with pytest.warns(ConfigWarning, match="No space left"):
         fast = compiled(using=nbtune.autotune, trials=2, config=tmp_path / "net.json")
     assert "No space left" in fast.report.save_error
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} <= {".net.json.lock"}
 
 
 def convolution(batch):

@@ -8,8 +8,10 @@ import warnings
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-from autotune.config import ConfigSaveError, ConfigStore, ConfigWarning, DeviceKey, default_path, locking
+from autotune.config import ConfigSaveError, ConfigStore, ConfigWarning, DeviceKey, default_path
+from autotune.config.store import update_file
 from compiler.support.paths import cache_dir
 from tests.autotune.config.samples import GPU, MATMUL, SAMPLE, graph, graphs_in, kernel, kernels_in, save, tiled
 
@@ -24,14 +26,22 @@ def path(tmp_path):
     return path
 
 
+def lock_of(path):
+    return path.with_name(f".{path.name}.lock")
+
+
+def others_beside(path):
+    return set(path.parent.iterdir()) - {path, lock_of(path)}
+
+
 def run_python(code, path):
     return subprocess.run([sys.executable, "-c", PRELUDE + code, path], cwd=ROOT, timeout=300).returncode
 
 
-def test_a_save_makes_its_folder_and_leaves_nothing_else(tmp_path):
+def test_a_save_makes_its_folder_and_leaves_no_draft(tmp_path):
     path = save(tmp_path / "a" / "b" / "net.json", kernel(), graph())
     assert (kernels_in(path), graphs_in(path)) == ([kernel()], [graph()])
-    assert list(path.parent.iterdir()) == [path]
+    assert not others_beside(path)
 
 
 def test_with_nothing_recorded_nothing_is_written(tmp_path):
@@ -72,19 +82,19 @@ sys.exit(any([os.wait()[1] for _ in range(8)]))
     path = tmp_path / "net.json"
     assert run_python(code, path) == 0
     assert len(kernels_in(path)) == 8 * 15
-    assert list(tmp_path.iterdir()) == [path]
+    assert not others_beside(path)
 
 
 def test_a_kill_during_a_save_leaves_the_old_file_and_no_stale_lock(path):
     assert run_python("os.fsync = lambda _: os.kill(os.getpid(), 9); save(path, kernel())", path) == -signal.SIGKILL
     assert path.read_bytes() == SAMPLE.read_bytes()
     assert kernel() in kernels_in(save(path, kernel()))
-    assert list(path.parent.iterdir()) == [path]
+    assert not others_beside(path)
 
 
 @pytest.mark.parametrize(("call", "code"), [("fsync", errno.ENOSPC), ("open", errno.EROFS), ("replace", errno.EACCES)])
 def test_a_failed_save_says_why_and_can_be_tried_again(path, monkeypatch, call, code):
-    def fail(*args):
+    def fail(*args, **kwargs):
         raise OSError(code, os.strerror(code))
 
     store = ConfigStore.open(path)
@@ -93,7 +103,7 @@ def test_a_failed_save_says_why_and_can_be_tried_again(path, monkeypatch, call, 
         patch.setattr(os, call, fail)
         store.save()
     assert path.read_bytes() == SAMPLE.read_bytes()
-    assert list(path.parent.iterdir()) == [path]
+    assert not others_beside(path)
     store.save()
     assert kernel() in kernels_in(path)
 
@@ -105,9 +115,18 @@ def test_a_read_only_file_is_respected(path):
 
 
 def test_a_lock_that_is_never_released_is_reported(path, monkeypatch):
-    monkeypatch.setattr(locking, "LOCK_TIMEOUT_S", 0.05)
-    with locking.locked(path), pytest.raises(ConfigSaveError, match="Another process"):
+    monkeypatch.setattr("autotune.config.store.LOCK_TIMEOUT_S", 0.05)
+    with FileLock(lock_of(path)), pytest.raises(ConfigSaveError, match="another process"):
         save(path, kernel())
+
+
+def test_a_field_too_deep_to_write_fails_the_save_and_keeps_the_file(path):
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
+    with pytest.raises(ConfigSaveError, match="nested too deep"):
+        update_file(path, lambda config: config.extra.update(deep=deep))
+    assert path.read_bytes() == SAMPLE.read_bytes()
 
 
 def test_a_file_damaged_during_the_search_is_not_overwritten(path):

@@ -110,6 +110,7 @@ def test_an_error_is_one_line_and_changes_nothing(run, arguments, message):
     status, out, err = run("config", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+    Path(".notes.txt.lock").unlink(missing_ok=True)
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"notes.txt": "mine"}
 
 
