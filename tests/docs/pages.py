@@ -1,4 +1,4 @@
-"""The manual's pages, taken apart into code blocks, sections and table rows."""
+"""The manual's pages, taken apart into code blocks and sections."""
 
 import re
 from pathlib import Path
@@ -38,9 +38,3 @@ def sections(page):
     """The prose under each heading, up to the next of any level."""
     _, *parts = re.split(r"^#+ (.*)$", prose(page), flags=re.MULTILINE)
     return dict(zip(parts[::2], parts[1::2], strict=True))
-
-
-def row_heads(text):
-    """All that is in backticks in the first column of the text's tables, their headings aside."""
-    cells = re.findall(r"^\| (.*?) \|.*$(?!\n\|-)", text, flags=re.MULTILINE)
-    return [name for cell in cells for name in re.findall(r"`([^`]+)`", cell)]

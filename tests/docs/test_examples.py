@@ -21,9 +21,9 @@ RUN_ELSEWHERE = {
     "docs/architecture.md": "They change the source, so test_extending.py runs them on a copy.",
     "docs/fleet.md": "Its command needs a Ray cluster, so it is left to tests/autotune/fleet.",
 }
-CHECKED_ELSEWHERE = {
+NOT_RUN = {
     "json": "tests/autotune/config reads the sample config.",
-    "text": "test_reference.py compares the signatures.",
+    "text": "These are signatures, with nothing to run.",
 }
 
 
@@ -33,7 +33,7 @@ def steps(page):
         if block.language == "sh":
             lines = block.code.replace("\\\n", "").splitlines()
             yield from (block._replace(code=line) for line in lines if line.startswith("nbtune "))
-        elif block.language not in CHECKED_ELSEWHERE:
+        elif block.language not in NOT_RUN:
             yield block
 
 

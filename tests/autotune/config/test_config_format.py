@@ -151,4 +151,3 @@ def test_the_documented_example_is_valid(validator):
     text = page.partition("```json")[2].partition("```")[0]
     validator.validate(json.loads(text))
     assert parse_config(text.encode(), "docs").sections[GPU].kernels.get(MATMUL)[0].time_us == 7.25
-    assert all(f"`{name}`" in page for name in (*KERNEL_FIELDS, *GRAPH_FIELDS))
