@@ -1,6 +1,5 @@
-"""Draws a results file's gains over Inductor: `python -m benchmarks.chart RESULTS.json CHART.svg`."""
+"""Draws a results file's gains over Inductor."""
 
-import argparse
 import json
 from pathlib import Path
 
@@ -27,11 +26,4 @@ def draw(results: Path, chart: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nbtune"}):  # Small, and the same each time.
-        figure.savefig(chart, metadata={"Date": None} if chart.suffix == ".svg" else None)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("chart", type=Path)
-    draw(**vars(parser.parse_args()))
+        figure.savefig(chart, metadata={"Date": None})

@@ -1,0 +1,147 @@
+"""`python -m benchmarks.tables`: rewrites the tables and the chart of docs/performance.md from benchmarks/results/."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import chart
+from benchmarks.summary import Entry, problems
+from benchmarks.workloads import OTHER_WORKLOADS, WORKLOADS
+
+_ROOT = Path(__file__).parents[1]
+_MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+class Column(NamedTuple):
+    value: Callable[[Entry], float]
+    template: str
+
+    def cell(self, entry: Entry) -> str:
+        return self.template.format(self.value(entry))
+
+
+class Table(NamedTuple):
+    file: str
+    columns: dict[str, Column]
+    workloads: Collection[str] | None = None
+    """The rows to show, if not all. One that lacks a column's figure is left out."""
+
+
+def _field(key: str, template: str = "{:#.3g}") -> Column:
+    return Column(lambda entry: entry[key], template)
+
+
+def _ratio(numerator: str, denominator: str) -> Column:
+    return Column(lambda entry: entry[numerator] / entry[denominator], "{:.2f}x")
+
+
+def _seconds(start: str) -> Column:
+    return Column(lambda entry: entry[start]["seconds"], "{:.1f}")
+
+
+def _peak(*phases: str) -> Column:
+    return Column(lambda entry: max(entry["memory"][phase]["peak_mb"] for phase in phases), "{:.0f}")
+
+
+_SPEED = {
+    "Eager": _field("eager_ms"),
+    "Inductor": _field("inductor_ms"),
+    "Default plan": _field("default_ms"),
+    "Tuned": _field("nbtune_ms"),
+    "Default over Inductor": _ratio("inductor_ms", "default_ms"),
+    "Tuned over Inductor": _ratio("inductor_ms", "nbtune_ms"),
+}
+_FROZEN = _SPEED | {
+    "Latency": _field("nbtune_latency_ms"),
+    "Error": _field("error", "{:.1e}"),
+    "Eager's error": _field("eager_error", "{:.1e}"),
+}
+_STARTUP = {
+    "Inductor, cold": _field("inductor_first_call_seconds", "{:.1f}"),
+    "Cold": _seconds("cold"),
+    "Warm": _seconds("warm"),
+    "Capture, of warm": Column(lambda entry: entry["warm"]["phase_seconds"]["capture"], "{:.1f}"),
+    "Again": _seconds("rerun"),
+    "Saved": _seconds("saved"),
+}
+_TUNING = {
+    "Budget, s": _field("budget", "{:g}"),
+    "Search, s": _field("search_seconds", "{:.1f}"),
+    "Trials": _field("trials", "{}"),
+    "Of single kernels": _field("kernel_trials", "{}"),
+    "Over the default plan": _ratio("default_ms", "nbtune_ms"),
+}
+_MEMORY = {
+    "Eager": Column(lambda entry: entry["memory"]["eager_mb"], "{:.0f}"),
+    "A call": _peak("default_call", "tuned_call"),
+    "Compiling": _peak("compile"),
+    "Tuning": _peak("tuning"),
+}
+_TRAINING = {
+    "Eager": _field("eager_ms"),
+    "Inductor": _field("inductor_ms"),
+    "nbtune": _field("nbtune_ms"),
+    "Over Inductor": _ratio("inductor_ms", "nbtune_ms"),
+    "Inductor's passes": _field("inductor_passes_ms"),
+    "nbtune's passes": _field("nbtune_passes_ms"),
+    "Loss gap": _field("loss_gap", "{:.1e}"),
+}
+_GENERATION = {
+    "Eager": _field("eager_tokens_per_s", "{:.0f}"),
+    "Inductor": _field("inductor_tokens_per_s", "{:.0f}"),
+    "nbtune": _field("nbtune_tokens_per_s", "{:.0f}"),
+    "Over Inductor": _ratio("nbtune_tokens_per_s", "inductor_tokens_per_s"),
+    "Tokens equal to eager's": _field("equal_tokens", "{}"),
+}
+TABLES = {
+    "frozen": Table("h100.json", _FROZEN, WORKLOADS),
+    "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
+    "max-autotune": Table("h100-max-autotune.json", _SPEED),
+    "unfrozen": Table("h100-unfrozen.json", _SPEED | {"Guards": _field("guard_ms")}),
+    "startup": Table("h100-startup.json", _STARTUP),
+    "tuning": Table("h100.json", _TUNING),
+    "memory": Table("h100.json", _MEMORY),
+    "training": Table("h100-training.json", _TRAINING),
+    "generation": Table("h100-generation.json", _GENERATION),
+}
+
+
+def render(table: Table, results: Path) -> str:
+    """The table as Markdown, followed by its geometric means and by what it was measured on."""
+    data = json.loads((results / table.file).read_bytes())
+    lines, shown = [f"| Workload | {' | '.join(table.columns)} |", "|---" * (1 + len(table.columns)) + "|"], []
+    for name, entry in data["workloads"].items():
+        if table.workloads is not None and name not in table.workloads:
+            continue
+        if found := problems(entry):
+            raise SystemExit(f"{table.file}, {name}: {found[0]}. Measure it again.")
+        try:
+            lines.append(f"| `{name}` | {' | '.join(column.cell(entry) for column in table.columns.values())} |")
+        except (KeyError, TypeError):
+            continue
+        shown.append(entry)
+    if not shown:
+        raise SystemExit(f"No workload in {table.file} has all of: {', '.join(table.columns)}. Measure one.")
+    means = [
+        f"**{statistics.geometric_mean(map(column.value, shown)):.2f}x**" if column.template.endswith("x") else ""
+        for column in table.columns.values()
+    ]
+    if any(means) and len(shown) > 1:
+        lines.append(f"| Geometric mean | {' | '.join(means)} |")
+    sources = {"torch {versions[torch]}, Triton {versions[triton]}, commit {commit}".format_map(each) for each in shown}
+    return "\n".join([*lines, "", f"{data['device']}; {'; '.join(sorted(sources))}.", ""])
+
+
+def update(page: Path, results: Path) -> None:
+    """Replace the text between each `<!-- table: NAME -->` and the next `<!-- end -->`."""
+    text = page.read_text(encoding="utf-8")
+    text = _MARKED.sub(lambda marked: marked[1] + render(TABLES[marked[2]], results) + marked[3], text)
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    update(_ROOT / "docs" / "performance.md", _ROOT / "benchmarks" / "results")
+    chart.draw(_ROOT / "benchmarks" / "results" / "h100.json", _ROOT / "docs" / "speed.svg")
