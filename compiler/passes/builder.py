@@ -53,7 +53,7 @@ class Builder:
         return self._nodes.setdefault(key, node)
 
     def make(self, op: str, shape: Sequence[int], result_dtype: torch.dtype, /, *args: Any, **keywords: Any) -> Node:
-        """An ATen op's arguments are given as in a call to it, and one of our own ops' all by name."""
+        """Adds an op. ATen's are given arguments as in a call, and ignore unknown keywords. Ours need keywords."""
         if op.startswith("aten."):
             given = dict(zip((parameter.name for parameter in parameters(op)), args, strict=False)) | keywords
             keywords = {
@@ -96,9 +96,9 @@ class Builder:
         """A pointwise op whose result has the shape and type of `left`."""
         return self.make(f"aten.{name}.Tensor", left.shape, left.dtype, left, right, **options)
 
-    def reduce(self, op: str, node: Node, dims: Sequence[int], **options: Any) -> Node:
-        """A reduction that keeps its source's rank and type."""
-        return self.make(op, collapsed(node.shape, dims), node.dtype, node, list(dims), keepdim=True, **options)
+    def reduce(self, op: str, node: Node, dims: Sequence[int]) -> Node:
+        """A reduction that keeps its source's rank and dtype. A variance is the biased one."""
+        return self.make(op, collapsed(node.shape, dims), node.dtype, node, list(dims), keepdim=True, correction=0)
 
 
 def _hashable(value: Any) -> Any:

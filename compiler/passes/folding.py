@@ -7,6 +7,7 @@ from compiler.ir.options import Switches
 from compiler.lowering.ops.table import CONVOLUTION
 from compiler.lowering.ops.windows import DEPTHWISE
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.parts import inverse_std
 from compiler.passes.phases import RUN, phases_of
 
 _MANY_ELEMENTS, _REUSE = 1 << 22, 16
@@ -46,8 +47,7 @@ def _fold(build: Builder, norm: Node) -> Node:
     def vector(node: Node) -> Node:
         return build.reshape(build.cast(node, precision), [channels])
 
-    spread = build.binary("add", vector(norm.args["variance"]), norm.args["eps"])
-    scale = build.make("aten.rsqrt.default", [channels], precision, spread)
+    scale = inverse_std(build, vector(norm.args["variance"]), norm.args["eps"])
     scale = build.binary("mul", scale, vector(norm.args["weight"])) if norm.args["weight"] else scale
     shift = build.binary("mul", vector(norm.args["mean"]), -1)
     for addend in filter(None, (bias, convolution.args["bias"])):

@@ -1,6 +1,6 @@
 """Replaces each result of an op that has several, such as a norm, by ops that give this part alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,21 @@ def normalize(build: Builder, x: Node, mean: Node, variance: Node, shape: list[i
     return build.make("nbtune.normalize", x.shape, x.dtype, **parts, eps=args.get("eps", args.get("epsilon")))
 
 
-def _statistics(build: Builder, x: Node, dims: list[int]) -> tuple[Node, Node]:
-    return build.reduce(MEAN, build.widen(x), dims), build.reduce(VARIANCE, build.widen(x), dims, correction=0)
+def moments(build: Builder, x: Node, dims: Sequence[int]) -> tuple[Node, Node]:
+    return build.reduce(MEAN, build.widen(x), dims), build.reduce(VARIANCE, build.widen(x), dims)
+
+
+def inverse_std(build: Builder, variance: Node, eps: float) -> Node:
+    return build.make("aten.rsqrt.default", variance.shape, variance.dtype, build.binary("add", variance, eps))
+
+
+def batch_dims(x: Node) -> list[int]:
+    return [0, *range(2, len(x.shape))]
+
+
+def grouped_input(build: Builder, group_norm: Node) -> Node:
+    batch, channels, area, groups = (group_norm.args[name] for name in ("N", "C", "HxW", "group"))
+    return build.reshape(group_norm.source, [batch, groups, channels // groups, area])
 
 
 def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
@@ -30,22 +43,20 @@ def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
     if not args.get("training"):
         mean, variance = (build.reshape(args[name], per_channel) for name in ("running_mean", "running_var"))
     elif args.get("running_mean") is None:
-        mean, variance = _statistics(build, x, [0, *range(2, len(x.shape))])
+        mean, variance = moments(build, x, batch_dims(x))
     else:
         return None
     return normalize(build, x, mean, variance, per_channel, args)
 
 
 def _group_norm(build: Builder, norm: Node, part: Node) -> Node:
-    x = norm.source
-    batch, channels, area, groups = (norm.args[name] for name in ("N", "C", "HxW", "group"))
-    grouped = build.reshape(x, [batch, groups, channels // groups, area])
-    mean, variance = _statistics(build, grouped, [2, 3])
+    x, grouped = norm.source, grouped_input(build, norm)
+    mean, variance = moments(build, grouped, [2, 3])
     if variance.op == VARIANCE:  # Not split, so one kernel does it all.
         return build.reshape(normalize(build, grouped, mean, variance, [*grouped.shape[1:3], 1], norm.args), x.shape)
-    per_channel = [channels] + [1] * (len(x.shape) - 2)
+    per_channel = [x.shape[1]] + [1] * (len(x.shape) - 2)
     mean, variance = (
-        build.reshape(build.expand(statistic, [*grouped.shape[:3], 1]), [batch, *per_channel])
+        build.reshape(build.expand(statistic, [*grouped.shape[:3], 1]), [x.shape[0], *per_channel])
         for statistic in (mean, variance)
     )
     return normalize(build, x, mean, variance, per_channel, norm.args)

@@ -1,6 +1,8 @@
 """Brings reductions and global pooling to a few forms, and splits those that would leave a GPU idle."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,9 +13,9 @@ from compiler.lowering.ops.table import refusal, row_dims
 from compiler.passes.builder import Builder, Rewrite
 
 SUM, MEAN, VARIANCE = "aten.sum.dim_IntList", "aten.mean.dim", "aten.var.correction"
-_LONG_ROW = 16_384
+_LONG_ROW, _LONG_BATCH = 16_384, 256
 _ENOUGH_ROWS = 512
-_PIECE = 128
+_PIECE, _SHORTEST_BATCH_PIECE = 128, 16
 
 
 def _over_all_dims(op: str) -> Rewrite:
@@ -32,32 +34,74 @@ def _global_pool(build: Builder, node: Node) -> Node | None:
     return build.reduce(MEAN, node.source, [len(node.shape) - 2, len(node.shape) - 1]) if whole else None
 
 
+class Split(NamedTuple):
+    """A reduction over `dims` in two steps: within short pieces, then across their partial results."""
+
+    dims: Sequence[int]
+    cut: int
+    """The dimension that is cut into pieces."""
+    piece: int
+    """The length of a piece along `cut`."""
+    whole: Sequence[int] = ()
+    """Dimensions after `cut` that the first step reduces too."""
+
+    def reduce(self, build: Builder, *reductions: tuple[Node, str, str]) -> list[Node]:
+        """Each reduction is a tensor, its first op and its second. The results keep the extra dimension.
+
+        All first steps come before any second one, so that they fuse into one kernel.
+        """
+        shape, cut = reductions[0][0].shape, self.cut
+        split_shape = [*shape[:cut], shape[cut] // self.piece, self.piece, *shape[cut + 1 :]]
+        within = [dim + 1 for dim in (cut, *self.whole)]
+        across = [dim + (dim > cut) for dim in self.dims if dim not in self.whole]
+        tensors, firsts, seconds = zip(*reductions, strict=True)
+        pieces = [build.reshape(tensor, split_shape) for tensor in tensors]
+        partials = [build.reduce(op, each, within) for op, each in zip(firsts, pieces, strict=True)]
+        return [build.reduce(op, each, across) for op, each in zip(seconds, partials, strict=True)]
+
+
+def _largest_divisor(size: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, min(size, limit) + 1) if size % divisor == 0)
+
+
+def batch_split(build: Builder, shape: Sequence[int], dims: Sequence[int]) -> Split | None:
+    """How to split a reduction over the batch, if at all: a piece is about `_PIECE` of its innermost elements."""
+    length, inner = size_along(shape, dims), 1
+    if length <= _LONG_BATCH:
+        return None
+    for cut in reversed(dims):
+        if inner * shape[cut] > _PIECE:
+            break
+        inner *= shape[cut]
+    piece = _largest_divisor(shape[cut], _PIECE // inner)
+    if inner * piece < _SHORTEST_BATCH_PIECE:  # Then the next larger divisor.
+        piece = next(size for size in range(piece + 1, shape[cut] + 1) if shape[cut] % size == 0)
+    if inner * piece == length or not build.switches.use("split_reduction"):
+        return None
+    return Split(dims, cut, piece, [dim for dim in dims if dim > cut])
+
+
 def _split_long_rows(build: Builder, node: Node) -> Node | None:
-    """Reduce short pieces first, then the pieces' results."""
+    """Splits a reduction of a few long rows along its longest dimension."""
     shape, dims = node.source.shape, row_dims(node)
     length = size_along(shape, dims)
     if length < _LONG_ROW or node.type.numel >= _ENOUGH_ROWS or refusal(node, build.device):
         return None
     longest = max(dims, key=shape.__getitem__)
-    wanted = _PIECE if len(dims) > 1 else math.isqrt(length) * 2
-    piece = max(size for size in range(1, min(wanted, shape[longest]) + 1) if shape[longest] % size == 0)
-    if piece < 8 or node.source.dtype != node.dtype or not node.dtype.is_floating_point:
+    split = Split(dims, longest, _largest_divisor(shape[longest], _PIECE if len(dims) > 1 else math.isqrt(length) * 2))
+    if split.piece < 8 or node.source.dtype != node.dtype or not node.dtype.is_floating_point:
         return None
     if not build.switches.use("split_reduction"):
         return None
     cancels = node.op in (MEAN, SUM) and may_cancel(node)
-    source = build.cast(node.source, torch.float64) if cancels else build.widen(node.source)
-    pieces = build.reshape(source, [*shape[:longest], shape[longest] // piece, piece, *shape[longest + 1 :]])
-    inner, outer = [longest + 1], [dim + (dim > longest) for dim in dims]
+    x = build.cast(node.source, torch.float64) if cancels else build.widen(node.source)
     if node.op == VARIANCE:
-        # The variance of the whole is the mean of the pieces' variances plus the variance of their means.
-        means, spreads = build.reduce(MEAN, pieces, inner), build.reduce(VARIANCE, pieces, inner, correction=0)
-        between = build.reduce(VARIANCE, means, outer, correction=0)
-        result = build.binary("add", between, build.reduce(MEAN, spreads, outer))
+        # The law of total variance: the variance of the pieces' means plus the mean of their variances.
+        result = build.binary("add", *split.reduce(build, (x, MEAN, VARIANCE), (x, VARIANCE, MEAN)))
         if (freedom := degrees_of_freedom(node, length)) != length:
             result = build.binary("mul", result, length / freedom if freedom else math.inf)
     else:
-        result = build.reduce(node.op, build.reduce(node.op, pieces, inner), outer)
+        [result] = split.reduce(build, (x, node.op, node.op))
     return build.reshape(build.cast(result, node.dtype), node.shape)
 
 

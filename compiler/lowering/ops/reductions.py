@@ -73,8 +73,8 @@ def _named_dims(node: Node) -> list[int]:
     return sorted(dim % rank for dim in dims) if rank else []
 
 
-def _trailing_dims(node: Node) -> list[int]:
-    return list(range(len(node.shape)))[-len(node.args["normalized_shape"]) :]
+def normalized_dims(layer_norm: Node) -> list[int]:
+    return list(range(len(layer_norm.source.shape)))[-len(layer_norm.args["normalized_shape"]) :]
 
 
 def reduction(function: Callable[[Value, Row, Site], Value], *, converts: bool = True) -> Lowering:
@@ -193,5 +193,5 @@ REDUCTIONS: dict[str, Lowering] = {
     "aten._softmax.default": reduction(_softmax),
     "aten._safe_softmax.default": reduction(_safe_softmax),
     "aten._log_softmax.default": reduction(_log_softmax),
-    "aten.layer_norm.default": replace(reduction(_layer_norm), row_dims=_trailing_dims),
+    "aten.layer_norm.default": replace(reduction(_layer_norm), row_dims=normalized_dims),
 }
