@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _check_compiler_is_ours() -> None:
-    """`import nbtune` checks for all the packages, but `from autotune import autotune` does not come that way."""
+    """Raise if a user's file shadows `compiler`. `from autotune import autotune` skips `nbtune`'s own check."""
     if (spec := find_spec("compiler")) is not None:
         found = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
         if found.resolve() != (Path(__file__).parents[1] / "compiler").resolve():

@@ -1,4 +1,4 @@
-"""The two public calls."""
+"""`nbtune.compile` and `nbtune.autotune`."""
 
 from __future__ import annotations
 

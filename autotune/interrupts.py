@@ -16,12 +16,12 @@ _DOUBLE_CLICK_SECONDS = 0.5
 
 
 def shorten(interrupt: KeyboardInterrupt, message: str) -> None:
-    """IPython shows the first message given in place of a traceback, and still halts Run All."""
+    """Have IPython show `message` in place of a traceback, unless one is set already. Run All still halts."""
     vars(interrupt).setdefault("_render_traceback_", [f"KeyboardInterrupt: {message}"].copy)
 
 
 class _Handler:
-    """A half-imported torch cannot be imported again, so an interrupt waits for imports. A second one does not."""
+    """SIGINT handler that waits for imports, since a half-imported torch is unusable. A second SIGINT does not."""
 
     def __init__(self) -> None:
         self._retry: threading.Timer | None = None
@@ -43,7 +43,7 @@ class _Handler:
         self._retry.start()
 
     def cancel(self) -> bool:
-        """Whether an interrupt was waiting."""
+        """Cancel a deferred interrupt, and return whether there was one."""
         retry, self._retry = self._retry, None
         if retry:
             retry.cancel()
@@ -59,7 +59,7 @@ class _Handler:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A handler of the user's own stays in charge."""
+    """Context manager that installs `_Handler`, unless the user has a SIGINT handler of their own."""
     is_main = threading.current_thread() is threading.main_thread()
     handler = _Handler() if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler else None
     try:

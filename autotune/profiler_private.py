@@ -1,4 +1,4 @@
-"""The private torch names that watching a call takes, for a profile or a comparison."""
+"""The private torch API that profiling and comparing use."""
 
 from collections.abc import Callable
 from types import CodeType
@@ -15,7 +15,7 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def hide_from_dynamo(code: CodeType) -> None:
-    """Dynamo would try to compile a trace function, and all that it calls, as part of the model."""
+    """Make Dynamo skip this code and all that it calls. It would compile a trace function as part of the model."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _suffix(options: argparse.Namespace) -> str:
-    """Each kind of run has its own results file."""
+    """The end of the results file's name, which differs for each kind of run."""
     other_mode = options.inductor not in (None, _INDUCTOR_MODES[0])
     kinds = {"unfrozen": not options.freeze, "startup": options.startup, options.inductor: other_mode}
     return "".join(f"-{kind}" for kind, applies in kinds.items() if applies)

@@ -18,7 +18,7 @@ _LEAST_GAIN = 3.0
 
 
 def example() -> tuple[nn.Module, torch.Tensor]:
-    """It has the kinds of kernel that were recorded."""
+    """A small model with the kinds of kernel that have recorded timings."""
     convolutions = [nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 64, 3, 2, 1), nn.ReLU()]
     rows = [nn.Flatten(2), nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)]
     return nn.Sequential(*convolutions, *rows).eval().half(), torch.randn(2, 32, 16, 16).half()

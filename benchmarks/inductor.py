@@ -1,4 +1,4 @@
-"""The peer at its best: `torch.compile` with channels-last weights and cuDNN's own search.
+"""Times Inductor at its best: `torch.compile` with channels-last weights and `cudnn.benchmark`.
 
 It has a process to itself, so that its settings reach neither eager nor nbtune.
 """

@@ -1,4 +1,4 @@
-"""The way from a saved model to its first answer, in a process that has never seen the model's source."""
+"""Times a saved model from `load` to its first answer, in a process that has never seen the model's source."""
 
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ from compiler.support.paths import cache_dir
 
 
 def _files() -> tuple[Path, Path]:
-    """Beside the cache that a start-up run gives nbtune's processes."""
+    """The saved model and its inputs, in the cache folder that a start-up run's processes share."""
     return cache_dir() / "saved.nbt", cache_dir() / "inputs.pt"
 
 

@@ -69,7 +69,7 @@ class _DeviceWatch:
         self._thread.start()
 
     def _sample(self) -> None:
-        # Through NVML: a CUDA call from this thread could break a graph that is being recorded.
+        # Through NVML: a CUDA call from this thread could break the capture of a CUDA graph.
         while not self._stopped.wait(_SAMPLE_SECONDS):
             self._most = max(self._most, torch.cuda.device_memory_used(self._device))
 

@@ -62,7 +62,7 @@ def start_cold(job: Job, turns: Turns) -> None:
 
 @torch.no_grad()
 def start_warm(job: Job, turns: Turns) -> None:
-    """Then once more with a new model, as when a cell that tunes is run again."""
+    """Time a warm start, and then `autotune` on a new model, as when a cell that tunes is run again."""
     assert job.config is not None
     _start(job, turns, "warm", Step.TIME_FROM_CONFIG)
     with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +73,7 @@ def start_warm(job: Job, turns: Turns) -> None:
 def _start(
     job: Job, turns: Turns, name: str, step: Step, function: Callable[..., Any] = nbtune.compile
 ) -> tuple[Any, Any]:
-    """From a constructed model to its first compiled answer, with the machine to itself."""
+    """Time from a constructed model to its first compiled answer, with the machine to itself."""
     subject = Subject(job.workload, job.device, turns)
     subject.enter(step)
     fast, seconds = _prepare(function, subject, step, config=job.config, freeze=job.freeze)

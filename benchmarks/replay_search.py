@@ -58,7 +58,7 @@ class Recording:
         return self._excess(list(study.tried))
 
     def random_search(self, seed: int, trials: int = TRIALS) -> float:
-        """It too begins with the default, draws only feasible candidates, and never repeats itself."""
+        """Random search, for comparison. It begins with the default, and draws feasible candidates, each once."""
         default = self.space.suggestions[0]
         others = [candidate for candidate in self.times_us if candidate != default]
         return self._excess([default, *random.Random(seed).sample(others, min(trials - 1, len(others)))])

@@ -24,7 +24,7 @@ _ALWAYS_PRESENT = ("eager_ms", "inductor_ms", "nbtune_ms", "error", "eager_error
 
 
 class Results:
-    """Other workloads' entries are kept. One that is measured again is replaced whole, so no ratio spans two runs."""
+    """Updates a results file. A workload's entry is replaced whole, so no ratio spans two runs; others are kept."""
 
     def __init__(self, path: Path, device: Device, provenance: dict[str, Any]) -> None:
         self.path = path

@@ -40,7 +40,7 @@ class Subject:
         return figures | {f"{name}_latency_ms": latency_ms(call, self.device) for name, call in calls.items()}
 
     def check(self, fast: Callable[..., Any]) -> Verdict:
-        """On inputs that the compiler never saw, so that a stale or reused answer shows."""
+        """Measure the error on inputs that the compiler never saw, so that a stale or reused answer shows."""
         inputs = self.make_inputs()
         ours, eager = tensors_in(fast(*inputs)), tensors_in(self.model(*inputs))
         with Upcasting(reference_dtype([tensor.dtype for tensor in (*self.model.parameters(), *inputs)])):

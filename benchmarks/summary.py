@@ -77,7 +77,7 @@ def _peaks(entry: Entry) -> dict[str, Entry]:
 
 
 def _gain(entry: Entry) -> float | None:
-    """A wrong answer has no speed worth comparing."""
+    """The speed-up over Inductor. None if either was not timed, or the answer was wrong."""
     usable = entry["inductor_ms"] and entry["nbtune_ms"] and not entry.get("problem")
     return entry["inductor_ms"] / entry["nbtune_ms"] if usable else None
 

@@ -107,7 +107,7 @@ def _load(name: str, device: str) -> tuple[Workload, list[tuple[Tensor, Tensor]]
 
 
 def _times(**trainers: _Trainer) -> dict[str, float]:
-    """Of a whole step, and of its forward and backward pass alone."""
+    """The time of a whole step, and of its forward and backward pass alone."""
     calls: dict[str, Callable[[], Any]] = {f"{name}_ms": each.step for name, each in trainers.items()}
     calls |= {f"{name}_passes_ms": each.backward for name, each in trainers.items()}
     timings = time_calls(calls, next(iter(trainers.values())).device, rounds=5, round_seconds=0.12)

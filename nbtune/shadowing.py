@@ -8,7 +8,7 @@ SIBLINGS = ("compiler", "autotune", "notebook_ext")
 
 
 class ShadowedError(ImportError):
-    """Not an `NbtuneError`, since that lives in a package that may be the hidden one."""
+    """A user's file hides one of our packages. Not an `NbtuneError`, whose package may be the hidden one."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"ImportError: {self}"]  # IPython shows this in place of a traceback.

@@ -21,7 +21,7 @@ def register_code(shell: InteractiveShell, body: str, is_cell: bool) -> tuple[st
 
 
 def not_python(error: SyntaxError) -> UsageError:
-    """IPython would show the error itself under our frames."""
+    """A syntax error as a one-line message. IPython would show the error itself under our frames."""
     return UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.")
 
 
@@ -63,7 +63,7 @@ def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
 
 
 def hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
-    """IPython shows what `_render_traceback_` returns, and the error still halts Run All."""
+    """Have IPython show the error's traceback from the user's cell on. The error still halts Run All."""
     first: TracebackType | None = error.__traceback__
     while first is not None and first.tb_frame.f_code.co_filename != filename:
         first = first.tb_next

@@ -20,7 +20,7 @@ _TOKEN_CLASSES: dict[Any, str] = {
 
 
 def highlight(source: str) -> Markup:
-    """Pygments' own formatter wraps every name and comma, which makes a notebook several times larger."""
+    """Source as HTML. Pygments' own formatter wraps every name and comma, making a notebook several times larger."""
     parts = []
     for token, text in PythonLexer().get_tokens(source):
         name = next((name for kind, name in _TOKEN_CLASSES.items() if token in kind), None)

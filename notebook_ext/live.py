@@ -16,12 +16,12 @@ _NOTHING = {"text/html": "", "text/plain": ""}
 
 
 def in_notebook() -> bool:
-    """A terminal's IPython has no kernel, and cannot redraw an output."""
+    """Whether IPython runs in a kernel. In a terminal it cannot redraw an output."""
     return getattr(get_ipython(), "kernel", None) is not None
 
 
 class LiveDisplay:
-    """Plain HTML, since a widget's button is dead while a cell runs, and a saved widget reopens as "model not found".
+    """Shows progress as plain HTML. A widget is dead while a cell runs, and reopens as "model not found".
 
     The Stop button is an output of its own: one that was redrawn between press and release would miss the click.
     """

@@ -61,7 +61,7 @@ def options_help() -> str:
 
 
 def parse_options(line: str) -> MagicOptions:
-    """Values are checked here too, so that a typo does not cost a run of the cell."""
+    """Parse the magic's line and check its values, so that a typo does not cost a run of the cell."""
     given = vars(_parser().parse_args(_words(line)))
     model, name, config = (given.pop(key, None) for key in ("model", "name", "config"))
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):

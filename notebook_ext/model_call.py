@@ -42,7 +42,7 @@ class ModelCall:
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:
-        """The autocast and the gradient mode that the call ran under, whose `with` block has ended since."""
+        """Re-enter the autocast and the gradient mode that the call ran under."""
         with torch.set_grad_enabled(self.gradients), ExitStack() as stack:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
@@ -126,7 +126,7 @@ def _could_be_model(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _displaces(later: ModelCall, earlier: ModelCall) -> bool:
-    """The later call wins, but for `plt.imshow(y)` after the model and `loss(model(x), y)` around it."""
+    """Whether the later call is the model's: yes, but for `plt.imshow(y)` after it or `loss(model(x), y)`."""
     if _is_library_function(later.model):
         return _is_library_function(earlier.model)
     wraps_it = later.site != earlier.site and later.site.statement == earlier.site.statement

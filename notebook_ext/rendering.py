@@ -51,7 +51,7 @@ def _covered(origins: Iterable["Origin"]) -> str:
 
 
 def nearby(path: str) -> str:
-    """A file in the notebook's folder, as its author would write it."""
+    """The path relative to the notebook's folder, if it lies within it."""
     with contextlib.suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
     return path

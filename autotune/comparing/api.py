@@ -1,4 +1,4 @@
-"""The public call."""
+"""`nbtune.compare`: times one model on several backends."""
 
 from __future__ import annotations
 

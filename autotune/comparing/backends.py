@@ -1,4 +1,4 @@
-"""From the names that users give to the backends that they mean."""
+"""Maps the backend names that users give to their implementations."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _RUNTIMES: dict[str, Backend] = {
 
 
 def resolve(backends: object, nbtune_options: dict[str, Any]) -> dict[str, Backend]:
-    """By the name of each one's row. Eager is always the first."""
+    """The backends to compare, by row name. Eager is always the first."""
     given = DEFAULTS if backends is None else backends
     if isinstance(given, str):
         given = given.split(",")

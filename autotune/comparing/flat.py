@@ -11,7 +11,7 @@ from compiler.support.structure import Structure, builder, tensors_in
 
 
 class Flat(nn.Module):
-    """`roots` own the weights that `function` reads. `arguments` is the structure of its `(args, kwargs)`."""
+    """Wraps `function`. `roots` own the weights that it reads; `arguments` is the structure of `(args, kwargs)`."""
 
     def __init__(self, function: Callable[..., Any], roots: Sequence[nn.Module], arguments: Structure) -> None:
         super().__init__()

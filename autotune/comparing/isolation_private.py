@@ -1,4 +1,4 @@
-"""The private names that it takes to use `torch.compile` and leave no trace in Dynamo."""
+"""Runs `torch.compile` without changing the user's Dynamo state. Uses torch's private API."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def skipped_cuda_graphs() -> int:
 
 @contextlib.contextmanager
 def leaving_no_trace(is_ours: Callable[[Any], bool]) -> Iterator[None]:
-    """`torch.compiler.reset()` would also discard what the user has compiled. `is_ours` is asked of backends."""
+    """On exit, drop what the backends that `is_ours` accepts compiled. `reset()` would drop the user's code too."""
     seen_sizes, _pgo._CODE_STATE = _pgo._CODE_STATE, None  # They decide which of the user's sizes become dynamic.
     try:
         with _config.patch(_SETTINGS), _own_cuda_graphs():
@@ -66,7 +66,7 @@ def _forget_versions(is_ours: Callable[[Any], bool]) -> None:
 
 @contextlib.contextmanager
 def _own_cuda_graphs() -> Iterator[None]:
-    """Inductor's graphs share one pool, which never shrinks, and each call overwrites the outputs of all."""
+    """Give Inductor's CUDA graphs a pool of their own. Its usual one never shrinks, and calls overwrite outputs."""
     users = dict(_graph_managers())
     _graph_managers().clear()
     try:
@@ -86,7 +86,7 @@ def _graph_managers() -> dict[int, Any]:
 
 @contextlib.contextmanager
 def leaving_no_buffer_hook() -> Iterator[None]:
-    """When export fails, torch 2.11 leaves a global hook behind, which holds the model and breaks later graphs."""
+    """Remove the global hook that a failed export leaves in torch 2.11. It holds the model and breaks graphs."""
     hooks = torch.nn.modules.module._global_buffer_registration_hooks
     before = set(hooks)
     try:

@@ -1,4 +1,4 @@
-"""One backend's row."""
+"""Times and checks one backend, giving one row of a comparison."""
 
 from __future__ import annotations
 

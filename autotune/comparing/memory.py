@@ -18,7 +18,7 @@ CPU_METHOD = "Peak memory is the most that one call allocates through torch, bey
 
 
 class MemoryMeter:
-    """Make it before the backend compiles, so that what earlier ones still hold is left out."""
+    """Measures a call's peak memory. Create it before the backend compiles, to leave out what earlier ones hold."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -37,7 +37,7 @@ class MemoryMeter:
 
 
 def _idle_in_pools(device: torch.device) -> int:
-    """A CUDA graph's intermediate tensors count as freed, though nothing else may use their memory."""
+    """Unallocated bytes in CUDA graph pools. Torch counts them as free, though nothing else may use them."""
     return sum(
         segment["total_size"] - segment["allocated_size"]
         for segment in torch.cuda.memory_snapshot()

@@ -78,7 +78,7 @@ def provider_for(device: torch.device) -> str:
 
 
 def open_session(path: Path, provider: str, provider_options: dict[str, Any]) -> Any:
-    """It profiles its runs until `check_placement`."""
+    """An inference session on `provider`, with profiling on until `check_placement` reads it."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -98,7 +98,7 @@ def open_session(path: Path, provider: str, provider_options: dict[str, Any]) ->
 
 
 def check_placement(session: Any, provider: str) -> list[str]:
-    """A session that lists the provider still gives the CPU each op that the provider lacks."""
+    """Notes on the ops that fell back from `provider` to the CPU. Raises if half or more did."""
     events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
     nodes = [event["args"] for event in events if "provider" in event.get("args", {})]
     nodes = [node for node in nodes if node["op_name"] not in _COPIES]

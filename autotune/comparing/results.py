@@ -21,7 +21,7 @@ HEADINGS = ("Backend", "First call", "Steady", "Speed-up", "Peak memory", "Error
 
 @dataclass(frozen=True)
 class Row:
-    """A figure is None where it was not measured. Only an `ok` or a `wrong` row has any."""
+    """One backend's result. A figure is None if it was not measured; only `ok` and `wrong` rows have any."""
 
     backend: str
     status: Status = "ok"
@@ -70,7 +70,7 @@ class Standings:
 
     @property
     def fastest(self) -> Row | None:
-        """Of those that gave the right answer."""
+        """The fastest row among those that gave the right answer."""
         return min((row for row in self.rows if row.status == "ok"), key=lambda row: row.steady_ms or 0, default=None)
 
     def to_dict(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from compiler.support.quiet import quietly
 
 
 class _Watched:
-    """Equal to no other backend, so that Dynamo reuses nothing that the user or another row compiled."""
+    """Wraps a backend to count its graphs. It equals no other, so Dynamo reuses nothing compiled earlier."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler

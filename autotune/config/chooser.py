@@ -53,7 +53,7 @@ class StoredChooser:
 
     @property
     def config_match(self) -> Match:
-        """Over every graph that was chosen for so far."""
+        """How well the file matches all the graphs compiled so far."""
         return self.match_of(self._matches)
 
     def match_of(self, graph_keys: Iterable[str]) -> Match:
@@ -109,7 +109,7 @@ class StoredChooser:
         return next(iter(section.graphs.get(graph_key, self.store.skip)), None) if section else None
 
     def _related_graphs(self, graph_key: str, device: Device) -> list[tuple[DeviceKey, GraphEntry]]:
-        """Nearest device first. Keys that differ only after the last dash are one graph at several shapes."""
+        """This graph's entries on any device or at other shapes (keys that differ after the dash), nearest first."""
         here, family = DeviceKey.of(device), graph_key.rpartition("-")[0]
         related: list[tuple[DeviceKey, GraphEntry]] = []
         sections = self.store.config.sections

@@ -16,7 +16,7 @@ class ConfigSaveError(NbtuneError):
 
 
 class EntryError(ConfigError):
-    """One malformed entry, which costs only itself."""
+    """One malformed entry. It is skipped, and the rest of the file is used."""
 
 
 class ConfigWarning(UserWarning):

@@ -31,6 +31,6 @@ def merge_graphs(first: GraphEntry, second: GraphEntry) -> GraphEntry:
 
 
 def _rank(entry: Entry) -> tuple[float, str]:
-    """Ties are broken only by what the winner keeps unchanged, or the order of three merges would matter."""
+    """Sort key: time, then the fields that a merge leaves unchanged, so that the order of merges cannot matter."""
     kept = {name: value for name, value in encode(entry).items() if name not in _POOLED_FIELDS}
     return entry.time_us, json.dumps(kept, sort_keys=True)

@@ -73,7 +73,7 @@ class _Group:
 
 
 class NearestIndex:
-    """Built piece by piece as kinds are asked for."""
+    """Finds the stored entries nearest to a kernel. Each kind of kernel is indexed at its first lookup."""
 
     def __init__(self, config: TunedConfig, complain: Complain) -> None:
         self._config = config

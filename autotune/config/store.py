@@ -42,7 +42,7 @@ class ConfigStore:
 
     @staticmethod
     def open(path: str | os.PathLike[str] | None, *, must_exist: bool = False) -> ConfigStore:
-        """None is the default file, which may be absent or damaged. A damaged named file is a ConfigError."""
+        """Read a config file. None means the default one, which may be absent or damaged; other damage raises."""
         store = ConfigStore(default_path() if path is None else _absolute(path), TunedConfig())
         try:
             store.config = read_config(store.path)
@@ -123,7 +123,7 @@ def _counterpart(config: TunedConfig, device: DeviceKey, entry: Entry) -> Entry 
 
 
 def _absolute(path: object) -> Path:
-    """Fixed now, since a notebook may change its folder before the save."""
+    """The path made absolute now, since a notebook may change its working folder before the save."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise UsageError(f"config is {printable(repr(path), 60)}. Give the path of a file, such as 'net.tuned.json'.")
     return Path(os.path.expanduser(os.fsdecode(path))).absolute()

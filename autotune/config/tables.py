@@ -66,7 +66,7 @@ class Table(Generic[E]):
         self.raw[name] = [*others, encode(entry)]
 
     def to_json(self) -> Iterator[Any]:
-        """Sorted, with duplicates merged."""
+        """The entries as JSON values, sorted, with duplicates merged."""
         for name, stored in sorted(self.raw.items()):
             if len(stored) == 1 or all(canonical(raw) == canonical(stored[0]) for raw in stored[1:]):
                 yield stored[0]

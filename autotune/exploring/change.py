@@ -18,7 +18,7 @@ class Change:
     """By kernel signature."""
 
     def applied_to(self, point: Point, options: frozenset[str]) -> Point:
-        """Of a model's several graphs, each takes the part that concerns it."""
+        """`point` with the parts of this change that concern its graph."""
         flipped = {
             name for name, is_on in self.fusions.items() if name in options and is_on == (name in point.disabled)
         }
@@ -32,7 +32,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Attempt:
-    """A change beside the plan that was in use. The times leave out a call's own checks and copies."""
+    """A change timed against the plan that was in use. The times leave out a call's own checks and copies."""
 
     change: Change
     launches: tuple[int, int]

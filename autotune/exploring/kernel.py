@@ -43,7 +43,7 @@ class ExploredKernel:
         return listing(self.spec, candidate, self.device, self.origins)
 
     def untried_neighbours(self, candidate: Candidate) -> list[Candidate]:
-        """It, and the feasible candidates that are one step from it."""
+        """The feasible candidates with no trial yet, among `candidate` and those one knob step from it."""
         space = self.space
         near = dict.fromkeys([candidate, *space.neighbours(candidate)])
         return [other for other in near if other in space and other not in self.trials]

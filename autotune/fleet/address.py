@@ -27,7 +27,7 @@ class ClusterError(NbtuneError):
 
 
 def cluster_address(workers: object) -> str | None:
-    """None for the local worker."""
+    """The Ray address that `workers=` means, or None for the local worker."""
     if workers == "local":
         return None
     if not isinstance(workers, str) or not (workers in ("ray", AUTO) or _is_address(workers)):
@@ -49,7 +49,7 @@ def unreachable(address: str, cause: str) -> ClusterError:
 
 
 def probe(address: str) -> None:
-    """Ray itself would retry for minutes. Its servers speak HTTP/2, so a live one returns the greeting at once."""
+    """Raise unless an HTTP/2 server, as Ray's are, answers at `address`. Ray itself would retry for minutes."""
     if address == AUTO:
         return
     answer: Future[str | None] = Future()

@@ -1,4 +1,4 @@
-"""The user's end of the relay.
+"""The connection to a Ray cluster, through the relay process.
 
 Ray's connection lives in a child process. `ray.init` cannot be given a deadline, takes over signals and logging, and
 ends its whole process when the cluster's head dies: none of that may happen to a notebook.
@@ -20,7 +20,7 @@ from typing import Any
 
 from autotune.fleet.address import AUTO, ClusterError, unreachable
 from autotune.fleet.dispatch import CONNECTED, READY
-from autotune.workers.command import command
+from autotune.workers.command import command, last_line
 from compiler.fusion.spec import TEMPLATE_VERSION
 from compiler.ir.device import Device
 
@@ -44,7 +44,7 @@ class Kind:
 
 
 class Cluster:
-    """Returns once it is connected. The workers go on starting meanwhile."""
+    """A connected cluster. The constructor returns once connected, while the workers are still starting."""
 
     def __init__(self, address: str) -> None:
         began = time.monotonic()
@@ -94,7 +94,7 @@ class Cluster:
         return answer
 
     def close(self) -> None:
-        """The relay stops its actors when its input ends. If it is killed, Ray does."""
+        """End the relay, which stops its actors. If it has to be killed, Ray stops them."""
         assert self._relay.stdin
         if self._writing.acquire(timeout=1):
             with contextlib.suppress(OSError):
@@ -121,19 +121,18 @@ class Cluster:
         if "note" in message:
             self.notes.append(message["note"])
         elif answer := (self._waiting or {}).pop(message["number"], None):
-            _settle(answer, message)
+            _resolve(answer, message)
 
     def _fail_all(self) -> None:
         with self._lock:
             waiting, self._waiting = self._waiting or {}, None
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-        last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        cause = "the connection to the cluster ended" + "".join(f" ({line[:200]})" for line in last)
+        last = last_line(self._log)
+        cause = "the connection to the cluster ended" + (f" ({last})" if last else "")
         for answer in waiting.values():
-            _settle(answer, {"lost": cause})
+            _resolve(answer, {"lost": cause})
 
 
-def _settle(answer: Future[dict[str, Any]], message: dict[str, Any]) -> None:
+def _resolve(answer: Future[dict[str, Any]], message: dict[str, Any]) -> None:
     with contextlib.suppress(InvalidStateError):
         answer.set_result(message)
 

@@ -25,18 +25,18 @@ _REPLACEMENT_SECONDS = 120.0
 
 
 class Host(Protocol):
-    """The cluster."""
+    """What the dispatcher needs of a cluster: starting, calling and stopping actors."""
 
     def hire(self) -> Any:
-        """A new station, which starts when a GPU is free."""
+        """Create a station's actor, which starts when a GPU is free."""
 
     def ask(self, actor: Any, method: str, arguments: dict[str, Any], then: Callable[[Any], None]) -> None:
-        """`then` gets the result or an exception, on the dispatcher's thread."""
+        """Call an actor's method. `then` gets the result or an exception, on the dispatcher's thread."""
 
     def dismiss(self, actor: Any) -> None: ...
 
     def gpus(self) -> int:
-        """On the nodes that are alive."""
+        """The number of GPUs on the nodes that are alive."""
 
 
 @dataclass(eq=False)
@@ -162,7 +162,7 @@ class Dispatcher:
 
 
 def reason_of(error: BaseException) -> str:
-    """Ray puts a traceback before the cause of what went wrong elsewhere."""
+    """A remote error's cause in one line, without the traceback that Ray puts before it."""
     if isinstance(cause := getattr(error, "cause", None), BaseException):
         error = cause
     causes = re.findall(r"^\w+Error: .+", str(error), re.MULTILINE)

@@ -38,7 +38,7 @@ class KindSearch:
         return FleetReport(self.site.device.name, self.site.gpus, self.report.trials, before, after)
 
     def run(self, graphs: Sequence[SharedGraph], limits: Limits, label: str) -> None:
-        """`graphs` has the repeats of one call."""
+        """Tune the graphs of one call and save the results. A graph is listed once for each time that it runs."""
         site, chooser, report = self.site, self._chooser, self.report
         remote = {graph: RemoteProgram(graph, site.device, chooser, site.disabled) for graph in dict.fromkeys(graphs)}
         stored = {graph: graph_in_use(program, chooser) for graph, program in remote.items()}
@@ -89,7 +89,7 @@ class KindSearch:
             race.result()
 
     def _time_again(self, program: RemoteProgram) -> float:
-        """Beside a twin that the station has to assemble, as in a trial."""
+        """The plan's milliseconds, timed as in a trial: against a copy, PDL toggled, that has to be assembled."""
         twin = copy.copy(program.executable)
         twin.disabled = twin.disabled ^ {"dependent_launch"}
         return self.site.race(program.executable, twin, TRIAL_ROUNDS, TRIAL_SECONDS, math.inf).result()[0].ms

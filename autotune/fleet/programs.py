@@ -18,7 +18,7 @@ from compiler.runtime.launch import Machine
 
 
 class SharedGraph:
-    """A plan is the same for every kind of GPU, so their searches share the making of it."""
+    """A graph and its plans, which are the same for every kind of GPU, so that all searches share them."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner.for_gpu()
@@ -33,7 +33,7 @@ class SharedGraph:
 
 
 class RemotePlan:
-    """Stands for the executable that a station makes. Until that has run, its picks and options are expected ones."""
+    """Proxy for a station's executable. Its picks and options are predictions until the station has run it."""
 
     fallbacks = ()
 
@@ -46,7 +46,7 @@ class RemotePlan:
         self.options = self.plan.options
 
     def to_message(self) -> dict[str, Any]:
-        """With none of the user's file names or source lines."""
+        """The plan as JSON for a station, without the user's file names or source lines."""
         plan = replace(self.plan, steps=tuple(replace(step, origins=()) for step in self.plan.steps))
         choices = {"picks": picks_to_json(self.picks), "disabled": sorted(self.disabled)}
         return {"name": digest([self.graph.key, choices], 16), "plan": plan.to_json(), **choices}
@@ -56,11 +56,11 @@ class RemotePlan:
         self.options = self.plan.options | LAUNCH_OPTIONS.intersection(outcome["options"])
 
     def release(self) -> None:
-        """It holds no memory here."""
+        """Does nothing: the memory is on the station."""
 
 
 class RemoteProgram:
-    """A `Tunable`."""
+    """The `Tunable` for a graph on a remote GPU."""
 
     def __init__(self, graph: SharedGraph, device: Device, chooser: Chooser, disabled: frozenset[str]) -> None:
         self.key, self.device, self.plan_for = graph.key, device, graph.plan_for
@@ -71,7 +71,7 @@ class RemoteProgram:
         return RemotePlan(self._graph, replace(choices, disabled=choices.disabled | self._disabled), self.device)
 
     def record(self, executable: RemotePlan) -> None:
-        """A station records its CUDA graph when it is raced."""
+        """Does nothing: a station captures the CUDA graph when it times the plan."""
 
     def install(self, executable: RemotePlan) -> None:
         self.executable = executable

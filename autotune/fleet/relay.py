@@ -70,7 +70,7 @@ def serve(address: str, station: str, template: int) -> None:
 
 
 class _Ray:
-    """A `dispatch.Host`."""
+    """The `dispatch.Host` for Ray."""
 
     def __init__(self, hire: Callable[[], Any], later: Callable[[Callable[[], None]], None]) -> None:
         self.hire, self._later = hire, later
@@ -91,7 +91,7 @@ class _Ray:
 
 
 def _end_with_the_head() -> None:
-    """Ray Client would wait for ever for the answers of a cluster that is gone."""
+    """Exit when the cluster's head stops answering. Ray Client would wait for ever."""
 
     def give_up() -> None:
         print("its head stopped answering", file=sys.stderr, flush=True)
@@ -109,7 +109,7 @@ def _end_with_the_head() -> None:
 
 
 def _count_gpus() -> tuple[int, int]:
-    """Those that are free, and all. Ray takes a moment to see that the last search has let go of its own."""
+    """The free GPUs and all GPUs. Waits briefly, since Ray is slow to see that the last search released its own."""
     total, deadline = int(ray.cluster_resources().get("GPU", 0)), time.monotonic() + _STALE_SECONDS
     while (free := int(ray.available_resources().get("GPU", 0))) < total and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -38,10 +38,10 @@ class RemoteSite:
         return _then(self._cluster.call(self.device, "time_kernel", **request), read)
 
     def close(self) -> None:
-        """The stations go on to the whole plans, and end with the cluster's connection."""
+        """Does nothing: the stations still have whole plans to time, and end with the cluster's connection."""
 
     def build(self, spec: KernelSpec, candidate: Candidate) -> Sequence[Future[Any]]:
-        """Nothing: each station builds for itself."""
+        """Does nothing: each station builds for itself."""
         return ()
 
     def race(self, first: RemotePlan, second: RemotePlan, rounds: int, seconds: float, patience: float) -> Future[Race]:
@@ -65,17 +65,17 @@ class RemoteSite:
         )
 
     def check(self) -> None:
-        """Stored picks are checked on the real weights by whoever first compiles with them."""
+        """Does nothing: stored picks are checked on the real weights by whoever first compiles with them."""
 
 
 def _then(answer: Future[dict[str, Any]], read: Callable[[dict[str, Any]], _Result]) -> Future[_Result]:
     result: Future[_Result] = Future()
 
-    def settle(done: Future[dict[str, Any]]) -> None:
+    def resolve(done: Future[dict[str, Any]]) -> None:
         try:
             result.set_result(read(done.result()))
         except Exception as error:
             result.set_exception(error)
 
-    answer.add_done_callback(settle)
+    answer.add_done_callback(resolve)
     return result

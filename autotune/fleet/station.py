@@ -14,7 +14,7 @@ _RACE_SECONDS = 900.0
 
 
 class Station:
-    """Its methods run on many threads at once, and take and give JSON. Torch is imported only on the node."""
+    """Times kernels and plans. Its methods run concurrently on JSON values, and import torch only on the node."""
 
     timer = "autotune.fleet.timer:FleetTimer"
 
@@ -63,7 +63,7 @@ class Station:
 
 
 def _share_of_cores() -> int:
-    """A node's cores are divided among its GPUs."""
+    """The cores that this station may build on: its node's, divided by the node's GPUs."""
     import ray
 
     from compiler.build import pool

@@ -47,7 +47,7 @@ class FleetTimer(KernelTimer):
 
 
 class Racer:
-    """Keeps the last race's weights and plans, since the best plan so far is in every race."""
+    """Times two plans against each other. Keeps the last pair and their weights, since the best one recurs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -61,7 +61,7 @@ def eager_bytes(call: Callable[[], object], device: torch.device) -> int | None:
 
 
 def compiled_bytes(programs: Collection[Program]) -> int | None:
-    """The block that their CUDA graphs take turns in, and the copies of arguments going in and results coming out.
+    """The memory pool that the programs' CUDA graphs share, plus the copies of their arguments and results.
 
     None for training, whose two passes keep tensors for each other.
     """

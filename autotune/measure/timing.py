@@ -67,7 +67,7 @@ def time_calls(
 
 
 def race(first: Call, second: Call, device: torch.device, rounds: int, seconds: float) -> tuple[Timing, Timing]:
-    """Two rivals in about `seconds`, their warm-up included."""
+    """Time two calls in alternating rounds, in about `seconds`, warm-up included."""
     timings = time_calls({"first": first, "second": second}, device, rounds, seconds / (2 * (rounds + 2)))
     return timings["first"], timings["second"]
 

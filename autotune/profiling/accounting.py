@@ -1,4 +1,4 @@
-"""Shares out the time of an undisturbed call among the stretches of a traced one, which the profiler slowed."""
+"""Scales the times in a trace, which the profiler inflated, to those of an unprofiled call."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Part:
 
 
 def parts_of(call: TracedCall, whole_us: float, stepwise: TracedCall | None = None) -> list[Part]:
-    """Their times sum to `whole_us`. `stepwise` is the same call made step by step, if it replays a CUDA graph."""
+    """Split `whole_us` into parts. If the call replays a CUDA graph, `stepwise` is a trace of it without one."""
     if not call.on_gpu:
         return _on_cpu(call, whole_us)
     kernels = call.kernels
@@ -74,7 +74,7 @@ def _scaled(weights: list[float], total: float) -> list[float]:
 
 
 def _idle_times(stretches: list[Stretch], kernels: list[Kernel]) -> list[float]:
-    """How long the GPU stood still during each, so that a line which only waits for it is not blamed."""
+    """The GPU's idle time during each stretch, so that a line which only waits for the GPU is not blamed."""
     starts = [kernel.start for kernel in kernels]
     totals = list(itertools.accumulate((kernel.us for kernel in kernels), initial=0.0))
 
@@ -86,7 +86,7 @@ def _idle_times(stretches: list[Stretch], kernels: list[Kernel]) -> list[float]:
 
 
 def _by_step(call: TracedCall, stepwise: TracedCall) -> list[Stretch]:
-    """The real call's kernels. Each belongs where its namesake in the same turn did, when launched step by step."""
+    """Attribute a CUDA graph's kernels to steps, by matching their names and order with the stepwise trace's."""
     steps = [replace(stretch, kernels=[]) for stretch in stepwise.stretches]
     homes: dict[tuple[str, str], deque[Stretch]] = defaultdict(deque)
     for step, stretch in zip(steps, stepwise.stretches, strict=True):

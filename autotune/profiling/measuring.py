@@ -76,7 +76,7 @@ def subject_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sub
 def profile_single_call(
     subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
 ) -> tuple[Profile, Any]:
-    """Makes the call, once. Gives its result too."""
+    """Profile a call that cannot be repeated. Returns the profile and the call's result."""
     results = []
     paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
     profile = _profile_once(
@@ -91,7 +91,7 @@ def profile_single_call(
 def profile_repeats(
     subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
 ) -> Profile:
-    """`outer` is the line that makes the call, and `variables` give names to the modules that a function uses."""
+    """Profile a repeatable call. `outer` is the calling line; `variables` name the modules that a function uses."""
     would_compile, calls = subject.would_compile, subject.calls()
     on_gpu = subject.device.type == "cuda"
     paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
@@ -122,7 +122,7 @@ def profile_repeats(
 
 
 def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, object]) -> Profile:
-    """For code whose effects must happen exactly once."""
+    """Profile one run of code whose effects must happen exactly once."""
     check_not_profiling()
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
     profile = _profile_once(run, name, Recorder(gpu, ModulePaths(None, (), variables)))

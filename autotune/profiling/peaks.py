@@ -1,4 +1,4 @@
-"""The most that this device can do, as measured with a large copy and a large product."""
+"""This device's peak FLOP/s and bandwidth, measured with a large GEMM and a large copy."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from compiler.support.torch_private import fp32_precision
 
 _COPY_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}  # Well past the caches.
 _LARGEST_SIDE = {"cuda": 4096, "cpu": 1024}
-_ENOUGH_SECONDS = 0.004  # A product that takes this long has reached the device's pace.
+_ENOUGH_SECONDS = 0.004  # A GEMM that takes this long has reached the device's pace.
 
 
 class Peaks(NamedTuple):
     flops: float
-    """A second, in `dtype`."""
+    """FLOPs a second, in `dtype`."""
     bandwidth: float
     """Bytes a second, read and written."""
     dtype: str
 
 
 def peaks_of(device: torch.device, dtype: str, convolves: bool) -> Peaks:
-    """Convolutions may use TF32 where products may not, so in float32 they have a peak of their own."""
+    """Measure the peaks. In float32, convolutions have their own, since they may use TF32 where GEMMs may not."""
     setting = (torch.get_num_threads(), fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv"))
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        kinds = [_product, _convolution] if convolves and device.type == "cuda" and dtype == "float32" else [_product]
+        kinds = [_gemm, _convolution] if convolves and device.type == "cuda" and dtype == "float32" else [_gemm]
         flops = max(_flops(kind, device, getattr(torch, dtype), setting) for kind in kinds)
         return Peaks(flops, _bandwidth(device, setting), dtype)
 
@@ -37,7 +37,7 @@ def peaks_of(device: torch.device, dtype: str, convolves: bool) -> Peaks:
 Problem = Callable[[int, Callable[..., torch.Tensor]], tuple[Callable[[], object], int]]
 
 
-def _product(side: int, random: Callable[..., torch.Tensor]) -> tuple[Callable[[], object], int]:
+def _gemm(side: int, random: Callable[..., torch.Tensor]) -> tuple[Callable[[], object], int]:
     left, right = random(side, side), random(side, side)
     return lambda: F.linear(left, right), 2 * side**3
 
@@ -73,7 +73,7 @@ def _bandwidth(device: torch.device, setting: object) -> float:
 
 
 def _room(device: torch.device) -> int:
-    """The most that one tensor of ours may take."""
+    """The most bytes that one test tensor may take."""
     if device.type != "cuda":
         return 1 << 30
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -18,7 +18,7 @@ _PROCESS = 1 << 30  # Past any real process's or device's number.
 
 
 def packed_trace(events: Sequence[Event], markers: Sequence[Marker], call: TracedCall) -> bytes:
-    """Compressed, since a notebook keeps every result that it has shown."""
+    """The trace as compressed JSON, since a notebook keeps every result that it has shown."""
     kept = [{"ph": "M", "name": "process_name", "pid": _PROCESS, "tid": 0, "args": {"name": "nbtune"}}]
     for event in events:
         if event["ph"] != "M" and not call.start <= event["ts"] <= call.end:

@@ -33,7 +33,7 @@ class ModulePaths:
             self._adopt(model, ())
 
     def path_of(self, running: Iterable[nn.Module], within: str = "") -> tuple[str, ...]:
-        """That of the innermost of the modules that are running, or of the one that a compiled step names."""
+        """The path of the innermost running module, or of the one that a compiled step names."""
         path: tuple[str, ...] = ()
         innermost = []
         for module in running:

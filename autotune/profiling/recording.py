@@ -71,7 +71,7 @@ def check_not_profiling() -> None:
 
 @contextlib.contextmanager
 def _profiling(on_gpu: bool) -> Iterator[list[Event]]:
-    """The list is filled at the end."""
+    """Run torch's profiler. Yields a list that is filled with the trace's events on exit."""
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     profiler = torch.profiler.profile(activities=activities, record_shapes=True, profile_memory=True)
     events: list[Event] = []
@@ -93,7 +93,7 @@ def _profiling(on_gpu: bool) -> Iterator[list[Event]]:
 
 
 def _use_up_warning(earlier: list[torch.Tensor]) -> None:
-    """The CPU's allocator warns, from C++, at the first in a thousand frees of tensors older than the trace."""
+    """Trigger unseen the CPU allocator's C++ warning, given once in 1,000 frees of tensors older than the trace."""
     with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -104,7 +104,7 @@ def _use_up_warning(earlier: list[torch.Tensor]) -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Kineto logs every start and stop, unless this variable says otherwise when it first starts."""
+    """Silence warnings, and Kineto's log of each start and stop. It reads the variable when it first starts."""
     given = _LOG_LEVEL in os.environ
     os.environ.setdefault(_LOG_LEVEL, "6")
     try:

@@ -72,7 +72,7 @@ class KernelRow(Row):
 
 
 def by_line(parts: Sequence[Part]) -> list[LineRow]:
-    """The slowest first."""
+    """One row for each source line, the slowest first."""
     rows: dict[Line, LineRow] = {}
     for part in parts:
         lines = part.place.lines or (_NO_LINE,)
@@ -85,7 +85,7 @@ def by_line(parts: Sequence[Part]) -> list[LineRow]:
 
 
 def by_module(parts: Sequence[Part], kinds: Mapping[tuple[str, ...], str]) -> list[ModuleRow]:
-    """Each module before its children, which are in the order that they first ran."""
+    """One row for each module, before its children, which are in the order that they first ran."""
     rows: dict[tuple[str, ...], ModuleRow] = {(): ModuleRow("", kinds.get((), ""))}
     children: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
     for part in parts:
@@ -112,7 +112,7 @@ def by_size(parts: Sequence[Part]) -> list[KernelRow]:
 
 
 def by_kernel(parts: Sequence[Part], peaks: Peaks) -> list[KernelRow]:
-    """The slowest first. One row has the time between kernels."""
+    """One row for each kernel, the slowest first, and one for the time between kernels."""
     rows: dict[tuple[str, str], KernelRow] = {}
     times: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for part in parts:

@@ -53,7 +53,7 @@ class Stretch:
     """How many the profiler recorded in it, each at some cost. Tracing a Python call counts as a part of one."""
     is_step: bool = False
     least_us: float = 0.0
-    """Among the calls that took the same course, since any one of them may have lost its core for a while."""
+    """Its shortest time among the traced calls that ran the same ops, since any one may have been preempted."""
     allocated: int = 0
     kernels: list[Kernel] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ def end_of(event: Event) -> float:
 
 
 def read_call(events: Iterable[Event], markers: Sequence[Marker]) -> TracedCall:
-    """The quickest of the calls in the trace, which is the least disturbed."""
+    """Parse the trace, and return its quickest call, which is the least disturbed."""
     timed = sorted((event for event in events if "cat" in event), key=_order)
     windows = [event for event in timed if event["name"] == CALL and event["cat"] == "cpu_op"]
     calls = [_read(timed, window, markers) for window in windows]
@@ -126,7 +126,7 @@ def _read(timed: list[Event], window: Event, markers: Sequence[Marker]) -> Trace
 
 
 def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> tuple[list[Stretch], dict[int, Event]]:
-    """Also the event behind each op of torch's. Ops within an op, or beside it on another thread, are part of it."""
+    """Split a call into stretches, and map each op's to its event. Nested and concurrent ops join the outer one."""
     stretches: list[Stretch] = []
     ops: dict[int, Event] = {}
     place, now, counted_until, charged = Place(), window["ts"], window["ts"], 0
@@ -153,7 +153,7 @@ def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> 
         outer.events += 1
         if id(outer) in ops and event["ts"] >= counted_until and (work := arithmetic(name, event.get("args", {}))):
             outer.work = work._replace(flops=outer.work.flops + work.flops)
-            counted_until = end_of(event)  # Attention may be made of products, which are then counted already.
+            counted_until = end_of(event)  # Attention may be made of GEMMs, which are then counted already.
     stretches.append(Stretch("", place, now, end_of(window)))
     return stretches, ops
 
@@ -166,7 +166,7 @@ def _charge(stretches: list[Stretch], functions: int) -> None:
 
 
 def _kernels(events: list[Event], window: Event) -> list[tuple[float, Kernel]]:
-    """Those that the call launched, each with the time when the host did."""
+    """The kernels that the call launched, each with the host's time of launch."""
     launches = {_argument(event, "correlation"): event for event in events if event["cat"] in _LAUNCHES}
     ops = {_argument(event, "External id"): event for event in events if event["cat"] == "cpu_op"}
     found, covered = [], 0.0

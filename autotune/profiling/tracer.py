@@ -56,7 +56,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
-        """Follows the functions that are called within it."""
+        """Context manager that traces the Python functions called within it."""
         debugger = sys.gettrace()
         self._state, self._callers, self._unfollowed = self._outer, [], None
         self._first = len(self._states)
@@ -70,7 +70,7 @@ class Tracer:
                 self._mark(self._outer)
 
     def step(self, step: Step) -> contextlib.AbstractContextManager[object]:
-        """For `watching_steps`. The lines within a compiled call are those of Dynamo's stand-ins, and are left out."""
+        """A span round one step of a compiled plan. Lines within a compiled call are Dynamo's, and are left out."""
         self._states.append(_State(self._state.lines[:1], self._state.modules, step))
         self._functions_before.append(self._functions)
         return Span(f"{MARKER}{len(self._states) - 1}")
@@ -133,7 +133,7 @@ hide_from_dynamo(Tracer._trace.__code__)
 
 
 def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
-    """The user's code, and a library's that is written in torch. Time in any other counts as the line that calls it."""
+    """Whether to trace a file: the user's, or a library's that uses torch. Other time goes to the calling line."""
     if file.startswith("<"):
         return scope.get("__name__") == "__main__" or file.startswith("<ipython")
     if not is_users(file) or file.startswith(_OURS):
@@ -144,7 +144,7 @@ def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
 
 
 def _main_origin(step: Step) -> Origin:
-    """A fused kernel counts as the line of its anchor. Steps share specs, so the anchor is found by its position."""
+    """The source line of a fused kernel's anchor, found by position since steps share specs."""
     spec = step.spec
     nodes = [node for node in spec.graph.nodes if kind_of(node) != "view" or node in spec.anchors]
     origins = list(dict.fromkeys(node.origin for node in nodes if str(node.origin)))

@@ -38,7 +38,7 @@ class Verdict:
 
 
 def bound_of(work: Work, us: float, launches: int, peaks: Peaks) -> Bound:
-    """By whichever of its arithmetic, its bytes and its launches would take longest at the device's best."""
+    """What bounds a kernel: whichever of its FLOPs, bytes and launches takes longest at the device's peaks."""
     if not work.flops and not work.nbytes and us > _BRIEF_US * launches > 0:
         return "unknown"
     least: dict[Bound, float] = {
@@ -69,7 +69,7 @@ def judge(parts: Sequence[Part], peaks: Peaks, circumstances: Circumstances) -> 
     elif bound == "memory":
         reason = f"{share} goes to {kernels} that mostly move data, at {pace:.0%} of the measured bandwidth"
     elif bound == "compute":
-        reason = f"{share} goes to large products and convolutions, at {pace:.0%} of the measured {peaks.dtype} peak"
+        reason = f"{share} goes to large GEMMs and convolutions, at {pace:.0%} of the measured {peaks.dtype} peak"
     else:
         reason = f"{share} goes to {kernels} whose arithmetic and memory traffic are not known"
     return Verdict(bound, shares, f"{reason}.", _advice(bound, peaks, circumstances))
@@ -94,7 +94,7 @@ def _advice(bound: Bound, peaks: Peaks, circumstances: Circumstances) -> list[st
         "compute": {
             "Use `float16` or `bfloat16`, or allow TF32, to reach the tensor cores.": wide and on_gpu,
             "Run it on a GPU.": not on_gpu,
-            "Tune it with `nbtune.autotune`, which searches for faster products.": on_gpu,
+            "Tune it with `nbtune.autotune`, which searches for faster GEMMs.": on_gpu,
             "Do less arithmetic in the hottest lines: smaller inputs or narrower layers.": True,
         },
         "unknown": {"Look at the kernels, the longest first.": True},

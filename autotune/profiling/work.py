@@ -40,7 +40,7 @@ _MAKERS = ("aten::empty", "aten::new_empty", "aten::resize_", "aten::detach_", "
 
 class Work(NamedTuple):
     flops: int = 0
-    """Those of products, convolutions and attention, as `torch.utils.flop_counter` counts them."""
+    """Of GEMMs, convolutions and attention, as `torch.utils.flop_counter` counts them."""
     nbytes: int = 0
     """Each operand read once, and each result written once."""
     dtype: str = ""
@@ -52,7 +52,7 @@ def work_of_spec(spec: KernelSpec) -> Work:
 
 
 def arithmetic(name: str, details: Mapping[str, Any]) -> Work | None:
-    """From what the profiler recorded of an op's arguments. None if there is no formula for it."""
+    """An op's FLOPs, from the arguments that the profiler recorded. None if there is no formula for it."""
     try:
         flops = _flops(name.removeprefix("aten::"), details["Input Dims"], details.get("Concrete Inputs", []))
     except (KeyError, IndexError, TypeError, ValueError, AssertionError, RuntimeError):  # Nested tensors, say.
@@ -62,7 +62,7 @@ def arithmetic(name: str, details: Mapping[str, Any]) -> Work | None:
 
 
 def traffic(name: str, details: Mapping[str, Any], result_bytes: int) -> int:
-    """The trace has no results' shapes, so what the op left allocated stands for them. A view moves nothing."""
+    """An op's bytes read and written. The trace has no result shapes, so what it left allocated stands for them."""
     operands = list(_operand_bytes(details, result_bytes))
     if name.startswith(_MAKERS):
         return 0

@@ -83,7 +83,7 @@ class Publisher:
 
 @contextmanager
 def publishing() -> Iterator[Publisher]:
-    """The sending end for one call."""
+    """Context manager that gives one call the `Publisher` of its progress."""
     from autotune.report.terminal import terminal_view
 
     with ExitStack() as stack:

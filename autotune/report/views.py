@@ -1,4 +1,4 @@
-"""How results look in a notebook. The views are offered from above, since this package knows nothing of notebooks."""
+"""A registry of notebook views, which `notebook_ext` fills since this package may not import it."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _homes: dict[str, str] = {}
 
 
 def offer_views(homes: Mapping[str, str]) -> None:
-    """Each as `MODULE:FUNCTION`, which is imported at first use."""
+    """Register views by name, each as `MODULE:FUNCTION`, which is imported at first use."""
     _homes.update(homes)
 
 

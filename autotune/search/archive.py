@@ -51,7 +51,7 @@ class Archive:
         self.storage = _opened(storage)
 
     def add(self, source: Archivable, title: str, **attributes: Any) -> None:
-        """A later search adds to the same study, unless it has other choices, which Optuna could not mix."""
+        """Register a study to copy. Its name has a hash of its choices, since Optuna cannot mix different ones."""
         self._copies.append(_Copy(source, f"{title} [{digest(source.choices, 6)}]", attributes))
 
     @contextmanager

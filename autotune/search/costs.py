@@ -36,7 +36,7 @@ def costs_of(clock: PhaseClock, call_seconds: float, eager_seconds: float) -> Co
 
 
 def refined(costs: Costs, programs: Sequence[Program], budget: Budget, eager_seconds: float) -> Costs:
-    """A first compilation also loads libraries. Where its time would crowd the search, assemble again and time that."""
+    """`costs` with assembly timed again, if it would crowd the search. The first time also loaded libraries."""
     if not budget.seconds_left / 20 < costs.assemble < 4 * budget.seconds_left:
         return costs
     began = time.monotonic()

@@ -1,4 +1,4 @@
-"""The kernel search between the plan and the config file: what needs a study, and what is remembered of it."""
+"""Resumes each kernel's study from the config file, and records its results there."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class KernelLevel:
         return [f"{count} of {total} kernels were not tuned: {reason}." for reason, count in reasons.most_common(3)]
 
     def record(self, effort: float | None, versions: str) -> None:
-        """`effort` is that of a search that ran its course. Even a kernel that got no trial had its due share."""
+        """Store the studies' results. With `effort`, the search ran its course, and marks even untried kernels done."""
         for kernel in self.kernels:
             stored, study = self._stored[kernel.spec.signature], kernel.study
             finished = effort is not None and kernel.untestable is None

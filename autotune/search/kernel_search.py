@@ -22,7 +22,7 @@ from compiler.support.errors import summarize
 Builder = Callable[[KernelSpec, Candidate], Sequence[Future[Any]]]
 
 _TIMING_SECONDS = 0.05
-_FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A product takes about one.
+_FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until measured. A GEMM takes about one.
 _SURVEY = 4  # Defaults that wait for the worker. They are built already, so they fill its idle time.
 _POLL_SECONDS = 0.1
 _LEAST_TRIALS = 4
@@ -50,7 +50,7 @@ class TunedKernel:
 
     @property
     def claim(self) -> float:
-        """Serving the highest claim first shares out the seconds in proportion to the stakes."""
+        """Scheduling priority: the time that tuning could still save, for each second spent on this kernel."""
         seconds = self.seconds + self.cost * (len(self.study.pending) + 1)
         return stake_us(self.floor_us, self.study.best_us, self.count) / seconds
 

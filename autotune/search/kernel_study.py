@@ -22,7 +22,7 @@ _DRAWS = 300
 
 
 class KernelStudy:
-    """Never proposes a candidate twice, nor an infeasible one. A knob's parameter is its value's position."""
+    """Proposes feasible candidates, each once. Optuna sees a knob as the index of its value."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class KernelStudy:
         return {"variant": list(variants), **knobs}
 
     def as_stored(self, trial: optuna.trial.FrozenTrial) -> optuna.trial.FrozenTrial | None:
-        """With each knob's value in place of its position."""
+        """The trial with each knob's value in place of its index, or None if it was resumed from the config."""
         if trial.number < self._resumed:
             return None
         shown, choices = copy.deepcopy(trial), self.choices

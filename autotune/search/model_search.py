@@ -30,7 +30,7 @@ _LEAST_STEP = 1.002  # One kernel's share of a gain is small, and the sum is jud
 _WORTH_RETIMING = 1.03  # Two hiccups can hide such a gain in one timing.
 _SHORTLIST = 3
 _CLOSE = 1.3  # A candidate this many times slower alone does not win in place.
-_FIRST = "dependent_launch"  # It keeps the plan, and swings the time either way.
+_FIRST = "dependent_launch"  # PDL is tried first: it needs no new plan, and can win or lose.
 
 
 def timing_seconds(call_seconds: float, rounds: int, wanted: float) -> float:
@@ -50,7 +50,7 @@ class _Trial(NamedTuple):
 
 
 class ModelSearch:
-    """Each GPU holds two CUDA graphs at the most: the best plan's so far, and a rival's."""
+    """Times plans against the best so far. Each GPU holds at most two CUDA graphs: the best's and a rival's."""
 
     def __init__(self, program: Tunable, chooser: StoredChooser, site: Site) -> None:
         self.program = program
@@ -66,7 +66,7 @@ class ModelSearch:
         self.study = self._new_study()
 
     def run(self, budget: Budget, trial_seconds: float, insist: bool, on_step: Callable[[], None]) -> None:
-        """`trial_seconds` is a guess until a trial has shown it. `insist` runs the first trial whatever the time."""
+        """Run trials until the budget ends. `trial_seconds` is a first guess; `insist` forces the first trial."""
         try:
             while budget.trials_left >= 1 and (insist or trial_seconds < budget.seconds_left):
                 # The first point has each kernel's winner, and the later ones are changes to it.
@@ -88,7 +88,7 @@ class ModelSearch:
             self.study.withdraw_pending("the search ended first")
 
     def confirm(self, seconds: float) -> float | None:
-        """The finalist's gain in a new timing, free of the luck that may have chosen it."""
+        """Time the finalist again and return its gain, free of the luck that may have chosen it."""
         if self.best is self.baseline:
             return None
         self.program.record(self.baseline)
@@ -116,7 +116,7 @@ class ModelSearch:
         return timing.Timing(baseline.samples + more[0].samples), timing.Timing(finalist.samples + more[1].samples)
 
     def _set_baseline_aside(self) -> None:
-        """Its CUDA graph would hold a call's memory while the next check needs the most."""
+        """Reinstall the baseline and free its CUDA graph, since the next check needs the memory."""
         self.baseline.release()
         self.program.install(self.baseline)
 

@@ -38,7 +38,7 @@ class Point:
 
 
 class ModelStudy:
-    """Trials are few and dear, so each first changes one thing in the best so far. TPE then tries combinations."""
+    """Proposes plans: single changes to the best so far, since trials are costly, and then TPE's combinations."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class ModelStudy:
             self.best, self._misses = point, 0
 
     def try_again(self, before: Point, after: Point) -> None:
-        """This change won, but so did a better one in the same round. The two may win together."""
+        """Queue a change that won but was beaten in the same round, to try on top of the new best."""
         self._runners_up.append((before, after))
 
     def reject(self, point: Point, reason: str) -> None:
@@ -103,7 +103,7 @@ class ModelStudy:
         studies.reject(self.study, self._pending.pop(point.digest), reason)
 
     def withdraw(self, point: Point, reason: str) -> None:
-        """It is not timed after all, though a later search may time it."""
+        """Drop a point that was not timed after all. A later search may time it."""
         self._skipped.add(point.digest)
         studies.withdraw(self.study, self._pending.pop(point.digest), reason)
 
@@ -118,7 +118,7 @@ class ModelStudy:
     def _single_changes(
         self, shortlists: Mapping[str, Sequence[Candidate]], option_seeds: Sequence[frozenset[str]]
     ) -> Iterator[Point]:
-        """Lazy, so that each change applies to the best of its moment."""
+        """Yield points that differ from the best in one thing. Lazy, so that each builds on the current best."""
         baseline = self.best
         yield replace(baseline, picks={**baseline.picks, **{name: few[0] for name, few in shortlists.items()}})
         for disabled in option_seeds:
@@ -170,7 +170,7 @@ class ModelStudy:
 
 
 def timed_options(name: str, study: optuna.Study) -> list[tuple[dict[str, bool], float]]:
-    """Of a graph's study, whether each option was on in each trial, and its milliseconds. Of a kernel's, nothing."""
+    """Each trial's options and milliseconds, for a graph's study. Empty for a kernel's."""
     trials = study.get_trials(deepcopy=False) if name.startswith("model-") else []
     return [
         ({option: is_on for option, is_on in trial.params.items() if isinstance(is_on, bool)}, trial.value)

@@ -20,7 +20,7 @@ _Graph = TypeVar("_Graph", bound=Tunable)
 
 
 class Plans(Generic[_Graph]):
-    """Around the plan that the program runs now, its baseline."""
+    """Assembles variations of the plan that the program runs now, its baseline."""
 
     def __init__(self, program: _Graph, chooser: StoredChooser, user_disabled: frozenset[str]) -> None:
         self.program, self.baseline = program, program.executable
@@ -29,7 +29,7 @@ class Plans(Generic[_Graph]):
 
     @property
     def options(self) -> frozenset[str]:
-        """Those that are worth turning on or off, and that a config may hold."""
+        """The options that are worth turning on or off, and that a config may hold."""
         return (self.baseline.options | self.baseline.disabled) - self._user_disabled - _NEVER_OFF
 
     def point_of(self, executable: Executable) -> Point:
@@ -52,7 +52,7 @@ class Plans(Generic[_Graph]):
         return executable
 
     def pick(self, point: Point, spec: KernelSpec) -> Candidate | None:
-        """Never a near shape's winner: only what a worker has proved, or the default, runs in this process."""
+        """The point's candidate, else the stored best. Never a near shape's winner, which no worker has verified."""
         if candidate := point.picks.get(spec.signature):
             return candidate
         stored = self._chooser.kernel(spec, self.program.device)

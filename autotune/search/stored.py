@@ -1,4 +1,4 @@
-"""What a config file already settles, so that only the rest is searched."""
+"""Which searches a config file holds as finished, so that only the rest run."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def tunable(plan: Plan, device: Device) -> list[tuple[KernelSpec, int]]:
 
 
 def graph_in_use(program: Tunable, chooser: StoredChooser) -> GraphEntry | None:
-    """The program's entry, if that is just what it runs."""
+    """The program's stored entry, if the program runs exactly its options and picks."""
     entry = chooser.graph(program.key, program.device)
     if entry is None or chooser.match_of([program.key]) != "exact":
         return None
@@ -44,7 +44,7 @@ def finished_note(entries: Iterable[GraphEntry | None]) -> str:
 def unsettled_kernels(
     programs: Iterable[Tunable], chooser: StoredChooser, limits: Limits
 ) -> list[tuple[KernelSpec, int]]:
-    """Over the programs of one call, repeats included."""
+    """The kernels that still need tuning, each with its launches in one call."""
     specs: dict[str, KernelSpec] = {}
     counts: Counter[str] = Counter()
     for program, runs in Counter(programs).items():

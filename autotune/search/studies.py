@@ -29,7 +29,7 @@ def new_study(name: str, seed: int) -> optuna.Study:
 
 
 def reject(study: optuna.Study, trial: optuna.Trial, reason: str) -> None:
-    """TPE learns nothing from a failed trial, but keeps away from a pruned one."""
+    """End a trial as pruned. TPE avoids pruned trials, but learns nothing from failed ones."""
     trial.set_user_attr("reason", reason)
     study.tell(trial, state=optuna.trial.TrialState.PRUNED)
 

@@ -56,8 +56,8 @@ class Tuner:
         self._complete = True
 
     def run(self, programs: Sequence[Tunable], reserve: float = 0.0) -> dict[Tunable, GraphEntry]:
-        """`programs` has the repeats of one call. `reserve` seconds are left over. The caller records the entries."""
-        reserve += self._final_seconds + self._costs.check + self._costs.assemble / 4  # To record the baseline again.
+        """Tune one call's programs, listed once for each run, leaving `reserve` seconds. Returns entries to record."""
+        reserve += self._final_seconds + self._costs.check + self._costs.assemble / 4  # To recapture the baseline.
         searches: list[ModelSearch] = []
         with studies.quiet():
             with self._interruptible():
@@ -80,7 +80,7 @@ class Tuner:
         return {search.program: self._entry(search, gains.get(search, 1.0)) for search in searches}
 
     def run_kernels(self, programs: Sequence[Tunable]) -> None:
-        """All that can be done where whole plans cannot be timed."""
+        """Tune the kernels only, for where whole plans cannot be timed."""
         with studies.quiet(), self._interruptible():
             self._search_kernels(programs, spare_seconds=0.0, spare_trials=0)
 
@@ -92,7 +92,7 @@ class Tuner:
             self._report.interrupted = True
 
     def _left_for_graphs(self, programs: Sequence[Tunable], reserve: float) -> tuple[float, float]:
-        """Seconds and trials."""
+        """The seconds and trials that the kernel search must leave for the model search."""
         limits = self._budget.limits
         share = _MODEL_SHARE * limits.seconds if limits.seconds < math.inf else 0.0
         trials = max(len(set(programs)), limits.trials // 5) if limits.trials < math.inf else 0
@@ -221,7 +221,7 @@ class Tuner:
 
 
 def _seconds_left(budget: Budget) -> float | None:
-    """Trials may run out before the time does."""
+    """The search's remaining time, by its clock or by its trials at their pace so far. None if unknown."""
     at_this_pace = budget.elapsed / budget.trials * max(budget.trials_left, 0) if budget.trials else math.inf
     seconds = min(budget.seconds_left, at_this_pace)
     return seconds if seconds < math.inf else None

@@ -1,4 +1,4 @@
-"""Who times unproven kernels: a spec and knobs go in, and a time or a reason comes out."""
+"""Workers check and time unverified kernels: a spec and knobs go in, and a time or a reason comes out."""
 
 from __future__ import annotations
 

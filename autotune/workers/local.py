@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from autotune.workers import Outcome
-from autotune.workers.command import command
+from autotune.workers.command import command, last_line
 from compiler.kernels.candidate import Candidate
 from compiler.support.errors import summarize
 
@@ -27,7 +27,7 @@ _START_SECONDS = 120.0
 
 
 class LocalWorker:
-    """Starts its process at once, since importing torch takes seconds. It touches no GPU until the first trial."""
+    """A `Worker` whose process starts at once, as importing torch is slow, and uses no GPU until the first trial."""
 
     def __init__(
         self,
@@ -178,7 +178,6 @@ class _Child:
     def _last_words(self) -> str:
         self.kill()
         code = self._process.wait()
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        last = last_line(self._log)
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return f"it crashed ({cause})" + (f": {lines[-1][:200]}" if lines else "")
+        return f"it crashed ({cause})" + (f": {last}" if last else "")

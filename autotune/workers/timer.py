@@ -1,4 +1,4 @@
-"""Checks and times one kernel at a time on a GPU. It belongs in a process that may be lost."""
+"""Checks and times one kernel at a time on a GPU. It runs in a child process, which a bad kernel may crash."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def warn_of_malformed(path: Path, config: TunedConfig) -> None:
 
 
 def diff(old: TunedConfig, new: TunedConfig) -> bool:
-    """Whether anything differs."""
+    """Print the differences, and return whether there are any."""
     marks: Counter[str] = Counter()
     for device in sorted(old.sections.keys() | new.sections.keys()):
         before, after = old.sections.get(device, Section()), new.sections.get(device, Section())

@@ -52,7 +52,7 @@ def load_example(file: Path, function_name: str) -> tuple[Any, Any, dict[str, An
 
 
 def _import(file: Path) -> ModuleType:
-    """As `python FILE` would see it, neighbours included, but without running its `__main__` block."""
+    """Import a file as `python FILE` would, its folder on the path, but without running its `__main__` block."""
     name = file.stem
     if not name.isidentifier() or name in sys.modules or _names_another_module(name, file):
         name = "nbtune_example"
@@ -86,7 +86,7 @@ def _blaming(file: Path) -> Iterator[None]:
 
 
 def _hidden_neighbours(file: Path, error: Exception) -> str:
-    """Our packages are already imported, so the user's `import compiler` does not get the file beside theirs."""
+    """A hint, if the error comes from a user's file that has the name of one of our packages."""
     if not isinstance(error, ImportError | AttributeError):
         return ""
     paths = (file.with_name(name + suffix) for name in SIBLINGS if f"'{name}" in str(error) for suffix in (".py", ""))

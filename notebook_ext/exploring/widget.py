@@ -39,7 +39,7 @@ class ExplorerWidget(widgets.VBox):
         super().close()
 
     def _act(self, message: str, action: Callable[[Say], str]) -> None:
-        """An error that left a widget's callback would go only to the log."""
+        """Run an action and show its result or its error, which from a widget's callback would go only to the log."""
         for button in (*self.kernels.buttons.children, *self.fusions.buttons.children):
             button.disabled = True
         self._say(message)

@@ -13,7 +13,7 @@ _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 def roofline(profile: Profile) -> str | None:
-    """An image's address. None if no kernel's work is known."""
+    """The chart as a data URI. None if no kernel's work is known."""
     series = [(each, colour) for each, colour in ((profile.eager, MUTED), (profile, ACCENT)) if each and each.roofline]
     if not series:
         return None

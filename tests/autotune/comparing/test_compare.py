@@ -38,7 +38,7 @@ def test_each_backend_gets_its_figures(net, x):
 
 
 def test_inductor_runs_in_the_mode_that_is_named(x):
-    weight = torch.randn(32, 8)  # A bare product needs no C++ compiler.
+    weight = torch.randn(32, 8)  # A bare GEMM needs no C++ compiler.
     result = nbtune.compare(lambda x: x @ weight, x, backends=["inductor:reduce-overhead"])
     assert result["inductor:reduce-overhead"].status == "ok", result
 
@@ -180,4 +180,4 @@ def test_peak_memory_counts_a_cuda_graphs_pool():
     x, weight = torch.randn(8192, 64, device="cuda"), torch.randn(64, 8192, device="cuda")
     result = nbtune.compare(lambda x: (x @ weight) @ weight.T, x, backends=["reduce-overhead", "nbtune"])
     for row in result:
-        assert row.steady_ms and 128 << 20 < row.peak_bytes < 512 << 20, result  # The first product is 256 MB.
+        assert row.steady_ms and 128 << 20 < row.peak_bytes < 512 << 20, result  # The first GEMM's output is 256 MB.

@@ -132,7 +132,7 @@ def test_a_graphs_kernels_go_to_the_steps_lines_and_overlaps_count_once():
     real.mark(9, 0)
     real.add("cpu_op", "aten::copy_", 1, 5)
     real.launch("cudaMemcpyAsync", 2, ("Memcpy DtoD", 8, 10), category="gpu_memcpy")
-    # The second product starts early, and the repacking is hidden on another stream.
+    # The second GEMM starts early, and the repacking is hidden on another stream.
     graph = [("matmul_ab", 20, 60), ("repack", 25, 35), ("matmul_ab", 50, 90), ("Memcpy DtoD", 90, 93), ("new", 93, 94)]
     real.launch("cudaGraphLaunch", 10, *graph)
     parts = parts_of(real.read(), 80, steps.read())

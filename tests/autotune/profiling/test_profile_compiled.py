@@ -22,12 +22,12 @@ def test_steps_go_to_their_lines_beside_the_eager_original(device, kind):
     programs, notes, answer = controller_of(fast).programs, controller_of(fast).notes, fast(x)
     profile = nbtune.profile(fast, x)
     assert profile.compiled and not profile.eager.compiled
-    product = 2 * 16 * 32 * 128
+    gemm = 2 * 16 * 32 * 128
     for each in (profile, profile.eager):
         assert_sums(each)
-        assert row_of(each, "self.up(normed)").flops == product * (1 if kind == "broken" else 2)
-        products = {row.module: row.flops for row in each.modules if row.flops}
-        assert products == {f"blocks.{index}.{name}": product for index in (0, 1) for name in ("up", "down")}
+        assert row_of(each, "self.up(normed)").flops == gemm * (1 if kind == "broken" else 2)
+        gemms = {row.module: row.flops for row in each.modules if row.flops}
+        assert gemms == {f"blocks.{index}.{name}": gemm for index in (0, 1) for name in ("up", "down")}
     assert any(row.op.endswith("+ relu") and row.ms > 0 for row in profile.kernels)
     assert all(row.code for row in profile.lines if row.file)
     assert "Eager" in repr(profile) and profile.to_dict()["eager"]["ms"] == profile.eager.ms

@@ -68,8 +68,8 @@ def test_arithmetic_is_counted_as_torch_counts_it(device):
 
 
 def test_dtypes_are_known_by_the_names_that_they_have_on_windows():
-    product = {"Input Dims": [[2, 3], [3, 4]], "Input type": ["struct c10::Half"] * 2}
-    assert work.arithmetic("aten::mm", product) == work.Work(48, 0, "float16")
+    gemm = {"Input Dims": [[2, 3], [3, 4]], "Input type": ["struct c10::Half"] * 2}
+    assert work.arithmetic("aten::mm", gemm) == work.Work(48, 0, "float16")
     assert work.traffic("aten::neg", {"Input Dims": [[5]], "Input type": ["__int64"]}, result_bytes=40) == 80
 
 
