@@ -104,7 +104,7 @@ def test_a_training_step_acts_once(capsys):
     twin, given = copy.deepcopy((model, x))
     torch.manual_seed(1)
     profile = nbtune.profile(step_of(model), x, kwargs={"scale": 1.001})
-    assert row_of(profile, "backward").flops == 2 * 4 * 8 * 8 and "made once" in profile.notes[0]
+    assert row_of(profile, "backward").flops == 2 * (2 * 4 * 8 * 8) and "made once" in profile.notes[0]
     assert capsys.readouterr().out == "step\n" and sys.gettrace() is tracing
     torch.manual_seed(1)
     step_of(twin)(given, 1.001)
