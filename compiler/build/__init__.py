@@ -1,13 +1,13 @@
-"""From source text to something that can be launched.
+"""Compiles Triton source to binaries, or interprets it.
 
 `pool` sends requests to processes that run `server`, and keeps their binaries in the disk cache. `interpreter` runs
-the same text on the CPU. Both reach Triton through `triton_private`, which has `ptx` mend the code on its way.
-Only `interpreter` and `triton_private` need Triton to be imported.
+the same source on the CPU. Both reach Triton through `triton_private`, and `ptx` works around bugs of ptxas.
+Only `interpreter` and `triton_private` import Triton.
 """
 
 
 def has_triton() -> bool:
-    """It is made for Linux only. Without it, plans run on ATen."""
+    """Whether Triton is installed. It exists for Linux only, and without it plans run in ATen."""
     try:
         from triton import language  # noqa: F401 (any folder named triton would pass a bare `import triton`)
     except ImportError:

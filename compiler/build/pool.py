@@ -1,4 +1,4 @@
-"""Builds kernels in a pool of processes: Triton holds Python's lock while it builds, and can abort."""
+"""Builds kernels in a pool of processes, since Triton holds the GIL while it compiles, and can abort."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def capacity() -> int:
 
 
 class _Pool:
-    """One thread tends each process. Both end when there has been nothing to build for a while."""
+    """One thread drives each build process. Both end after a while with nothing to build."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
@@ -59,7 +59,7 @@ class _Pool:
             self._unfinished += 1
             if self._threads < min(capacity(), self._unfinished):
                 self._threads += 1
-                threading.Thread(target=self._tend, name="nbtune build", daemon=True).start()
+                threading.Thread(target=self._serve, name="nbtune build", daemon=True).start()
         return future
 
     def _next_job(self) -> _Job | None:
@@ -71,7 +71,7 @@ class _Pool:
                     self._threads -= 1
                     return None
 
-    def _tend(self) -> None:
+    def _serve(self) -> None:
         server = _Server()
         while job := self._next_job():
             request, key, device, future = job
@@ -157,10 +157,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def build(source: KernelSource, device: Device) -> Future[Binary]:
-    """Afterwards any process finds the binary in the disk cache. The future fails with a `KernelError`."""
+    """Starts a build, whose binary goes to the disk cache. On failure the future holds a `KernelError`."""
     return _pool.submit(source, device)
 
 
 def builds_so_far() -> int:
-    """The kernels that this process has had built, as opposed to finding them."""
+    """How many kernels this process has had compiled, not counting cache hits."""
     return _pool.builds

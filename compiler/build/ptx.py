@@ -1,4 +1,4 @@
-"""Rewrites PTX that ptxas would get wrong into an equal form that it gets right."""
+"""Works around ptxas miscompilations by rewriting PTX into equivalent forms."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,12 @@ _UNPACKED_ADD = (
     r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \2; mov.b32 {c, d}, \3; "
     r"add.s16 a, a, c; add.s16 b, b, d; mov.b32 \1, {a, b}; }"
 )
-_MATRIX_INSTRUCTION = re.compile(r"wgmma\.mma_async[^;]+;")
+_WGMMA = re.compile(r"wgmma\.mma_async[^;]+;")
 _WIDENING = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
 _WIDE_ADD = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
 
 
-def mended(ptx: str) -> str:
+def patched(ptx: str) -> str:
     return _without_shared_descriptor_bases(_without_packed_adds(ptx))
 
 
@@ -23,12 +23,12 @@ def _without_packed_adds(ptx: str) -> str:
 
 
 def _without_shared_descriptor_bases(ptx: str) -> str:
-    """A matrix descriptor is a tile's 14-bit address plus a constant whose high word holds the tile's layout.
+    """A wgmma matrix descriptor is a tile's 14-bit address plus a constant whose high word holds the tile's layout.
 
     Where tiles of two layouts take turns at one address, ptxas 12.8 derives some of their descriptors from
     a register that nothing has written. Adding the low words alone avoids that, and cannot carry.
     """
-    descriptors = set(re.findall(r"%rd\d+", "".join(_MATRIX_INSTRUCTION.findall(ptx))))
+    descriptors = set(re.findall(r"%rd\d+", "".join(_WGMMA.findall(ptx))))
     bases = dict(_WIDENING.findall(ptx))
     layouts = defaultdict(set)
     for result, base, constant in _WIDE_ADD.findall(ptx):

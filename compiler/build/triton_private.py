@@ -67,7 +67,7 @@ def toolchain() -> str:
 
 @functools.cache
 def _installation() -> str:
-    """Triton hashes its whole library, which takes most of a second. The size tells two builds apart."""
+    """Identifies the Triton build by version and library size. Triton's own hash takes most of a second."""
     adapter = hashlib.sha256(Path(__file__).read_bytes() + Path(ptx.__file__).read_bytes()).hexdigest()
     return f"{triton.__version__} {os.path.getsize(libtriton.__file__)} {adapter}"
 
@@ -84,7 +84,7 @@ def compile_request(request: dict[str, Any]) -> Any:
     target = GPUTarget("cuda", int(arch[2:]), warp_size) if is_nvidia else GPUTarget("hip", arch, warp_size)
     options = {"num_warps": request["warps"], "num_stages": request["stages"], "sanitize_overflow": False}
     options |= {"debug": "tl.device_assert" in request["text"]} | ({"enable_reflect_ftz": False} if is_nvidia else {})
-    with _mending_ptx(), _throwaway_cache():
+    with _patching_ptx(), _throwaway_cache():
         return triton.compile(_source(request), target=target, options=options)
 
 
@@ -120,13 +120,13 @@ def unpacked(request: dict[str, Any], binary: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _mending_ptx() -> Iterator[None]:
+def _patching_ptx() -> Iterator[None]:
     assemble = CUDABackend.make_cubin
 
-    def assemble_mended(self: Any, code: str, *rest: Any) -> Any:
-        return assemble(self, ptx.mended(code), *rest)
+    def assemble_patched(self: Any, code: str, *rest: Any) -> Any:
+        return assemble(self, ptx.patched(code), *rest)
 
-    with _patch_lock, mock.patch.object(CUDABackend, "make_cubin", assemble_mended):
+    with _patch_lock, mock.patch.object(CUDABackend, "make_cubin", assemble_patched):
         yield
 
 
@@ -140,10 +140,10 @@ def prebuild_launcher(binary: Any) -> None:
                 driver.CudaLauncher(binary.src, binary.metadata)
 
 
-def launcher(binary: Any, programs: int, starts_early: bool) -> Callable[..., None]:
-    """Takes a stream and the arguments. Dependent launch is a flag of the launch, so one binary serves both ways."""
+def launcher(binary: Any, programs: int, pdl: bool) -> Callable[..., None]:
+    """A function of a stream and the kernel's arguments. PDL is a launch flag, so one binary serves both ways."""
     run = copy.copy(binary.run)
-    run.launch_pdl = starts_early
+    run.launch_pdl = pdl
 
     def launch(stream: int, *arguments: Any) -> None:
         run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
@@ -167,14 +167,14 @@ def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], mat
             return call
 
     stand_ins = {"libdevice": Library(), "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
-    with _patch_lock, _mended_interpreter(math), np.errstate(all="ignore"):
+    with _patch_lock, _patched_interpreter(math), np.errstate(all="ignore"):
         function = define(name, text, **stand_ins).fn
         interpreter.InterpretedFunction(function)[(programs,)](*arguments)
         interpreter.InterpretedFunction.rewritten_fn.pop(function, None)
 
 
 @contextlib.contextmanager
-def _mended_interpreter(math: Callable[..., Any]) -> Iterator[None]:
+def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     """Interpret without TRITON_INTERPRET, which would stop this process from building, and get bfloat16 right."""
     import numpy as np
     from triton.runtime import interpreter

@@ -29,7 +29,7 @@ class Demand(NamedTuple):
 
     node: Node
     strides: Strides
-    """The layout to store it in, if it is in none that will do."""
+    """The layout to store it in, if no existing buffer is acceptable."""
     accept: Accept
 
 

@@ -1,4 +1,4 @@
-"""Grows kernels forward from their anchors. What joins none is computed by whichever kernel reads it."""
+"""Fuses ops into the epilogues of anchors. An op that joins none is inlined into each kernel that reads it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from compiler.fusion.attention import match_attention
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
-from compiler.lowering.epilogue_index import anywhere, follow
+from compiler.lowering.epilogue_index import propagate, symbolic_position
 from compiler.lowering.index import Position, broadcast
 from compiler.lowering.ops.reductions import Row
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
@@ -20,36 +20,36 @@ _SHARED_COST = 24  # Above this, a value that several ops use is computed once a
 _LARGEST_SIZE = 400  # Above this, a kernel would take too long to build.
 _MAP_SIZE = 8  # A view's or map's index arithmetic. It is cheap to run, but its code must be built all the same.
 _LONGEST_EPILOGUE = 96
-_DEEP_PRODUCT, _LARGE_PRODUCT = 512, 1 << 30
+_DEEP_GEMM, _LARGE_GEMM = 512, 1 << 30
 
 
 @dataclass(eq=False)
 class Group:
-    """The nodes that one kernel computes in its own right: its anchors and their epilogue."""
+    """One kernel's anchors and their epilogue."""
 
     kind: str
     anchors: list[Node]
     phase: int
     rank: int = -1
     """Its place in `Grouping.groups`. A group reads only from groups of a lower rank or an earlier phase."""
-    homes: dict[Node, Position] = field(default_factory=dict)
-    """Its members, each with the position in it that goes with the anchor's."""
+    positions: dict[Node, Position] = field(default_factory=dict)
+    """Its members, each with the position in it that corresponds to the anchor's."""
     inner: tuple[Node, ...] = ()
     """Members that can never be stored."""
     row: Row | None = None
     unsupported: str | None = None
 
     @property
-    def is_copier(self) -> bool:
-        """Added after grouping, only to bring its anchor into memory. It has no members."""
+    def is_materializer(self) -> bool:
+        """Whether it was added after grouping only to store its anchor. Such a group has no members."""
         return self.rank < 0
 
     def __contains__(self, node: Node) -> bool:
-        return node in self.homes or node in self.inner
+        return node in self.positions or node in self.inner
 
 
 class Grouping:
-    """Each node in turn starts a group, joins the latest one that it reads, or floats."""
+    """Each node in turn starts a group, joins the latest one that it reads, or is deferred to its readers."""
 
     def __init__(self, graph: Graph, device: str, switches: Switches) -> None:
         self.device, self.switches = device, switches
@@ -60,9 +60,9 @@ class Grouping:
         self._latest: dict[Node, int] = {}
         """The highest rank among the groups of its own phase that a node depends on."""
         self._work: dict[Node, dict[Node, int]] = {}
-        """For a node that floats: what reading it costs, part by part."""
+        """For a deferred node: the cost of recomputing it, by the nodes that contribute."""
         self._code: dict[Node, dict[Node, int]] = {}
-        """For a node that floats: how much code reading it takes, in the same units."""
+        """For a deferred node: the size of the code that recomputes it, in the same units."""
         matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
@@ -93,26 +93,26 @@ class Grouping:
         elif node in self._inner:
             return
         elif match := self._attention.get(node):
-            group = self._start("attention", node, anywhere(node.shape))
+            group = self._start("attention", node, symbolic_position(node.shape))
             group.anchors, group.inner = [match.scores, match.softmax, node], match.inner
         elif kind == "reduction":
             self._place_reduction(node)
         elif kind == "matmul" and (partner := self._gate_partner(node)):
             partner.anchors.append(node)
-            self._join(partner, node, anywhere(node.shape))
+            self._join(partner, node, symbolic_position(node.shape))
         elif kind not in ("view", "map", "pointwise"):
-            self._start("pointwise" if kind == "window" else str(kind), node, anywhere(node.shape))
+            self._start("pointwise" if kind == "window" else str(kind), node, symbolic_position(node.shape))
         elif not self._extend_epilogue(node):
-            self._float(node)
+            self._defer(node)
 
-    def _start(self, kind: str, anchor: Node, home: Position) -> Group:
+    def _start(self, kind: str, anchor: Node, position: Position) -> Group:
         group = Group(kind, [anchor], self.phase[anchor], len(self.groups))
         self.groups.append(group)
-        self._join(group, anchor, home)
+        self._join(group, anchor, position)
         return group
 
-    def _join(self, group: Group, node: Node, home: Position) -> None:
-        group.homes[node], self.group_of[node], self._latest[node] = home, group, group.rank
+    def _join(self, group: Group, node: Node, position: Position) -> None:
+        group.positions[node], self.group_of[node], self._latest[node] = position, group, group.rank
         self._work.pop(node, None)
         self._code.pop(node, None)
 
@@ -123,53 +123,53 @@ class Grouping:
         if self._latest[node] < 0:
             return False
         group = self.groups[self._latest[node]]
-        inside = [operand for operand in node.operands if operand in group.homes]
-        if not inside or group.kind == "aten" or len(group.homes) > _LONGEST_EPILOGUE:
+        inside = [operand for operand in node.operands if operand in group.positions]
+        if not inside or group.kind == "aten" or len(group.positions) > _LONGEST_EPILOGUE:
             return False
         if not all(operand in inside or self._can_read(group, operand) for operand in node.operands):
             return False
-        home = follow(node, group.homes, group.row)
-        if home is None:
+        position = propagate(node, group.positions, group.row)
+        if position is None:
             return False
         if kind_of(node) == "pointwise":
-            aligned = all(broadcast(home, operand.shape) == group.homes[operand] for operand in inside)
+            aligned = all(broadcast(position, operand.shape) == group.positions[operand] for operand in inside)
             # A gradient that forks goes on to reductions, which would each need their branch stored.
             forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
             if not aligned or forks or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
                 return False
-        self._join(group, node, home)
+        self._join(group, node, position)
         return True
 
-    def _gate_partner(self, product: Node) -> Group | None:
-        """The group of an earlier product of the same left operand, where one of the two gates the other."""
-        left, right = product.operands[-2:]
+    def _gate_partner(self, gemm: Node) -> Group | None:
+        """The group of an earlier GEMM with the same left operand, where one of the two gates the other."""
+        left, right = gemm.operands[-2:]
         for other in self.users[left]:
             group = self.group_of.get(other)
             if not group or group.kind != "matmul" or group.anchors != [other] or other.operands[-2] is not left:
                 continue
-            if group.phase != self.phase[product] or not all(self._can_read(group, node) for node in product.operands):
+            if group.phase != self.phase[gemm] or not all(self._can_read(group, node) for node in gemm.operands):
                 continue
-            if right is not left and are_gated(other, product, self.users) and self.switches.use("gated_activation"):
+            if right is not left and are_gated(other, gemm, self.users) and self.switches.use("gated_activation"):
                 return group
         return None
 
     def _is_left_to_norm(self, group: Group, node: Node) -> bool:
-        """The library wins large, deep products, but only while no epilogue needs a kernel of its own."""
-        product = group.anchors[0]
+        """Whether to leave a residual add to the next norm: cuBLAS wins large GEMMs, but only with no epilogue."""
+        gemm = group.anchors[0]
         is_residual = node.op == "aten.add.Tensor" and [each.shape for each in node.operands] == [node.shape] * 2
         if group.kind != "matmul" or not is_residual:
             return False
-        depth = product.operands[-1].shape[-2]
-        if depth < _DEEP_PRODUCT or depth * product.type.numel < _LARGE_PRODUCT:
+        depth = gemm.operands[-1].shape[-2]
+        if depth < _DEEP_GEMM or depth * gemm.type.numel < _LARGE_GEMM:
             return False
         reader = node
         while self.users[reader] and kind_of(reader) == "pointwise" and (reader is node or len(reader.operands) <= 1):
             reader = self.users[reader][0]
-        is_bare = all(member is product or kind_of(member) == "view" for member in group.homes)
+        is_bare = all(member is gemm or kind_of(member) == "view" for member in group.positions)
         return is_bare and kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
-    def _float(self, node: Node) -> None:
-        """Leave it to its readers, unless that would cost too much."""
+    def _defer(self, node: Node) -> None:
+        """Leaves a node to be inlined into its readers, unless recomputing it would cost too much."""
         lowering = LOWERINGS[node.op]
         work = {part: cost for operand in node.operands for part, cost in self._work_of(operand).items()}
         # Through a map the same operand is read at another position, so no work is shared with its other uses.
@@ -182,21 +182,21 @@ class Grouping:
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
         is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
         if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
-            self._start("pointwise", node, anywhere(node.shape))
+            self._start("pointwise", node, symbolic_position(node.shape))
 
     def _place_reduction(self, node: Node) -> None:
         source = node.source
-        row = Row(anywhere(source.shape), source.shape, tuple(row_dims(node)), Axis("row", 1))
-        home = follow(node, {}, row)
-        assert home is not None
+        row = Row(symbolic_position(source.shape), source.shape, tuple(row_dims(node)), Axis("row", 1))
+        position = propagate(node, {}, row)
+        assert position is not None
         if group := self._group_over_same_rows(node, row):
             group.anchors.append(node)
-            self._join(group, node, home)
+            self._join(group, node, position)
             return
         adopted = self._shared_prologue(source)
-        group = self._start("reduction", node, home)
+        group = self._start("reduction", node, position)
         group.row = row
-        group.anchors[:0] = adopted[:1]  # The homes of the others follow from the first one's.
+        group.anchors[:0] = adopted[:1]  # The positions of the others follow from the first one's.
         for member in adopted:
             self._join(group, member, row.position)
 
@@ -205,10 +205,10 @@ class Grouping:
         producers = [self.groups[self._latest[node]]] if self._latest[node] >= 0 else []
         siblings = [self.group_of[user] for user in self.users[source] if user in self.group_of]
         for group in (*producers, *siblings, *self.groups[-1:]):
-            if group.row != row or group.phase != self.phase[node] or len(group.homes) > _LONGEST_EPILOGUE:
+            if group.row != row or group.phase != self.phase[node] or len(group.positions) > _LONGEST_EPILOGUE:
                 continue
-            home = group.homes.get(source)
-            reads_source = self._can_read(group, source) if home is None else home == row.position
+            position = group.positions.get(source)
+            reads_source = self._can_read(group, source) if position is None else position == row.position
             reads_rest = all(self._can_read(group, operand) for operand in node.operands[1:])
             if reads_source and reads_rest and self.switches.use("epilogue"):
                 return group

@@ -49,7 +49,7 @@ class Plan:
     """Each output is the whole of one buffer, seen as this type."""
     frozen: bool
     options: frozenset[str]
-    """Those that made a difference to it."""
+    """The options that changed this plan."""
 
     def runs_once(self, step: Step) -> bool:
         return step.phase == "constant" or (self.frozen and step.phase == "prepare")

@@ -19,6 +19,7 @@ from compiler.fusion.storage import Buffer, Operand, Storage
 from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
 from compiler.ir.options import Switches
+from compiler.ir.serialization import numbering
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.phases import RUN
 from compiler.passes.simplify import simplify
@@ -53,7 +54,7 @@ def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool,
 
 
 class _Cutout:
-    """One group's graph, cut out of the whole: from what it stores back to what it finds in memory."""
+    """One group's subgraph: from the values that it stores back to the operands that it finds in memory."""
 
     def __init__(self, group: Group, storage: Storage) -> None:
         self._group, self._storage = group, storage
@@ -75,7 +76,7 @@ class _Cutout:
             own = [buffer.type.strides for buffer in self.buffers if buffer.node is anchor]
             order = memory_order(own[0] if own else self._storage.layouts[anchor])
         # A copy of what no kernel can hold, such as a complex tensor, is left to ATen.
-        is_foreign = group.is_copier and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
+        is_foreign = group.is_materializer and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
         return KernelSpec(
             "aten" if is_foreign else group.kind,
             graph,
@@ -115,7 +116,7 @@ class _Cutout:
 
 
 def _in_order(cutouts: dict[Group, _Cutout], graph: Graph) -> Iterator[Group]:
-    """Each after what it reads, and otherwise as in the model: random ops draw in eager's order."""
+    """Topological order, and otherwise the model's order, so that random ops draw as in eager."""
     reads = {
         group: {operand.buffer.writer for operand in cutout.operands if operand.buffer.writer}
         for group, cutout in cutouts.items()
@@ -124,7 +125,7 @@ def _in_order(cutouts: dict[Group, _Cutout], graph: Graph) -> Iterator[Group]:
     ordered.sort(key=lambda group: (group.phase, group.rank))
     for earlier, later in itertools.pairwise(ordered):
         reads[later].add(earlier)
-    place = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
+    place = numbering(graph)
     groups = sorted(cutouts, key=lambda group: (group.phase, place[group.anchors[-1]]))
     priority = {group: number for number, group in enumerate(groups)}
     sorter = graphlib.TopologicalSorter(reads)

@@ -33,7 +33,7 @@ class KernelSpec:
     graph: Graph
     """What the kernel computes. Each input says how its operand lies in memory, and how it is aligned."""
     anchors: tuple[Node, ...]
-    """The nodes whose positions the anchor sets. Those that follow from them are its epilogue."""
+    """The nodes that the kernel's own loop computes. The nodes that depend on them are its epilogue."""
     outputs: tuple[TensorType, ...]
     order: tuple[int, ...] = ()
     """The dimensions of the space that the kernel walks, from outermost to innermost in memory."""
@@ -87,7 +87,7 @@ class KernelSpec:
 
     @property
     def flops(self) -> int:
-        """Those of its products."""
+        """The FLOPs of its GEMMs."""
         if "k" not in self.sizes:
             return 0
         sizes = self.sizes
@@ -96,7 +96,7 @@ class KernelSpec:
 
     @cached_property
     def nbytes(self) -> int:
-        """The least that it moves through memory."""
+        """A lower bound on its memory traffic."""
         largest = max((node.type.numel for node in self.graph.nodes if node.is_tensor), default=0)
         gathers = self.kind in ("pointwise", "reduction") and any(kind_of(node) == "map" for node in self.graph.nodes)
         tensors = [*(node.type for node in self.graph.inputs), *self.outputs]

@@ -52,10 +52,10 @@ class Storage:
         """The groups whose reads are still to be placed."""
 
         for group in grouping.groups:
-            for node in group.homes if group.kind == "aten" else ():
+            for node in group.positions if group.kind == "aten" else ():
                 if node.is_tensor:
                     self._store(node, self.layouts[node], group)
-        # Readers that insist on a layout come first, so that the others can share their buffers.
+        # Readers that need a particular layout come first, so that the others can share their buffers.
         for group in grouping.groups:
             self._place_operands(group)
         self.outputs: list[Operand] = []
@@ -89,7 +89,7 @@ class Storage:
                 self.operands[group, demand.node] = found
 
     def _place_score_terms(self, group: Group) -> None:
-        """A bias or mask that is made from weights is stored with its keys side by side."""
+        """Stores a bias or mask that is computed from weights, contiguous along the keys."""
         for member in (*group.inner[1:], group.anchors[-1]):
             for operand in (operand for operand in member.operands if operand not in group and operand.shape):
                 base = view_base(operand)
@@ -113,21 +113,21 @@ class Storage:
             self._store(base, natural)
         else:
             stored, layout = self._earliest(node, strides)
-            self._store(stored, layout, self._copier(stored) if self._would_scatter(stored, layout) else None)
+            self._store(stored, layout, self._materializer(stored) if self._would_scatter(stored, layout) else None)
         found = self.find(node, lambda found, offset: accept(found, offset) or same_layout(node.shape, found, strides))
         assert found is not None
         return found
 
     def _would_scatter(self, node: Node, strides: Strides) -> bool:
-        """Whether neighbours in this layout are no neighbours in the tile of the product that makes them."""
+        """Whether a GEMM's epilogue would write this layout uncoalesced."""
         group = self._grouping.group_of.get(node)
         if not group or group.kind not in ("matmul", "convolution") or node.type.numel < _MANY_ELEMENTS:
             return False
-        terms = weighted_sum(group.homes[node], strides).terms
+        terms = weighted_sum(group.positions[node], strides).terms
         return any(factor == 1 and atom.operator == "//" for atom, factor in terms)
 
     def _earliest(self, node: Node, strides: Strides) -> tuple[Node, Strides]:
-        """The first tensor in a chain of views that can stand for the last: more readers can share that."""
+        """The earliest tensor in a chain of views that can be stored instead of the last, since more can share it."""
         stored, layout = node, strides
         for base, position in list(view_chain(node))[1:]:
             before = strides_before(stored, layout)
@@ -138,26 +138,26 @@ class Storage:
         return stored, layout
 
     def _own_buffer(self, output: Node) -> Operand:
-        """An output is the whole of a buffer that this call writes, and that no other output shares."""
+        """Gives an output a whole buffer that each call writes, and that no other output shares."""
         taken = {operand.buffer for operand in self.outputs}
         if self._grouping.phase[output] >= RUN and output.type.numel:
             buffer = self._in_memory(exactly(output, output.type.strides)).buffer
             if buffer.writer and buffer not in taken and buffer.type.extent == output.type.extent:
                 return Operand(buffer, output.type, 0)
-        copier = self._copier(output, RUN)
-        self.written[copier].append(Buffer(output, output.type, copier))
-        return Operand(self.written[copier][0], output.type, 0)
+        materializer = self._materializer(output, RUN)
+        self.written[materializer].append(Buffer(output, output.type, materializer))
+        return Operand(self.written[materializer][0], output.type, 0)
 
     def _store(self, node: Node, strides: Strides, writer: Group | None = None) -> None:
         if writer is None:
             writer = self._grouping.group_of.get(node)
             if writer is None or writer.kind == "aten":
-                writer = self._copier(node)
+                writer = self._materializer(node)
         buffer = Buffer(node, replace(node.type, strides=strides), writer)
         self._buffers[node].append(buffer)
         self.written[writer].append(buffer)
 
-    def _copier(self, node: Node, earliest: int = CONSTANT) -> Group:
+    def _materializer(self, node: Node, earliest: int = CONSTANT) -> Group:
         """A kernel that only computes `node`, or copies it if it is in memory already."""
         group = Group("pointwise", [node], max(earliest, self._grouping.phase[node]))
         self._unread.append(group)
@@ -166,8 +166,8 @@ class Storage:
     def _place_reads(self, group: Group) -> None:
         """Make sure that all else a group reads is in memory, or can be computed from what is."""
         seen: set[tuple[Node, bool]] = set()
-        pending = [(group.anchors[0], True)] if group.is_copier else []
-        for member in (*group.inner, *group.homes):
+        pending = [(group.anchors[0], True)] if group.is_materializer else []
+        for member in (*group.inner, *group.positions):
             outside = [operand for operand in member.operands if operand not in group]
             pending += [
                 (node, self._reads_once(group, member, node)) for node in outside if (group, node) not in self.operands
@@ -186,7 +186,7 @@ class Storage:
 
     def _reads_once(self, group: Group, member: Node, operand: Node) -> bool:
         """Whether each element of the operand is needed so few times that computing it there costs little."""
-        if group.kind != "attention" or (member in group.homes and member not in group.anchors):
+        if group.kind != "attention" or (member in group.positions and member not in group.anchors):
             return kind_of(member) != "window"
         if member is not group.anchors[0] or operand not in member.operands[:2]:
             return False
@@ -201,14 +201,14 @@ class Storage:
         if kind_of(node) == "view":
             indexing = self._grouping.code_size(node) - self._grouping.cost(node)
             return once or indexing <= _LONG_INDEXING or not is_worth_storing(node)
-        if reader.is_copier and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
+        if reader.is_materializer and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
             return True
         cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
         same_phase = self._grouping.phase[node] == reader.phase
         return (cheap or (once and same_phase)) and self._switches.use("pointwise")
 
     def _store_for_reading(self, node: Node) -> None:
-        """Store a group's member, or better an earlier one from which its reader gets it for next to nothing."""
+        """Stores a group's member, or better an earlier one from which its reader can recompute it cheaply."""
         group, chain = self._grouping.group_of[node], [node]
         while node not in group.anchors and _is_trivial(node) and len(chain) <= _MOST_REPEATED:
             chain.append(node := node.source)

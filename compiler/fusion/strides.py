@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import Strides, channels_last, dense_strides, densified
 from compiler.ir.options import Switches
-from compiler.lowering.epilogue_index import anywhere, axes_of
+from compiler.lowering.epilogue_index import axes_of, symbolic_position
 from compiler.lowering.index import Position, weighted_sum
 from compiler.lowering.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
 
@@ -14,7 +14,7 @@ _LONGEST_CHAIN = 16  # Each view in a chain looks back along it, which without a
 
 def view_chain(node: Node) -> Iterator[tuple[Node, Position]]:
     """The node and the nearest tensors that it is a view of, with the position there of any of its elements."""
-    position = anywhere(node.shape)
+    position = symbolic_position(node.shape)
     for _ in range(_LONGEST_CHAIN):
         yield node, position
         pull = LOWERINGS[node.op].pull if node.op in LOWERINGS and node.type.numel else None
@@ -39,7 +39,7 @@ def strided_view(shape: tuple[int, ...], position: Position, base: Strides) -> t
 def strides_before(view: Node, strides: Strides) -> Strides | None:
     """The layout in which a view's source shares its memory, if there is one."""
     push = LOWERINGS[view.op].push if view.op in LOWERINGS else None
-    found = push and strided_view(view.source.shape, push(view, anywhere(view.source.shape)), strides)
+    found = push and strided_view(view.source.shape, push(view, symbolic_position(view.source.shape)), strides)
     return found[0] if found else None
 
 
@@ -53,7 +53,7 @@ def _with_unit_dims(shape: tuple[int, ...], strides: Strides) -> Strides:
 
 
 def natural_layouts(graph: Graph, device: str, switches: Switches) -> dict[Node, Strides]:
-    """Much as eager passes layouts on, but starting from the ones that our anchors write best."""
+    """Propagates layouts much as eager does, but starting from those that our anchors write best."""
     layouts = {node: node.type.strides for node in graph.inputs}
     for node in graph.nodes:
         if node.is_tensor:
@@ -71,7 +71,7 @@ def _natural_layout(node: Node, layouts: dict[Node, Strides], switches: Switches
     if node.op == ATTENTION and rank == 4:
         return dense_strides(node.shape, (0, 2, 1, 3))
     if lowering.pull:
-        found = strided_view(node.shape, lowering.pull(node, anywhere(node.shape)), layouts[node.source])
+        found = strided_view(node.shape, lowering.pull(node, symbolic_position(node.shape)), layouts[node.source])
         if found or node.shape == node.source.shape:
             return found[0] if found else layouts[node.source]
     elif lowering.kind in ("pointwise", "map", "window", "reduction") and node.op != "aten.layer_norm.default":

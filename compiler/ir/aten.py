@@ -45,14 +45,14 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "nbtune.cast": lambda source, dtype: source.to(dtype),
     # The same values in a layout that fusion must keep.
     "nbtune.restride": lambda source, strides: conform(source, tuple(strides)),
-    # Marks where a backward pass starts to compute again what its forward pass did.
+    # Marks where a backward pass starts to recompute values of its forward pass.
     "nbtune.recall": lambda source: source,
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,
     "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
     "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,
 }
-"""Ops that only our graphs hold, each with its twin in torch. Arguments are passed in order."""
+"""Ops that only our graphs hold, each with its reference in torch. Arguments are passed in order."""
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def call(op: str, args: dict[str, Any]) -> Any:
     if op in OWN_OPS:
         return OWN_OPS[op](*args.values())
     if op in ("aten.view.default", "aten._unsafe_view.default", "aten._reshape_alias.default"):
-        return args["self"].reshape(args["size"])  # A real tensor may lie otherwise than the traced one.
+        return args["self"].reshape(args["size"])  # A real tensor may have other strides than the traced one.
     if op == "aten.native_group_norm.default":  # It needs the copy that eager makes, and older tracers leave out.
         args = args | {"input": args["input"].contiguous()}
     if draws_are_private() and op_draws(overload(op), args):

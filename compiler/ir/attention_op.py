@@ -1,4 +1,4 @@
-"""Attention as one op on every device. Left alone, torch lowers it to another op for each backend."""
+"""Attention as one op on every device. Otherwise torch lowers SDPA to a different op for each backend."""
 
 from __future__ import annotations
 

@@ -31,8 +31,8 @@ class Device:
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
 
     @property
-    def has_matrix_units(self) -> bool:
-        """Whether Triton's `dot` reaches them: on Turing it does not."""
+    def has_tensor_cores(self) -> bool:
+        """Whether Triton's `dot` uses tensor cores. On Turing it does not."""
         return self.capability >= 80 or self.arch.startswith("gfx")
 
     def to_json(self) -> dict[str, Any]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
+
+_T = TypeVar("_T")
 
 Role = Literal["argument", "weight", "state", "constant", "gradient"]
 """How an input varies: with each call, between calls, by the graph's own writes, never, or with each backward pass."""
@@ -124,7 +126,7 @@ class Graph:
         return users
 
     def with_inputs(self, order: InputOrder) -> Graph:
-        """Constants stay last."""
+        """The same graph with its inputs in this order. Constants stay last."""
         inputs = [self.inputs[each] if isinstance(each, int) else input_node(each) for each in order]
         return Graph(
             [*inputs, *(node for node in self.inputs if node.args["role"] == "constant")], self.nodes, self.outputs
@@ -142,6 +144,18 @@ class Graph:
 
 def input_node(tensor_type: TensorType, role: Role = "argument") -> Node:
     return Node("input", {"role": role}, tensor_type)
+
+
+def post_order(root: _T, dependencies: Callable[[_T], Iterable[_T]], done: Container[Any]) -> Iterator[_T]:
+    """Yields `root` after its dependencies, skipping what is `done`. The caller adds each item to `done`."""
+    pending = [root]  # Not recursive: a chain of ops can be longer than Python's stack.
+    while pending:
+        if pending[-1] in done:
+            pending.pop()
+        elif missing := [each for each in dependencies(pending[-1]) if each not in done]:
+            pending += reversed(missing)
+        else:
+            yield pending.pop()
 
 
 def map_operands(args: dict[str, Any], replace: Callable[[Node], Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from compiler.ir.graph import TensorType
 
 ALIGNMENT = 16
-"""Bytes. The widest load of one thread, and what every buffer starts on."""
+"""In bytes: a thread's widest load, and the alignment of every buffer."""
 
 Strides = tuple[int, ...]
 
@@ -52,7 +52,7 @@ def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int
 
 
 def densified(shape: Sequence[int], strides: Sequence[int]) -> Strides:
-    """The same order with no gap or overlap."""
+    """Strides with the same dimension order, and no gaps or overlaps."""
     dense = dense_strides(shape, memory_order(strides))
     return tuple(strides) if same_layout(shape, strides, dense) else dense
 
@@ -62,7 +62,7 @@ def is_dense(tensor: TensorType) -> bool:
 
 
 def allocate(tensor: TensorType, device: torch.device) -> torch.Tensor:
-    """`device` says which GPU is meant by a type that is on one."""
+    """An empty tensor of this type. `device` says which GPU to use if the type is on one."""
     where = device if tensor.device == device.type else torch.device(tensor.device)
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device=where)
 
@@ -76,14 +76,14 @@ def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether the two spans of memory meet, even if only in their gaps."""
+    """Whether the two tensors' address ranges intersect, even if only in their gaps."""
     starts = one.data_ptr(), other.data_ptr()
     ends = starts[0] + TensorType.of(one).nbytes, starts[1] + TensorType.of(other).nbytes
     return one.device == other.device and max(starts) < min(ends)
 
 
 def _is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether no two elements share a place."""
+    """Whether no two elements share an address."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride <= reach:

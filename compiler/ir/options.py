@@ -9,17 +9,17 @@ OPTIONS = {
     "pointwise": "Compute a chain of pointwise ops inside the kernel that reads it.",
     "attention": "Run hand-written softmax(QK)V as one kernel.",
     "rotary": "Compute the keys of a short attention, such as their rotary embedding, inside it.",
-    "merge_projections": "Run the linear layers that share an input as one product.",
-    "gated_activation": "Compute both products of a gated activation, and the gate, in one kernel.",
-    "residual_in_norm": "Leave a residual sum to the norm after it, so that a large product needs no epilogue.",
-    "aligned_rows": "Pad the rows of a product's operands in memory, where their size is unaligned.",
+    "merge_projections": "Run the linear layers that share an input as one GEMM.",
+    "gated_activation": "Compute both GEMMs of a gated activation, and the gate, in one kernel.",
+    "residual_in_norm": "Leave a residual sum to the norm after it, so that a large GEMM needs no epilogue.",
+    "aligned_rows": "Pad the rows of a GEMM's operands in memory, where their size is unaligned.",
     "aligned_heads": "Widen attention heads of an unaligned size with zeros, in their projections' weights.",
     "fold_batch_norm": "Fold a batch norm into the weights of the convolution before it.",
     "tf32": "Multiply float32 in TF32 wherever torch's flags allow it, not only where the library chooses to.",
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
-    "dependent_launch": "Let a kernel start while the one before it drains (sm90 and newer).",
+    "dependent_launch": "Use PDL, so that a kernel starts while the one before it drains (sm90 and newer).",
     "parallel_branches": "Run independent branches, and the repacking of weights, on a second stream.",
     "cuda_graph": "Replay all launches as one CUDA graph.",
 }
@@ -31,14 +31,14 @@ def check_option_names(names: Iterable[str]) -> None:
 
 
 class Switches:
-    """Which options are on, remembering those that made a difference to this graph."""
+    """Tracks which options are enabled, and which of them changed this graph."""
 
     def __init__(self, disabled: frozenset[str] = frozenset()) -> None:
         self.disabled = disabled
         self.applied: set[str] = set()
 
     def use(self, name: str) -> bool:
-        """Ask only once the option is known to apply."""
+        """Whether an option is enabled. Records it as applied, so call this only once it is known to apply."""
         if name not in OPTIONS:
             raise KeyError(name)
         if name in self.disabled:

@@ -19,7 +19,7 @@ def digest(data: Any, length: int) -> str:
 
 
 def inputs_label(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """Enough of a call's tensors for people to tell it from another."""
+    """A short label for a call: the shapes and dtypes of its first three tensors."""
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and not value.is_nested]
     return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors[:3])
 

@@ -1,1 +1,1 @@
-"""Triton source for a kernel's spec. `registry` lists the candidates, which `anchors` write through one `emitter`."""
+"""Generates Triton source for a kernel's spec. `registry` lists the candidates, which `anchors` write via `writer`."""

@@ -53,7 +53,7 @@ class Choices:
     disabled: frozenset[str] = frozenset()
     pick: Callable[[KernelSpec], Candidate | None] = lambda spec: None
     proven: bool = False
-    """Whether just these choices were right for this graph and these weights on this machine, and need no check."""
+    """Whether these choices were already verified for this graph, these weights and this machine."""
 
 
 class Chooser(Protocol):

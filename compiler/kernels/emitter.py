@@ -4,6 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from compiler.ir.graph import post_order
 from compiler.lowering.value import Value, walk
 
 _PREFIXES = {"index": "i", "load": "x"}
@@ -22,7 +23,7 @@ class Emitter:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
-        """An indented block. What is first computed inside is unknown after it."""
+        """An indented block. Values first computed inside go out of scope at its end."""
         self.line(header)
         self._depth += 1
         self._names = self._names.new_child()
@@ -35,20 +36,13 @@ class Emitter:
         return f"{prefix}{self._counts[prefix] - 1}"
 
     def bind(self, value: Value, name: str) -> None:
-        """Say that the kernel's own code has computed `value`."""
+        """Records that the kernel's own code has computed `value` as `name`."""
         self._names[value] = name
 
     def emit(self, value: Value) -> str:
         """Compute a value, if that has not been done, and return its name."""
-        pending = [value]
-        while pending:
-            current = pending[-1]
-            if current in self._names:
-                pending.pop()
-            elif missing := [arg for arg in current.args if arg not in self._names]:
-                pending += reversed(missing)
-            else:
-                self._names[current] = self._print(current)
+        for each in post_order(value, lambda each: each.args, self._names):
+            self._names[each] = self._print(each)
         return self._names[value]
 
     def emit_loads(self, roots: Iterable[Value]) -> None:

@@ -1,4 +1,4 @@
-"""A kernel's source for people to read. What is built has no comments, so no user's text reaches it."""
+"""A kernel's source with a header for readers. The source that is built has no comments, so no user text is in it."""
 
 from collections.abc import Sequence
 

@@ -56,7 +56,7 @@ def _suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
         proposals = sorted(variant.proposals(), key=lambda proposal: proposal[0])
         feasible = ((cost, knobs) for cost, knobs in proposals if not variant.objection(knobs))
         for place, (cost, knobs) in enumerate(itertools.islice(feasible, _MOST_SUGGESTIONS)):
-            # Each further one of a variant counts as dearer, so that all variants are tried early.
+            # Each further candidate of a variant is penalised, so that all variants are tried early.
             ranked.append((cost * 1.03**place, Candidate.of(variant.name, **knobs)))
     candidates = list(dict.fromkeys(candidate for _, candidate in sorted(ranked)))
     # Those without knobs call torch, and are always on offer.
@@ -64,7 +64,7 @@ def _suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
 
 
 def objection(spec: KernelSpec, candidate: Candidate, device: Device) -> str | None:
-    """Why a candidate, which may come from a stranger's file, cannot run this kernel on this device."""
+    """Why a candidate, which may come from an untrusted file, cannot run this kernel on this device."""
     if candidate.variant not in _variants(spec, device):
         return "this kernel has no such variant on this device"
     (variant, space), knobs = _variants(spec, device)[candidate.variant], candidate.knobs

@@ -13,7 +13,7 @@ from compiler.lowering.value import TRITON_TYPES
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A tensor as the copy engine of sm90 and newer sees it."""
+    """A TMA tensor descriptor (sm90 and newer)."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -24,7 +24,7 @@ class Descriptor:
 class Parameter:
     name: str
     role: Literal["input", "output", "scratch", "counters"]
-    """Scratch holds anything when the kernel starts. Counters hold zeros, and the kernel leaves them so."""
+    """Scratch is uninitialised. Counters are zero at launch, and the kernel resets them."""
     number: int
     """Which input or output it is, or how many elements the others have."""
     dtype: torch.dtype

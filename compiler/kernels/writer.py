@@ -13,7 +13,7 @@ from compiler.ir.device import Device
 from compiler.ir.graph import Node
 from compiler.kernels.emitter import Emitter
 from compiler.kernels.source import Descriptor, KernelSource, Parameter
-from compiler.lowering.epilogue_index import spread_homes
+from compiler.lowering.epilogue_index import propagate_all
 from compiler.lowering.evaluator import Evaluator
 from compiler.lowering.index import Index, Position, weighted_sum
 from compiler.lowering.memory import store
@@ -61,7 +61,7 @@ class Writer(Emitter):
         return Axis(name, size, is_ragged=size % block != 0)
 
     def describe(self, pointer: str, descriptor: Descriptor) -> str:
-        """A second parameter for an operand, through which the copy engine moves its tiles."""
+        """Adds a TMA descriptor for an operand as a second parameter, and returns its name."""
         name = f"{pointer}_tiles"
         while name in self.parameters and self.parameters[name].descriptor != descriptor:
             name += "_"
@@ -69,26 +69,26 @@ class Writer(Emitter):
         return name
 
     def wait_for_inputs(self) -> None:
-        """With dependent launch a kernel starts early, and must touch no memory before this."""
+        """Emits the PDL wait. With PDL a kernel starts early, and must touch no memory before this."""
         if self.device.capability >= 90:
             self.line("gdc_wait()")
 
     def let_next_kernel_start(self) -> None:
-        """Products say so after their main loop: any sooner, and the next kernel's programs get in their way."""
+        """Emits the PDL trigger. GEMMs do so after their main loop: any sooner, the next kernel competes for SMs."""
         if self.device.capability >= 90:
             self.line("gdc_launch_dependents()")
 
     def place(self, seeds: Mapping[Node, Position], values: Mapping[Node, Value] | None = None) -> None:
-        """Say where the kernel is in its anchors, and the values there that it computes itself."""
-        self.evaluator.homes = spread_homes(self.spec.graph.nodes, seeds, self.evaluator.row)
+        """Sets the anchors' positions, and supplies the values there that the kernel computes itself."""
+        self.evaluator.positions = propagate_all(self.spec.graph.nodes, seeds, self.evaluator.row)
         for node, value in (values or {}).items():
             self.evaluator.provide(node, value)
 
     def outputs(self) -> list[Output]:
-        """The epilogue: each output's value at the place given last."""
-        homes, results = self.evaluator.homes, zip(self.spec.graph.outputs, self.spec.outputs, strict=True)
+        """The epilogue: each output's value at the positions last given to `place`."""
+        at, results = self.evaluator.positions, zip(self.spec.graph.outputs, self.spec.outputs, strict=True)
         return [
-            Output(f"out{number}", out.dtype, weighted_sum(homes[node], out.strides), self.evaluator.value(node, ()))
+            Output(f"out{number}", out.dtype, weighted_sum(at[node], out.strides), self.evaluator.value(node, ()))
             for number, (node, out) in enumerate(results)
         ]
 

@@ -1,10 +1,7 @@
-"""Index arithmetic, expressions and the one emitter that prints them as Triton.
+"""Lowers ops to Triton expressions. `compiler.kernels` prints those as source.
 
-From the bottom up:
-
-- `value` is an expression over Triton blocks, and `functions` the mathematics on those.
-- `index` is an integer expression that simplifies itself, and `memory` the masked loads and stores at one.
-- `evaluator` gives the value of any node at any position, by the lowerings in `compiler.lowering.ops`.
-  `homes` finds the positions that an epilogue works on.
-- `emitter` prints values as lines. `writer` adds what all kernels share, and ends in a `source`.
+- `value` is an expression over Triton blocks, and `functions` has the math functions on those.
+- `index` is a self-simplifying integer expression, and `memory` has the masked loads and stores.
+- `evaluator` gives the value of any node at any position, using the op table in `ops`.
+- `epilogue_index` propagates an anchor's position through its epilogue.
 """

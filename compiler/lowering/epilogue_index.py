@@ -1,6 +1,6 @@
-"""Follows an anchor's position forward through the ops of its epilogue.
+"""Propagates an anchor's position forward through the ops of its epilogue.
 
-A node's *home* is the position in it whose value the kernel has at hand, as after a transposed product `(n, m)`.
+If a GEMM's tile is at `(m, n)` and its result is transposed, the kernel holds the transpose's value at `(n, m)`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,16 +18,16 @@ def axes_of(shape: Iterable[int]) -> list[Axis]:
 
 
 @lru_cache(maxsize=4096)
-def anywhere(shape: tuple[int, ...]) -> Position:
-    """A position with a variable of its own for each dimension."""
+def symbolic_position(shape: tuple[int, ...]) -> Position:
+    """A position with one free variable for each dimension."""
     return tuple(map(along, axes_of(shape)))
 
 
-def follow(node: Node, homes: Mapping[Node, Position], row: Row | None = None) -> Position | None:
-    """The position in `node` that goes with its operands' homes, or None where it has no single one."""
+def propagate(node: Node, positions: Mapping[Node, Position], row: Row | None = None) -> Position | None:
+    """The position in `node` that corresponds to its operands' positions, or None if it is not unique."""
     lowering = LOWERINGS[node.op]
     if lowering.push:
-        return lowering.push(node, homes[node.source])
+        return lowering.push(node, positions[node.source])
     if lowering.kind == "reduction" and row:
         if node.shape == row.shape:
             return row.position
@@ -40,15 +40,15 @@ def follow(node: Node, homes: Mapping[Node, Position], row: Row | None = None) -
     if lowering.kind != "pointwise":
         return None
     for operand in node.operands:
-        if operand in homes and operand.type.numel == node.type.numel:
-            return (ZERO,) * (len(node.shape) - len(operand.shape)) + homes[operand]
+        if operand in positions and operand.type.numel == node.type.numel:
+            return (ZERO,) * (len(node.shape) - len(operand.shape)) + positions[operand]
     return row.position if row and node.shape == row.shape else None
 
 
-def spread_homes(nodes: Iterable[Node], seeds: Mapping[Node, Position], row: Row | None = None) -> dict[Node, Position]:
-    homes = dict(seeds)
+def propagate_all(nodes: Iterable[Node], seeds: Mapping[Node, Position], row: Row | None) -> dict[Node, Position]:
+    positions = dict(seeds)
     for node in nodes:
-        follows = node not in homes and any(operand in homes for operand in node.operands)
-        if follows and (home := follow(node, homes, row)) is not None:
-            homes[node] = home
-    return homes
+        follows = node not in positions and any(operand in positions for operand in node.operands)
+        if follows and (position := propagate(node, positions, row)) is not None:
+            positions[node] = position
+    return positions

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, post_order
 from compiler.lowering.index import Index, Position, broadcast, from_value, weighted_sum
 from compiler.lowering.memory import Guard, Guards, holds, load, mask_for, statement
 from compiler.lowering.ops.reductions import Row
@@ -24,31 +24,24 @@ class Evaluator:
         self.index_type = index_type
         self.pointers = {node: f"in{number}" for number, node in enumerate(graph.inputs)}
         self.row: Row | None = None
-        self.homes: Mapping[Node, Position] = {}
-        """Where the anchor's tile lies in each node that follows from it."""
+        self.positions: Mapping[Node, Position] = {}
+        """The position of the anchor's tile in each node of the epilogue."""
         self._values: dict[_Key, Value] = {}
         self._rounded = _feeding_steps(graph)
 
     def provide(self, node: Node, value: Value) -> None:
-        """Give the value that an anchor computed, at the node's home."""
-        self._values[node, self.homes[node], ()] = self._finish(node, value)
+        """Supplies a value that the anchor computed itself, at the node's epilogue position."""
+        self._values[node, self.positions[node], ()] = self._finish(node, value)
 
     def value(self, node: Node, position: Position, guards: Guards = ()) -> Value:
-        # Operands come first, by a loop: a chain of ops can be longer than Python's stack.
-        pending = [wanted := self._key(node, position, guards)]
-        while pending:
-            key = pending[-1]
-            if key in self._values:
-                pending.pop()
-            elif missing := [read for read in self._plain_reads(*key) if read not in self._values]:
-                pending += missing
-            else:
-                self._values[key] = self._compute(*key)
+        wanted = self._key(node, position, guards)
+        for key in post_order(wanted, lambda key: reversed(self._plain_reads(*key)), self._values):
+            self._values[key] = self._compute(*key)
         return self._values[wanted]
 
     def _key(self, node: Node, position: Position, guards: Guards) -> _Key:
-        """Fusion made sure that a node with a home is read nowhere else."""
-        return (node, self.homes[node], ()) if node in self.homes else (node, position, guards)
+        """The cache key of a read. Fusion guarantees that an epilogue node is read only at its own position."""
+        return (node, self.positions[node], ()) if node in self.positions else (node, position, guards)
 
     def _plain_reads(self, node: Node, position: Position, guards: Guards) -> list[_Key]:
         lowering = LOWERINGS.get(node.op)
@@ -67,15 +60,15 @@ class Evaluator:
     def _finish(self, node: Node, value: Value) -> Value:
         if node in self._rounded:
             return value.to(node.dtype).widened()
-        coarse = node.dtype in HALVES
-        if value.coarse == coarse:
+        is_half = node.dtype in HALVES
+        if value.is_half == is_half:
             return value
-        return replace(apply("{0}", value) if value.number is None else value, coarse=coarse)
+        return replace(apply("{0}", value) if value.number is None else value, is_half=is_half)
 
 
 @dataclass(frozen=True)
 class Site:
-    """One node at one position: all that a lowering sees."""
+    """The context of a lowering: one node at one position."""
 
     evaluator: Evaluator
     node: Node
@@ -96,8 +89,8 @@ class Site:
         value = self.evaluator.value(operand, position, self.guards + needed)
         if dtype is None or dtype == operand.dtype:
             return value
-        converted = value.to(dtype).widened()
-        return replace(apply("{0}", converted), coarse=False) if converted.coarse and dtype not in HALVES else converted
+        value = value.to(dtype).widened()
+        return replace(apply("{0}", value), is_half=False) if value.is_half and dtype not in HALVES else value
 
     def read_or(self, operand: Node, position: Position, guards: Sequence[Guard], outside: Number) -> Value:
         """An operand's value, and `outside` where a guard fails."""
@@ -114,7 +107,7 @@ class Site:
         return from_value(value if value.dtype == wide == torch.int32 else value.to(wide), size)
 
     def lookup(self, indices: Node, position: Position, size: int, wrap: bool = False) -> Index:
-        """An index from the user's data. Out of range it stops the kernel, as it stops eager's."""
+        """Loads an index from a tensor. One that is out of range fails a device assertion, as in eager."""
         value = self.read(indices, position).to(torch.int64)
         value = where(value < 0, value + size, value) if wrap else value
         valid = (value >= 0) & (value < size)
@@ -124,7 +117,7 @@ class Site:
         return self.index(self._looked_up[-1], size)
 
     def checked(self, result: Value) -> Value:
-        """Indices are checked even where the result is the same for all, as in a table of one row."""
+        """Keeps the bounds checks alive even where the result ignores the index, as with a table of one row."""
         used = set(walk([result])) if self._looked_up else set()
         for index in self._looked_up:
             result = result if index in used else where(index >= 0, result, 0)
@@ -132,7 +125,7 @@ class Site:
 
 
 def _feeding_steps(graph: Graph) -> set[Node]:
-    """16-bit results normally stay in float32 until stored, but not on the way to a comparison or the like."""
+    """The 16-bit nodes that feed a comparison or the like. They are rounded, where others stay in float32."""
     feeding: set[Node] = set()
     for node in reversed(graph.nodes):
         if node in feeding or LOWERINGS[node.op].is_step(node):

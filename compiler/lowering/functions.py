@@ -18,11 +18,11 @@ def library(name: str) -> Callable[..., Value]:
     return call
 
 
-def _fast_if_coarse(name: str) -> Callable[[Value], Value]:
-    return lambda x: apply(f"tl.{name}({{0}})", x) if x.coarse else library(name)(x)
+def _fast_if_half(name: str) -> Callable[[Value], Value]:
+    return lambda x: apply(f"tl.{name}({{0}})", x) if x.is_half else library(name)(x)
 
 
-exp, rsqrt = _fast_if_coarse("exp"), _fast_if_coarse("rsqrt")
+exp, rsqrt = _fast_if_half("exp"), _fast_if_half("rsqrt")
 log, log1p, expm1, tanh, erf = (library(name) for name in ("log", "log1p", "expm1", "tanh", "erf"))
 
 
@@ -88,7 +88,7 @@ _NORMAL_TAIL = (
 def gelu(x: Value, approximate: str) -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and cancels nothing.
         return x / (1 + exp(x * (x * x * 0.044715 + 1) * (-2 * math.sqrt(2 / math.pi))))
-    if not x.coarse:
+    if not x.is_half:
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
     distance, exponent = absolute(x), x.like(_NORMAL_TAIL[0])
     for coefficient in _NORMAL_TAIL[1:]:

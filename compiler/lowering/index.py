@@ -28,7 +28,7 @@ class Atom:
     """An axis, a quotient or remainder of an index, or a value read from memory."""
 
     key: str
-    """Its text, without the middle if that is long. The terms of a sum are sorted by it."""
+    """Its text, with the middle cut out if it is long. The terms of a sum are sorted by it."""
     identity: str
     """Equal only for equal atoms, and compared in constant time."""
     low: int

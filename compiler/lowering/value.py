@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from compiler.ir.graph import post_order
+
 TRITON_TYPES = {
     torch.bool: "int1",
     torch.uint8: "uint8",
@@ -45,11 +47,11 @@ class Value:
     args: tuple[Value, ...]
     dtype: torch.dtype
     axes: frozenset[Axis] = field(default_factory=frozenset)
-    """Those that it varies along."""
-    coarse: bool = False
-    """A float32 that stands for a 16-bit float, so the GPU's fast float32 functions are exact enough."""
+    """The axes that it varies along."""
+    is_half: bool = False
+    """Whether this float32 stands for a 16-bit float, so that fast approximate math is accurate enough."""
     role: str = "value"
-    """`value`, `index`, `load`, `cast`, `statement`, or a kind of fold."""
+    """`value`, `index`, `load`, `cast`, `statement`, or a reduction: `sum`, `max` or `min`."""
     number: Number | None = None
     """Set for a bare literal."""
 
@@ -72,7 +74,7 @@ class Value:
 
     def __truediv__(self, other: Operand) -> Value:
         # Triton's own float32 division is two units in the last place off.
-        rounded = self.dtype == torch.float32 and not self.coarse
+        rounded = self.dtype == torch.float32 and not self.is_half
         return apply("tl.div_rn({0}, {1})" if rounded else "{0} / {1}", self, other)
 
     def __rtruediv__(self, other: Number) -> Value:
@@ -115,7 +117,7 @@ class Value:
         """A Python number as a constant of this value's type."""
         if isinstance(operand, Value):
             return operand
-        return replace(constant(operand, self.dtype), coarse=self.coarse)
+        return replace(constant(operand, self.dtype), is_half=self.is_half)
 
     def to(self, dtype: torch.dtype) -> Value:
         """Convert, in Triton's own types: a 16-bit result is really 16 bits wide."""
@@ -132,8 +134,8 @@ class Value:
         return Value(f"{{0}}.to(tl.{TRITON_TYPES[dtype]})", (typed(self),), dtype, self.axes, role="cast")
 
     def widened(self) -> Value:
-        """16-bit floats are computed in float32."""
-        return replace(self.to(torch.float32), coarse=True) if self.dtype in HALVES else self
+        """Upcasts a 16-bit float to float32, in which it is computed."""
+        return replace(self.to(torch.float32), is_half=True) if self.dtype in HALVES else self
 
 
 Operand = Value | Number
@@ -146,14 +148,14 @@ def apply(template: str, first: Value, *rest: Operand, dtype: torch.dtype | None
         # Two literals would be combined by Python's rules instead of the type's.
         args = tuple(map(typed, args))
     dtype = dtype or first.dtype
-    coarse = dtype == torch.float32 and any(arg.coarse for arg in args)
-    return Value(template, args, dtype, frozenset().union(*(arg.axes for arg in args)), coarse)
+    is_half = dtype == torch.float32 and any(arg.is_half for arg in args)
+    return Value(template, args, dtype, frozenset().union(*(arg.axes for arg in args)), is_half)
 
 
 def constant(number: Number, dtype: torch.dtype) -> Value:
     """A number converted as torch would convert it."""
     if dtype in HALVES:
-        return replace(constant(number, torch.float32), coarse=True)
+        return replace(constant(number, torch.float32), is_half=True)
     if dtype == torch.bool:
         return _typed_constant(bool(number), dtype)
     if not dtype.is_floating_point:
@@ -180,12 +182,12 @@ def _typed_constant(number: Number, dtype: torch.dtype) -> Value:
 
 def typed(value: Value) -> Value:
     """The value as a Triton tensor, even if it is a bare literal."""
-    return value if value.number is None else replace(_typed_constant(value.number, value.dtype), coarse=value.coarse)
+    return value if value.number is None else replace(_typed_constant(value.number, value.dtype), is_half=value.is_half)
 
 
-def variable(name: str, dtype: torch.dtype, axes: Iterable[Axis], coarse: bool = False) -> Value:
+def variable(name: str, dtype: torch.dtype, axes: Iterable[Axis], is_half: bool = False) -> Value:
     """A name that the kernel's own code defines."""
-    return Value(name, (), dtype, frozenset(axes), coarse)
+    return Value(name, (), dtype, frozenset(axes), is_half)
 
 
 def counter(axis: Axis) -> Value:
@@ -209,11 +211,7 @@ def all_of(conditions: Iterable[Value]) -> Value | None:
 def walk(roots: Iterable[Value]) -> Iterator[Value]:
     """Every value that the roots depend on, each after its arguments."""
     seen: set[Value] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        value, ready = pending.pop()
-        if ready:
-            yield value
-        elif value not in seen:
+    for root in roots:
+        for value in post_order(root, lambda each: each.args, seen):
             seen.add(value)
-            pending += [(value, True), *((arg, False) for arg in reversed(value.args))]
+            yield value

@@ -1,4 +1,4 @@
-"""Builds a new graph node by node, applying rewrites and sharing equal nodes as it goes."""
+"""Rebuilds a graph node by node, with rewrites, common subexpression elimination and dead code elimination."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Rewrite = Callable[["Builder", Node], Node | None]
 
 
 class Builder:
-    """`rewrites` lists them by op, and under `*` those for every op. They also apply to what a rewrite makes."""
+    """`rewrites` are keyed by op, or by `*` for every op. They also apply to the nodes that a rewrite makes."""
 
     def __init__(self, device: str, switches: Switches, rewrites: Mapping[str, Sequence[Rewrite]]) -> None:
         self.device, self.switches, self._rewrites = device, switches, rewrites
@@ -33,7 +33,7 @@ class Builder:
         for node in graph.nodes:
             self.rebuilt(node)
         outputs = [self._rebuilt[output] for output in graph.outputs]
-        return _without_dead_nodes(Graph(graph.inputs, list(self._nodes.values()), outputs))
+        return without_dead_nodes(Graph(graph.inputs, list(self._nodes.values()), outputs))
 
     def rebuilt(self, node: Node) -> Node:
         """What a node of the old graph has become. A rewrite may ask for one that comes later."""
@@ -45,7 +45,7 @@ class Builder:
         return self._rebuilt[node]
 
     def add(self, node: Node) -> Node:
-        """What stands for the node in the new graph: its rewritten form, an equal one, or itself."""
+        """Adds a node. Returns its rewritten form, an equal node that exists already, or the node itself."""
         for rewrite in (*self._rewrites.get("*", ()), *self._rewrites.get(node.op, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return replacement
@@ -85,7 +85,7 @@ class Builder:
         return node if node.dtype == dtype else self.make("nbtune.cast", node.shape, dtype, source=node, dtype=dtype)
 
     def widen(self, node: Node) -> Node:
-        """In float32 at least."""
+        """Casts to float32, unless it is wider already."""
         return self.cast(node, torch.promote_types(node.dtype, torch.float32))
 
     def full(self, like: TensorType, value: Any) -> Node:
@@ -107,7 +107,7 @@ def _hashable(value: Any) -> Any:
     return value if isinstance(value, Node) else repr(value)  # Tells 1, 1.0 and True apart.
 
 
-def _without_dead_nodes(graph: Graph) -> Graph:
+def without_dead_nodes(graph: Graph) -> Graph:
     live = set(graph.outputs)
     for node in reversed(graph.nodes):
         if node in live or has_effect(node):

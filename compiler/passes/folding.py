@@ -57,6 +57,6 @@ def _fold(build: Builder, norm: Node) -> Node:
     per_filter = build.reshape(scale, [channels, *[1] * (len(filters.shape) - 1)])
     folded = {"weight": build.binary("mul", build.cast(filters, precision), per_filter), "bias": shift}
     args = convolution.args | {name: build.cast(node, norm.dtype) for name, node in folded.items()}
-    product = build.make(convolution.op, norm.shape, norm.dtype, **args)
-    _without_bias(product)[0].origin = convolution.origin  # Reports and profiles name its line, not the norm's.
-    return product
+    result = build.make(convolution.op, norm.shape, norm.dtype, **args)
+    _without_bias(result)[0].origin = convolution.origin  # Reports and profiles name its line, not the norm's.
+    return result

@@ -1,4 +1,4 @@
-"""Brings matrix products and convolutions to the forms that their anchors take."""
+"""Canonicalises GEMMs and convolutions for their anchors."""
 
 import math
 
@@ -9,7 +9,7 @@ from compiler.passes.builder import Builder, Rewrite
 
 
 def _general_addmm(build: Builder, node: Node) -> Node | None:
-    """Only a plain bias stays in the product: the library has an epilogue for that."""
+    """Splits a general `addmm` into `mm` and pointwise ops. A plain bias stays, since cuBLAS fuses that."""
     addend, left, right, beta, alpha = node.args.values()
     if (beta == alpha == 1 and addend.shape == node.shape[1:]) or not node.dtype.is_floating_point:
         return None
@@ -25,7 +25,7 @@ def _spell_out_geometry(build: Builder, node: Node) -> Node | None:
 
 
 def _depthwise(build: Builder, node: Node) -> Node | None:
-    """With one channel a group there is no product to speak of."""
+    """A convolution with one channel per group has no GEMM to speak of, so it becomes a window op."""
     _, channels, *window = node.args["weight"].shape
     if channels > 1 or node.args["groups"] == 1 or node.args["transposed"] or math.prod(window) > MOST_TAPS:
         return None
@@ -41,7 +41,7 @@ def _bias_to_epilogue(build: Builder, node: Node) -> Node | None:
 
 
 def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
-    """On a small image, the outer taps of a filter may only ever see padding."""
+    """Trims the outer taps of a filter where they only ever read padding, as on a small image."""
     args, weight, padding = node.args, node.args["weight"], list(node.args["padding"])
     for dim in range(2, len(node.shape)) if not args["transposed"] else ():
         size, stride, dilation = node.source.shape[dim], args["stride"][dim - 2], args["dilation"][dim - 2]

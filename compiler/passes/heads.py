@@ -1,4 +1,4 @@
-"""Widens attention heads of an unaligned size with zeros, which costs nothing once it is done in the weights."""
+"""Pads attention heads to an aligned size with zeros. Doing so in the projections' weights makes it free."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BMM = "aten.bmm.default"
 _GRAIN = 8  # Elements of 16 bits in one aligned load.
 
 Widen = Callable[[Builder], Node]
-"""Builds a tensor again, with zeros after each head."""
+"""Rebuilds a tensor with each head padded with zeros."""
 
 
 def align_heads(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
@@ -32,11 +32,11 @@ def align_heads(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
     for node in (node for node in graph.nodes if node.op == _BMM):  # The scores of attention written by hand.
         query, key = finder.widen(node.source, 2), finder.widen(node.operands[1], 1)
         if query and key:
-            rewrites[node] = _product_of(query, key)
+            rewrites[node] = _bmm_of(query, key)
     return rewrites
 
 
-def _product_of(left: Widen, right: Widen) -> Rewrite:
+def _bmm_of(left: Widen, right: Widen) -> Rewrite:
     return lambda build, node: build.make(_BMM, node.shape, node.dtype, left(build), right(build))
 
 
@@ -51,7 +51,7 @@ class _Finder:
         self._phase = phase
 
     def output_projection(self, node: Node) -> Rewrite | None:
-        """For the product after an attention: the same on wider heads, whose zeros meet zeros in its weight."""
+        """Rewrites the GEMM after an attention to read padded heads, and pads its weight to match."""
         *bias, joined, weight = node.operands
         heads = joined.source if joined.op == RESHAPE else None
         size = heads.shape[-1] if heads and heads.shape else 0
@@ -135,7 +135,7 @@ def _sources(node: Node) -> Iterator[Node]:
 
 
 def _pad_weight(build: Builder, weight: Node, dim: int, size: int) -> Node:
-    """`dim` counts as in a linear layer, whose weight a product reads transposed."""
+    """Pads each head of a weight. `dim` counts as in `nn.Linear`, whose weight the GEMM reads transposed."""
     return build.permute(_pad_groups(build, build.permute(build.rebuilt(weight), (1, 0)), dim, size), (1, 0))
 
 

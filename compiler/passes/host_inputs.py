@@ -1,4 +1,4 @@
-"""Moves to the GPU the arguments that a graph only sends there, such as a timestep. A CUDA graph cannot fetch them."""
+"""Moves to the GPU the CPU arguments that a graph only copies there, such as a timestep. A CUDA graph cannot."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TRANSFER = "aten._to_copy.default"
 
 
 def with_arguments_on(device: str, graph: Graph) -> Graph:
-    """Each call copies its arguments in anyway, so that copy can cross devices."""
+    """The graph with such arguments on `device`. A call copies its arguments in anyway, so the transfer is free."""
     hosted = [node for node in graph.inputs if node.args["role"] == "argument" and node.type.device != device]
     users = graph.users() if hosted else {}
     moved = {node for argument in hosted for node in _only_sent(argument, device, users, graph.outputs)}
@@ -30,7 +30,7 @@ def with_arguments_on(device: str, graph: Graph) -> Graph:
 
 
 def _only_sent(argument: Node, device: str, users: dict[Node, list[Node]], outputs: list[Node]) -> list[Node]:
-    """The argument with its views and casts, or nothing if one of them is needed where it is."""
+    """The argument with its views and casts, or nothing if one of them is used on the host."""
     found = [argument]
     for node in found:
         if node in outputs:

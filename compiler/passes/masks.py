@@ -1,4 +1,4 @@
-"""Recognises attention masks that are made from sizes alone, and hide nothing or only the future."""
+"""Drops attention masks that depend only on shapes and are either empty or causal."""
 
 from dataclasses import replace
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from compiler.ir.aten import run_graph
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, post_order
 from compiler.lowering.ops.table import ATTENTION
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.phases import has_effect
@@ -17,25 +17,19 @@ _LARGEST_MASK = 1 << 26
 
 
 def _made_from_sizes(mask: Node) -> Graph | None:
-    """The mask's own graph, moved to the CPU, unless it reads a tensor from outside."""
+    """The subgraph that computes the mask, moved to the CPU. None if it reads an input."""
     copies: dict[Node, Node] = {}
-    pending = [mask]
-    while pending:
-        node = pending[-1]
+    for node in post_order(mask, lambda node: node.operands, copies):
         if node.op == "input" or has_effect(node) or not node.is_tensor or node.type.numel > _LARGEST_MASK:
             return None
-        if missing := [operand for operand in node.operands if operand not in copies]:
-            pending += missing
-        elif pending.pop() not in copies:
-            copy = node.with_operands(copies.__getitem__)
-            if "device" in copy.args:
-                copy.args["device"] = torch.device("cpu")
-            copies[node] = copy
+        copies[node] = node.with_operands(copies.__getitem__)
+        if "device" in node.args:
+            copies[node].args["device"] = torch.device("cpu")
     return Graph([], list(copies.values()), [copies[mask]])
 
 
 def hidden_by(mask: Node, queries: int, keys: int) -> Hidden | None:
-    """None if it hides anything else, or depends on more than sizes."""
+    """What the mask hides. None if it is neither empty nor causal, or depends on more than shapes."""
     if (graph := _made_from_sizes(mask)) is None:
         return None
     [values] = run_graph(graph, [])

@@ -1,4 +1,4 @@
-"""Replaces each result of an op that has several, such as a norm, by ops that give this part alone."""
+"""Decomposes multi-output ops, such as norms, into ops that compute each output (part) alone."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,11 +1,11 @@
-"""What each node depends on: nothing, the weights, a call's arguments, or the gradients of its results."""
+"""Each node's phase, by what it depends on: nothing, the weights, a call's arguments, or gradients."""
 
 from compiler.ir.aten import is_random
 from compiler.ir.graph import Graph, Node
 from compiler.lowering.ops.table import kind_of
 
 CONSTANT, PREPARE, RUN, BACKWARD = range(4)
-"""The places of their names in `compiler.fusion.plan.Phase`."""
+"""Indices into `compiler.fusion.plan.Phase`."""
 _PHASE_OF_ROLE = {"constant": CONSTANT, "weight": PREPARE, "state": RUN, "argument": RUN, "gradient": BACKWARD}
 
 
@@ -24,7 +24,7 @@ def phases_of(graph: Graph) -> dict[Node, int]:
 
 
 def _postpone(graph: Graph, phase: dict[Node, int]) -> None:
-    """What only the backward pass needs is computed there, but for a reduction, whose result is cheap to keep."""
+    """Moves what only the backward pass needs into it, except reductions, whose results are cheap to keep."""
     needed = set(graph.outputs)
     for node in reversed(graph.nodes):
         if phase[node] < BACKWARD and (node in needed or has_effect(node) or kind_of(node) == "reduction"):

@@ -1,4 +1,4 @@
-"""Regroups the products that one tensor goes through, by a look at the whole graph."""
+"""Regroups GEMMs that share an input: merges projections such as Q, K and V, and pairs up gated ones."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Users = Mapping[Node, list[Node]]
 
 
 def are_gated(first: Node, second: Node, users: Users) -> bool:
-    """Whether two tensors are only ever used to make one, element by element, as in SwiGLU."""
+    """Whether two tensors are used only to be combined elementwise, as in SwiGLU."""
     return first.shape == second.shape and bool(_sole_uses(first, users) & _sole_uses(second, users))
 
 
@@ -57,12 +57,12 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
     return rewrites
 
 
-def _gated_halves(product: Node, users: Users) -> list[Node]:
+def _gated_halves(gemm: Node, users: Users) -> list[Node]:
     """The two halves of a result's last dimension, if one gates the other."""
-    whole, parts = product, users[product]
-    if len(parts) == 1 and parts[0].op == RESHAPE and parts[0].shape[-1:] == product.shape[-1:]:
+    whole, parts = gemm, users[gemm]
+    if len(parts) == 1 and parts[0].op == RESHAPE and parts[0].shape[-1:] == gemm.shape[-1:]:
         whole, parts = parts[0], users[parts[0]]
-    half = product.shape[1] // 2
+    half = gemm.shape[1] // 2
     wanted = [[len(whole.shape) - 1, start, start + half, 1] for start in (0, half)]
     if len(parts) != 2 or any(part.op != "aten.slice.Tensor" for part in parts):
         return []
@@ -75,20 +75,20 @@ def _project(build: Builder, like: Node, bias: Sequence[Node], weight: Node) -> 
     return build.make(like.op, (like.shape[0], weight.shape[1]), like.dtype, *bias, source, weight)
 
 
-def _half_of(product: Node, start: int) -> Rewrite:
-    """A product of its own for each half, which one kernel then computes side by side."""
+def _half_of(gemm: Node, start: int) -> Rewrite:
+    """Rewrites one half as its own GEMM. One kernel then computes both halves side by side."""
 
     def rewrite(build: Builder, half: Node) -> Node:
-        *bias, _, weight = map(build.rebuilt, product.operands)
+        *bias, _, weight = map(build.rebuilt, gemm.operands)
         stop = start + half.shape[-1]
         bias = [build.slice(vector, 0, start, stop) for vector in bias]
-        return build.reshape(_project(build, product, bias, build.slice(weight, 1, start, stop)), half.shape)
+        return build.reshape(_project(build, gemm, bias, build.slice(weight, 1, start, stop)), half.shape)
 
     return rewrite
 
 
 def _part_of(merged: list[Node], start: int) -> Rewrite:
-    """Its columns of one product with all their weights. The builder makes that product only once."""
+    """Rewrites a projection as a slice of the merged GEMM, which the builder makes only once."""
 
     def rewrite(build: Builder, node: Node) -> Node:
         weights = build.cat([build.permute(build.rebuilt(part.operands[-1]), (1, 0)) for part in merged], 0)

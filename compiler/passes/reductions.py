@@ -1,4 +1,4 @@
-"""Brings reductions and global pooling to a few forms, and splits those that would leave a GPU idle."""
+"""Canonicalises reductions and global pooling, and splits reductions that would leave the GPU idle."""
 
 import math
 from collections.abc import Sequence

@@ -45,7 +45,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
 
 
 def _pin_layouts(graph: Graph, device: str) -> Graph:
-    """Layouts are ours to choose, but for outputs and the operands of ops that may stay in ATen."""
+    """Fixes the strides of outputs and of the operands of ATen fallbacks. Fusion may choose all other layouts."""
     nodes: list[Node] = []
     copies = {node: node for node in graph.inputs}
 

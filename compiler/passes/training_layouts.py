@@ -1,4 +1,4 @@
-"""Hands the library's gradients of convolutions and pooling the channels-last tensors that the forward pass has."""
+"""Keeps the ATen backward ops of convolution and pooling channels-last, like the forward pass."""
 
 from dataclasses import replace
 

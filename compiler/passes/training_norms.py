@@ -1,7 +1,6 @@
-"""Norms in training: their statistics and gradients as reductions that fuse, and that fill a GPU.
+"""Decomposes the statistics and gradients of norms into reductions that fuse.
 
-These reduce over the batch, so that there are few results and their inputs lie far apart. Each is done in two steps:
-short pieces first, which one kernel does for all that is summed over the same elements, then the pieces' results.
+A reduction over the batch has few results and strided inputs, so it is split in two steps to fill the GPU.
 """
 
 from collections.abc import Sequence
@@ -43,7 +42,7 @@ def _unrounded(build: Builder, statistic: Node, shape: Sequence[int]) -> Node:
 
 
 def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
-    """Its parts are the result, the batch's mean and inverse spread, and the new running mean and variance."""
+    """Its outputs are the result, the batch's mean and rstd, and the new running mean and variance."""
     x, args, index = norm.source, norm.args, part.args["index"]
     if not args["training"]:
         return None
@@ -66,19 +65,19 @@ def _batch_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), batch_dims(args["input"])
     shape, count = collapsed(x.shape, dims), size_along(x.shape, dims)
     if args["train"]:
-        mean, inverse = (_unrounded(build, args[name], shape) for name in ("save_mean", "save_invstd"))
+        mean, rstd = (_unrounded(build, args[name], shape) for name in ("save_mean", "save_invstd"))
     else:
         mean, variance = (build.reshape(build.widen(args[name]), shape) for name in ("running_mean", "running_var"))
-        inverse = inverse_std(build, variance, args["eps"])
+        rstd = inverse_std(build, variance, args["eps"])
     total, moment = _batch_sums(build, [gradient, build.binary("mul", gradient, build.binary("sub", x, mean))], dims)
     if part.args["index"]:
-        return _as_part(build, build.binary("mul", moment, inverse) if part.args["index"] == 1 else total, part)
+        return _as_part(build, build.binary("mul", moment, rstd) if part.args["index"] == 1 else total, part)
     if args["train"]:
-        slope = build.binary("mul", moment, build.binary("mul", inverse, inverse))
+        slope = build.binary("mul", moment, build.binary("mul", rstd, rstd))
         # From `x` again: were its distance from the mean shared with the sums, it would be stored for both.
         trend = build.binary("mul", build.binary("rsub", x, mean), slope)
         gradient = build.binary("add", gradient, build.binary("sub", trend, total), alpha=1 / count)
-    scale = inverse if args["weight"] is None else build.binary("mul", inverse, build.reshape(args["weight"], shape))
+    scale = rstd if args["weight"] is None else build.binary("mul", rstd, build.reshape(args["weight"], shape))
     return _as_part(build, build.binary("mul", gradient, scale), part)
 
 
@@ -105,16 +104,16 @@ def _group_norm(build: Builder, norm: Node, part: Node) -> Node | None:
 def _layer_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     args = norm.args
     gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), normalized_dims(norm)
-    mean, inverse = (_unrounded(build, args[name], collapsed(x.shape, dims)) for name in ("mean", "rstd"))
+    mean, rstd = (_unrounded(build, args[name], collapsed(x.shape, dims)) for name in ("mean", "rstd"))
     if part.args["index"]:
-        terms = [build.binary("mul", gradient, build.binary("mul", build.binary("sub", x, mean), inverse)), gradient]
+        terms = [build.binary("mul", gradient, build.binary("mul", build.binary("sub", x, mean), rstd)), gradient]
         sums = _batch_sums(build, terms, range(dims[0])) if dims[0] else terms
         return _as_part(build, sums[part.args["index"] - 1], part)
-    below = build.binary("mul", build.binary("rsub", x, mean), inverse)  # Not shared, as in a batch norm.
+    below = build.binary("mul", build.binary("rsub", x, mean), rstd)  # Not shared, as in a batch norm.
     gradient = gradient if args["weight"] is None else build.binary("mul", gradient, args["weight"])
     level, slope = (build.reduce(MEAN, term, dims) for term in (gradient, build.binary("mul", gradient, below)))
     rest = build.binary("sub", build.binary("sub", gradient, level), build.binary("mul", below, slope))
-    return _as_part(build, build.binary("mul", rest, inverse), part)
+    return _as_part(build, build.binary("mul", rest, rstd), part)
 
 
 _PARTS: dict[str, PartRewrite] = {
@@ -133,7 +132,7 @@ def _part(build: Builder, part: Node) -> Node | None:
 
 
 def _sum_over_batch(build: Builder, node: Node) -> Node | None:
-    """As for the gradient of a bias. A sum of sums is a second step already."""
+    """Splits a sum over the batch, such as a bias gradient. A sum of sums is the second step of a split already."""
     shape, dims = node.source.shape, row_dims(node)
     if node.type.numel < 2 or dims[0] or node.source.op == SUM or not node.dtype.is_floating_point:
         return None

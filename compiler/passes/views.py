@@ -1,4 +1,4 @@
-"""Brings ATen's many ways to move and create data to a few forms."""
+"""Canonicalises ATen's many view, copy and creation ops."""
 
 import itertools
 
@@ -132,7 +132,7 @@ def _moved(build: Builder, node: Node, device: str) -> Node:
 
 
 def _masked_assignment(build: Builder, node: Node) -> Node | None:
-    """`x[mask] = number`, which in ATen waits for the GPU to count the mask."""
+    """Rewrites `x[mask] = number` as `where`. ATen would synchronise with the GPU to count the mask."""
     (mask, dim), *others = indices_of(node)
     value = node.args["values"]
     if others or node.args["accumulate"] or mask.dtype != torch.bool or value.type.numel != 1:
@@ -144,7 +144,7 @@ def _masked_assignment(build: Builder, node: Node) -> Node | None:
 
 
 def _constant(value: int | None) -> Rewrite:
-    """None stands for the value that the op is given."""
+    """Rewrites an op as `full`. With None, the fill value is the op's own argument."""
 
     def rewrite(build: Builder, node: Node) -> Node:
         given = [node.args[name] for name in ("fill_value", "value", "s") if name in node.args]
@@ -165,7 +165,7 @@ def _drop_empty_result(build: Builder, node: Node) -> Node | None:
 
 
 def _move_host_operands(build: Builder, node: Node) -> Node | None:
-    """Eager lets scalars and indices on the CPU meet tensors on a GPU."""
+    """Copies CPU scalars and indices to the device, since eager lets them mix with GPU tensors."""
     if node.op not in LOWERINGS or node.type.device != build.device:
         return None
     mixed = any(operand.type.device != build.device for operand in node.operands)

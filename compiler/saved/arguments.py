@@ -42,7 +42,7 @@ class Signature:
         self._devices = [device if each.device == device.type else torch.device(each.device) for each in types]
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], dict[int | str, Any]]:
-        """The call's tensors, and by their digests its private values, which the result may hold."""
+        """The call's tensors, and its private values keyed by their digests, since the result may echo them."""
         given = by_name(self._positional, args, kwargs)
         if given.keys() != self._arguments.keys():
             raise UsageError(f"This model takes {self}, but was given ({', '.join(given)}).\n{_CURE}")

@@ -1,4 +1,4 @@
-"""What a file says about its model, to and from JSON. Nothing that comes in is taken on trust."""
+"""A saved model's description, to and from JSON. Everything that is read is validated."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from compiler.support.redaction import without_paths
 
 @dataclass(frozen=True)
 class Tuning:
-    """Only advice: whatever a later release or another device cannot use is left out, and the answer is the same."""
+    """The tuned choices. What a later release or another device cannot use is dropped, with no effect on results."""
 
     arch: str = "cpu"
     device: str = ""
@@ -85,7 +85,7 @@ class Contents:
         return [place for place, node in enumerate(self.graph.inputs) if node.args["role"] in roles]
 
     def moved(self, device: str) -> Contents:
-        """The graph changes in place."""
+        """The contents for another kind of device. The graph is changed in place."""
         graphs.move(self.graph, device)
         arguments = {name: values.moved(each, device) for name, each in self.arguments.items()}
         return replace(self, arguments=arguments, result=values.moved(self.result, device))
@@ -106,7 +106,7 @@ class Contents:
         return found
 
     def to_store(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Of a tensor for each input, those that the file holds, by name."""
+        """Given a tensor for each input, returns those that the file stores, by name."""
         return {name: tensor for name, tensor in zip(self.inputs, tensors, strict=True) if name is not None}
 
     def to_json(self) -> dict[str, Any]:

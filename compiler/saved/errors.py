@@ -21,6 +21,6 @@ def require(condition: object, problem: str) -> None:
 
 
 def quoted(value: object) -> str:
-    """What a file holds, short and with nothing that a terminal would act on."""
+    """A short, escaped repr of a value from a file, safe to print in a terminal."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -1,4 +1,4 @@
-"""Checks a graph that came from a file. Kernels are generated from its numbers, so each must be what it claims."""
+"""Validates a graph that came from a file, since kernels are generated from its numbers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _PORTABLE_TWINS: dict[str, tuple[str, list[Any]]] = {
     "aten.miopen_batch_norm.default": ("aten.native_batch_norm.default", []),
     "aten.cudnn_grid_sampler.default": ("aten.grid_sampler_2d.default", [0, 0, True]),
 }
-"""Each takes the same arguments in the same order, and then these."""
+"""Each vendor op's portable equivalent, which takes the same arguments followed by these."""
 DEVICE_TYPES = ("cpu", "cuda")
 
 
@@ -47,7 +47,7 @@ class UnknownOpError(InvalidError):
 
 
 def check_graph(graph: Graph) -> None:
-    """Also gives each op the arguments of this release of torch, in its order."""
+    """Validates a graph, and gives each op its arguments in the order of this torch release's schema."""
     for node in graph.inputs:
         require(node.op == "input" and node.args in [{"role": role} for role in _ROLES], "an input has no role")
         require(_is_type(node.result) and is_dense(node.type), "an input has no valid type")
@@ -89,7 +89,7 @@ def is_count(value: object) -> bool:
 
 
 def move(graph: Graph, device: str) -> None:
-    """Put all of it on one kind of device."""
+    """Moves a graph to one kind of device, in place."""
 
     def moved(result: Any) -> Any:
         return tuple(map(moved, result)) if isinstance(result, tuple) else result and replace(result, device=device)
@@ -111,7 +111,7 @@ def move(graph: Graph, device: str) -> None:
 
 
 def check_types(graph: Graph, inputs: Sequence[Tensor]) -> None:
-    """Run it in ATen, to see that each op gives what the file says. A kernel would take that on trust."""
+    """Runs the graph in ATen to check each op's stated shape and dtype, which a kernel would take on trust."""
     nodes, users = iter(graph.nodes), graph.users()
 
     def call_and_compare(op: str, args: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The ATen ops that a file may name. Each only computes tensors from tensors. Names are added, and never removed."""
+"""The allowlist of ATen ops that a file may name. All are pure tensor ops. Names are added, and never removed."""
 
 _POINTWISE = """
     __lshift__ __rshift__ _conj_physical _prelu_kernel abs acos acosh add addcdiv addcmul angle asin asinh atan atan2
@@ -90,4 +90,4 @@ WORDS = frozenset(
     {"none", "tanh", "floor", "trunc", "left", "right", "L", "U", "reduced", "complete", "r"}
     | {"add", "multiply", "sum", "prod", "mean", "amax", "amin", "gesvd", "gesvdj", "gesvda"}
 )
-"""All that a text argument may be, but for the message of a check, which never comes near a kernel."""
+"""The allowed string arguments. Assertion messages are exempt, since they never reach a kernel."""

@@ -53,7 +53,7 @@ def describe_call(
 def refuse_leaks(
     contents: Contents, tensors: Sequence[Tensor], arguments: Mapping[str, Any], held: Iterable[Tensor]
 ) -> None:
-    """`tensors` has one for each input, with the example's. The model `held` some of them before it was called."""
+    """Raises if a tensor holds example data. `tensors` has one per input; the model `held` some before its call."""
     places, old = contents.places("weight", "state", "constant"), set(map(id, held))
     digests = [digest for digest in digests_in(list(contents.arguments.values())) if digest[1] != "number"]
     read = [leaf for leaf in leaves_of(dict(arguments)) if any(matches(digest, leaf) for digest in digests)]
@@ -75,7 +75,7 @@ def refuse_leaks(
 
 
 def drop_messages(graph: Graph) -> None:
-    """An assertion's message is the user's source, and may quote the example."""
+    """Replaces assertion messages, which come from the user's source and may quote the example."""
     for node in graph.nodes:
         if "assert_msg" in node.args:
             node.args["assert_msg"] = "An assertion in the saved model failed."
@@ -94,7 +94,7 @@ def _utf8(text: str | bytes) -> bytes:
 
 
 def _is_literal(text: str) -> bool:
-    """Python interns the words that are written in source, and single characters, but no text that a call computes."""
+    """Whether a string is interned. Source literals and single characters are, and computed strings are not."""
     return sys.intern(f"{text} "[:-1]) is text
 
 

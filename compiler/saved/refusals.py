@@ -1,4 +1,4 @@
-"""What a model may do and a file cannot."""
+"""Refuses to save what a file cannot hold: graph breaks and hooks."""
 
 from __future__ import annotations
 

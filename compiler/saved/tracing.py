@@ -71,7 +71,7 @@ class TracedModel:
     """Positions among `peek.tensors`."""
     wiring: Wiring
     unread: list[str | bytes]
-    """The texts among the arguments that make no difference."""
+    """The strings and bytes among the arguments that the model never reads."""
 
 
 def trace_model(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], where: str) -> TracedModel:
@@ -102,7 +102,7 @@ def trace_model(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """As a load will lay it out."""
+    """The tensor in the dense layout that a load will give it."""
     return conform(tensor.detach(), densified(tensor.shape, tensor.stride())) if is_plain_tensor(tensor) else tensor
 
 
@@ -122,7 +122,7 @@ def _refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBrea
 def _in_file_order(
     captured: Captured, order: list[Any], peek: Peek[Any], wiring: Wiring, arguments: int
 ) -> tuple[Captured, list[Tensor]]:
-    """A weight that the model only returns becomes an input too."""
+    """Reorders the inputs as a file stores them. A weight that the model only returns becomes an input too."""
     count, graph = len(order) - arguments, captured.graph
     weights = [peek.tensors[place] for place in order[:count]]
     places = {id(each): place for place, each in enumerate(weights)}
@@ -148,7 +148,7 @@ def _in_file_order(
 
 
 def _is_unread(text: str | bytes, capture: DynamoCapture[Any], forward: Forward, structure: Any, given: Any) -> bool:
-    """If other texts pass the same guards, nothing looked at this one."""
+    """Whether the model ignores a string: if other strings pass the same guards, nothing read it."""
 
     def with_other(part: Any, other: str | bytes) -> Any:
         if type(part) is not tuple:

@@ -1,4 +1,4 @@
-"""Finds arguments to build and check a file's graph on: the tuner's made-up operands, once every op accepts them."""
+"""Synthesises arguments to build and check a loaded graph on, trying the tuner's operands until every op accepts."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _attempts(made: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _made_up(graph: Graph, arguments: list[Node]) -> list[Tensor]:
-    """On the CPU. `make_operands` sees the ops that depend on the arguments alone, and the lookups that they feed."""
+    """Random arguments, on the CPU. `make_operands` sees the ops that depend on them alone, and their lookups."""
     copies = {node: _operand(node.type) for node in arguments}
     part = Graph(list(copies.values()), [], [])
     for node in graph.nodes:
@@ -100,7 +100,7 @@ def _made_up(graph: Graph, arguments: list[Node]) -> list[Tensor]:
 
 
 def _operand(tensor: TensorType) -> Node:
-    """Torch cannot draw every dtype, so the odd ones are cast later."""
+    """An input node. Complex and 8-bit floats, which torch cannot draw, are drawn as float32 and cast later."""
     is_odd = tensor.dtype.is_complex or (tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1)
     return Node("input", {"alignment": 0}, replace(tensor, dtype=torch.float32) if is_odd else tensor)
 
@@ -120,7 +120,7 @@ def _at_risk(graph: Graph) -> set[Node]:
 
 
 def _run_screened(graph: Graph, inputs: Sequence[Tensor], at_risk: set[Node]) -> list[Tensor]:
-    """An op at risk runs on the CPU first, where a bad one raises. On a GPU it would end the process."""
+    """Runs a graph, trying each risky op on the CPU first. There a bad value raises; on a GPU it ends the process."""
     nodes = iter(graph.nodes)
 
     def screen_and_call(op: str, args: dict[str, Any]) -> Any:

@@ -145,7 +145,7 @@ def describe_constant(value: Any) -> Description | None:
 
 
 def builder(description: Description, count: int) -> Build:
-    """What makes the value from `count` tensors. Making it checks the description."""
+    """A function that rebuilds the described value from `count` tensors. Raises if the description is invalid."""
 
     def named(pairs: list[Any]) -> Callable[[Found], dict[str, Any]]:
         require(all(type(name) is str for name, _ in pairs), "a field has no name")
@@ -194,7 +194,7 @@ def constant(description: Description) -> Any:
 
 
 def moved(description: Any, device: str) -> Any:
-    """With this in the place of each device that it names."""
+    """The description with every device replaced by `device`."""
     match description:
         case ["device", str()]:
             return ["device", device]

@@ -10,7 +10,7 @@ import torch
 from compiler.support.torch_private import any_autocast_enabled
 
 Autocast = tuple[torch.dtype | None, ...]
-"""For each device type, the dtype that autocast narrows to, or None where it is off."""
+"""For each device type, autocast's dtype, or None where it is off."""
 
 _DEVICE_TYPES = ("cpu", "cuda")
 NO_AUTOCAST: Autocast = (None, None)

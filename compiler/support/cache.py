@@ -1,4 +1,4 @@
-"""A bounded store on disk for what can be made again. Any fault of the disk or of an entry is only a miss."""
+"""A size-limited LRU cache on disk. A disk error or a corrupt entry counts as a miss."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def get(key: str) -> bytes | None:
     if checksum != _checksum(path, packed):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # What was used last is dropped last.
+        os.utime(path)  # Marks it as recently used.
     return zlib.decompress(packed)
 
 

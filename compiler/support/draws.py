@@ -1,4 +1,4 @@
-"""Private random numbers for checks and timings, which must neither use up nor rewind torch's own generators."""
+"""Private RNG state for checks and timings, which must neither advance nor rewind torch's own generators."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def private_draws() -> Iterator[None]:
-    """In this thread, plans and `Drawing` use private generators. Each block begins with the same numbers."""
+    """Makes plans and `Drawing` use private generators in this thread. Each block starts from the same seed."""
     outer = {generator: generator.get_state() for generator in _state.generators.values()}
     for generator in outer:
         generator.manual_seed(0)
@@ -109,7 +109,7 @@ def _dropout(x: Tensor, keep: float, generator: torch.Generator) -> tuple[Tensor
 
 
 class Drawing(TorchDispatchMode):
-    """Gives eager code the numbers that a plan draws under `private_draws`."""
+    """A dispatch mode that gives eager code the same random numbers as a plan under `private_draws`."""
 
     supports_higher_order_operators = True
 

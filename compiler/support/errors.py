@@ -1,4 +1,4 @@
-"""Errors that users read: a cause, a cure and no traceback."""
+"""Errors for users. Each names the cause and the fix, and shows no traceback."""
 
 
 class NbtuneError(Exception):
@@ -18,7 +18,7 @@ class KernelError(NbtuneError):
 
 
 class UnsuitableError(KernelError):
-    """A candidate needs more than this GPU has, or rounds more than eager does. Another may well serve."""
+    """A candidate exceeds this GPU's resources, or is less accurate than eager. Another candidate may work."""
 
 
 class UnsupportedGraphError(NbtuneError):

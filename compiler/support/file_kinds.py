@@ -13,7 +13,7 @@ class FileKind(NamedTuple):
     head: bytes
     """A pattern for its first bytes."""
     suffixes: tuple[str, ...] = ()
-    """Under these, contents of no known kind count as a damaged file of this one."""
+    """A file with one of these suffixes and unrecognised contents counts as a damaged file of this kind."""
 
 
 MODEL = FileKind("a saved nbtune model", rb'.{5}\0{3}\{.*"nbtune_', (".nbt",))
@@ -31,7 +31,7 @@ _KINDS = (
 
 
 def kind_of_file(path: Path) -> FileKind | None:
-    """By its contents. Raises OSError."""
+    """Identifies a file by its first bytes. Raises OSError."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
     if not head.startswith(b"\0\0\0{", 5):  # Not safetensors. An editor may have saved it as UTF-16, or with a BOM.

@@ -1,4 +1,4 @@
-"""Replacing a user's file, so that what was there stays until the new one is whole."""
+"""Atomic file replacement: the old file stays until the new one is complete."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _fixed_draft(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _own_draft(parent: Path) -> Iterator[Path]:
-    """In a folder, since safetensors makes a temporary file of its own beside it. A lock marks the folder as in use."""
+    """A draft in its own folder, since safetensors writes a temporary file beside it. A lock marks it as in use."""
     from filelock import FileLock  # It imports asyncio, which reading a config can do without.
 
     for left in parent.glob(f"{_DRAFT_FOLDER}*"):

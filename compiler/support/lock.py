@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 compile_lock = threading.RLock()
-"""Never wait for it while Dynamo holds its own."""
+"""Never wait for this lock while Dynamo holds its own."""
 
 
 @contextmanager
 def compile_lock_if_free() -> Iterator[bool]:
-    """For a user's call, which runs eagerly rather than wait."""
+    """Takes the lock without blocking, and yields whether it did. A user's call runs eagerly rather than wait."""
     is_held = compile_lock.acquire(blocking=False)
     try:
         yield is_held

@@ -6,12 +6,12 @@ import torch
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Call it before making tensors that stay: one placed in a large cached block would keep all of that."""
+    """Call before allocating long-lived tensors: one placed in a large cached block would pin the whole block."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def recover_memory(device: torch.device) -> None:
-    """Also what only a cycle holds, such as the tensors in the traceback of a run that failed."""
+    """Also frees tensors held only by reference cycles, such as those in a failed run's traceback."""
     gc.collect()
     release_cached_memory(device)

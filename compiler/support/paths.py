@@ -1,4 +1,4 @@
-"""Where nbtune keeps what it can make again."""
+"""The location and permissions of the cache folder."""
 
 import contextlib
 import os
@@ -14,13 +14,13 @@ def cache_dir() -> Path:
 
 
 def make_cache_dir() -> Path:
-    """Raises OSError."""
+    """Creates the cache folder. Raises OSError."""
     (folder := cache_dir()).mkdir(0o700, parents=True, exist_ok=True)
     return folder
 
 
 def make_private(folder: Path) -> None:
-    """Closes a folder of this user's to all others. A sticky one, such as /tmp, is meant for everyone, and stays so."""
+    """Removes others' access to a folder that this user owns. Sticky folders, such as /tmp, are left alone."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             found = folder.stat()

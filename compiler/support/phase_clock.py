@@ -1,4 +1,4 @@
-"""Where the time of a compilation or a load goes."""
+"""Times the phases of a compilation or a load."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 
 class _ThisThread:
-    """Picks out the thread that made it. It serves as a logging filter, and as a warning filter's pattern."""
+    """Matches the thread that created it, as a logging filter or as a warning filter's pattern."""
 
     def __init__(self) -> None:
         self.ident: int | None = threading.get_ident()
@@ -49,7 +49,7 @@ def _muting(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
-    """`warnings.catch_warnings` would drop every thread's, and undo the filters that they add meanwhile."""
+    """Ignores this thread's warnings. `catch_warnings` would drop every thread's, and undo filters added meanwhile."""
     thread = _ThisThread()
     filters: Any = warnings.filters
     filters.insert(0, entry := ("ignore", thread, Warning, None, 0))
@@ -63,14 +63,14 @@ def without_warnings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def silently() -> Iterator[None]:
-    """For a repeat of the user's Python."""
+    """Mutes this thread's stdout and warnings, for re-running the user's Python."""
     with _muting("stdout"), without_warnings():
         yield
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For a tracer, whose complaints reach the user through the report."""
+    """Also mutes stderr and torch's logging, for tracers. Their errors reach the user through the report."""
     known = list(logging.root.manager.loggerDict.items())
     loggers = [each for name, each in known if name.startswith("torch.") and isinstance(each, logging.Logger)]
     thread = _ThisThread()

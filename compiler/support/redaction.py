@@ -38,7 +38,7 @@ def redacted(value: Any) -> Any:
 
 
 def _field(name: object, value: Any) -> Any:
-    """These fields are a path and nothing else, so no odd character in it can be taken for its end."""
+    """Redacts a field. `file` and `config` hold only a path, so they are shortened whole, without the pattern."""
     is_path = name in ("file", "config") and isinstance(value, str) and os.path.isabs(value)
     return _short(value) if is_path else redacted(value)
 

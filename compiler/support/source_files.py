@@ -1,4 +1,4 @@
-"""What a source file's path says of it: a notebook's cell, a library's file or the user's own. Imports no torch."""
+"""Classifies and shortens source paths: a notebook cell, a library's file or the user's own. Imports no torch."""
 
 import os
 import re
@@ -30,6 +30,6 @@ def short_name(file: str) -> str:
 
 
 def with_short_paths(text: object) -> str:
-    """A cell's temporary file name means nothing to its author, and where a package is installed little more."""
+    """Rewrites a cell's temporary file name as `cell line N`, and drops the site-packages prefix from paths."""
     named = re.sub(rf"(?:{_FOLDERS}{_KERNELS_CELL}|{_TERMINALS_CELL}):(\d+)", r"cell line \1", str(text))
     return re.sub(_FOLDERS + _PACKAGES, "", named)

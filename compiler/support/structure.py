@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 Structure = tuple[Any, ...]
-"""A kind, then what that kind needs. Equal structures differ only in their tensors."""
+"""A tuple of a kind and its fields. Two values with equal structures differ only in their tensors."""
 
 _CONSTANTS = frozenset(
     {type(None), bool, int, str, bytes, range, type(...), torch.Size}
@@ -27,13 +27,13 @@ _MAX_DEPTH = 24
 
 
 def flatten(value: Any) -> tuple[Structure, list[Tensor]]:
-    """A tensor that occurs twice is listed once."""
+    """Splits a value into its structure and its tensors. A tensor that occurs twice is listed once."""
     splitter = _Splitter()
     return splitter.visit(value, 0), splitter.tensors
 
 
 def tensors_in(value: Any, within: tuple[int, ...] = ()) -> list[Tensor]:
-    """Every occurrence, so that two results line up even if only one of them repeats a tensor."""
+    """All tensors in a value, repeats included, so that two results line up even if only one repeats a tensor."""
     if isinstance(value, Tensor):
         return [value]
     if type(value) in _CONSTANTS or isinstance(value, _BY_IDENTITY) or id(value) in within or len(within) >= _MAX_DEPTH:
@@ -54,7 +54,7 @@ def containers_in(value: Any) -> list[Any]:
 
 
 def is_record(value: Any) -> bool:
-    """Whether this is an instance of someone's own class, with its state in its attributes."""
+    """Whether this is an instance of a user-defined class that keeps its state in attributes."""
     library = str(type(value).__module__).partition(".")[0]
     is_foreign = library in sys.stdlib_module_names or library in ("torch", "numpy", "compiler")
     return type(value) is types.SimpleNamespace or (not is_foreign and hasattr(value, "__dict__"))

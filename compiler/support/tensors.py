@@ -1,10 +1,10 @@
-"""Questions about a tensor of the user's."""
+"""Small helpers for inspecting and copying tensors."""
 
 import torch
 
 
 def is_plain_tensor(tensor: torch.Tensor) -> bool:
-    """Whether shape, strides and dtype say all there is to say about it. Fake tensors count."""
+    """Whether it is an ordinary strided tensor, fully described by shape, strides and dtype. Fake tensors count."""
     special = tensor.is_nested or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__")
     return tensor.layout == torch.strided and not (special or tensor.is_conj() or tensor.is_neg())
 
@@ -15,7 +15,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, gaps and overlaps included, and the same attributes, but no history."""
+    """A detached copy with the same strides (gaps and overlaps included) and the same Python attributes."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     extent = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

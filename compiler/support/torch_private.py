@@ -1,4 +1,4 @@
-"""Private names of torch that are quick to import. Dynamo's and AOTAutograd's are in `tracing_private`."""
+"""Private torch APIs that are quick to import. Dynamo's and AOTAutograd's are in `capture.tracing_private`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ __all__ = ["TorchDispatchMode", "get_decompositions", "pytree"]
 
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
-"""Takes a backend and an op. Unlike `allow_tf32`, it never objects to how the flag was set."""
+"""Takes a backend and an op. Unlike `allow_tf32`, it works whichever API set the flag."""
 
 call_module = nn.Module._call_impl
 """`Module.__call__` without the detour that `Module.compile()` installs."""
@@ -59,14 +59,14 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:
-    """After a failed capture the allocator still takes it to be under way, and frees no memory ever again."""
+    """Ends a failed CUDA graph capture's pool. Otherwise the allocator stays in capture mode and frees nothing."""
     with contextlib.suppress(RuntimeError):  # A release that tidies up by itself has nothing to end.
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
 
 
 def spare_dynamo_import(mode: TorchDispatchMode) -> None:
-    """A mode hides itself from Dynamo, and would take a second or two to import it for that alone."""
+    """Unwraps a mode's `__torch_dispatch__`, whose wrapper spends a second or two importing Dynamo to disable it."""
     if "torch._dynamo" not in sys.modules:
         vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
@@ -91,7 +91,7 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tor
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     names = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
     if not names and (given.get("training") or given.get("use_input_stats")):
-        names = ["running_mean", "running_var"]  # Batch norm's schema keeps quiet about these.
+        names = ["running_mean", "running_var"]  # Batch norm's schema does not mark these as written.
     return [leaf for name in names for leaf in pytree.tree_leaves(given.get(name)) if isinstance(leaf, torch.Tensor)]
 
 
@@ -104,7 +104,7 @@ def convolve_without_tf32(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def library_flags() -> tuple[Any, ...]:
-    """The process's settings that choose a library's kernel, which a CUDA graph would otherwise fix for good."""
+    """The global flags that select cuBLAS, cuDNN and SDPA kernels. A CUDA graph bakes their values in."""
     return (
         fp32_precision("cuda", "matmul"),
         fp32_precision("cuda", "conv"),
@@ -133,7 +133,7 @@ def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
-    """Under `vmap`, or the older one behind `is_grads_batched`."""
+    """Whether a tensor is batched by `vmap`, or by the legacy vmap behind `is_grads_batched`."""
     return _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
 
 
@@ -197,12 +197,12 @@ def without_torch_compile(model: Any) -> Any:
 
 
 def replacing_composite(op: Any, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """While tracing, let `replacement` stand for a composite op: after autocast, before it is taken apart."""
+    """While tracing, replaces a composite op with `replacement`: after autocast, and before decomposition."""
     return _using_python_kernels(op, op.py_kernels | {_COMPOSITE: replacement})
 
 
 def without_python_composite(op: Any) -> contextlib.AbstractContextManager[None]:
-    """While tracing, let `op` dispatch as it does in eager, where no version written in Python takes it apart."""
+    """While tracing, dispatches `op` as eager does, without its Python decomposition."""
     dropped = (_COMPOSITE, torch._C.DispatchKey.Autograd)
     return _using_python_kernels(op, {key: kernel for key, kernel in op.py_kernels.items() if key not in dropped})
 
@@ -223,10 +223,10 @@ def _using_python_kernels(op: Any, kernels: dict[Any, Any]) -> Iterator[None]:
 
 
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Torch's own way to take `op` apart, whatever replaces it."""
+    """Calls torch's own decomposition of `op`, even while it is replaced."""
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def current_stream_id(device_index: int) -> int:
-    """Many times quicker than `torch.cuda.current_stream`."""
+    """The raw CUDA stream handle. Many times quicker than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)

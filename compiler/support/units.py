@@ -1,4 +1,4 @@
-"""Measurements as people read them: three significant digits, or all the whole ones."""
+"""Formats times and sizes with three significant digits, or all the digits before the point."""
 
 from collections.abc import Sequence
 
@@ -19,4 +19,4 @@ def byte_size(nbytes: float) -> str:
 def _in_fitting_unit(value: float, step: int, units: Sequence[str]) -> str:
     if value >= 999.5 and len(units) > 1:
         return _in_fitting_unit(value / step, step, units[1:])
-    return f"{figure(round(value, 3))} {units[0]}"  # Rounded, so that a speck gets no exponent.
+    return f"{figure(round(value, 3))} {units[0]}"  # Rounded, so that a tiny value gets no exponent.

@@ -15,7 +15,7 @@ from compiler.support.torch_private import TorchDispatchMode, pytree, written_by
 
 
 class EffectError(Exception):
-    """Code was about to do what a trial of it must not."""
+    """A trial run of the user's code was about to have a side effect."""
 
 
 class WriteGuard(TorchDispatchMode):
@@ -48,7 +48,7 @@ class WriteGuard(TorchDispatchMode):
 
 @contextlib.contextmanager
 def no_effects() -> Iterator[None]:
-    """Raises an `EffectError` at a write to an older tensor, or at a random draw."""
+    """Raises `EffectError` on a write to an existing tensor, or on a random draw."""
     with private_draws(), WriteGuard(), _NoDraws():
         yield
 

@@ -1,4 +1,4 @@
-"""Fused attention with an online softmax. The scores go through the same emitter as any epilogue."""
+"""Flash attention: one kernel with an online softmax. The scores go through the same emitter as any epilogue."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from compiler.lowering.memory import mask_for
 from compiler.lowering.value import HALVES, TRITON_TYPES, Axis, Value, apply, typed, variable, where
 
 _LOG2_E = math.log2(math.e)
-_FLOPS_PER_US = 3.2e6  # One processor's, with the softmax in between.
+_FLOPS_PER_US = 3.2e6  # One SM's, with the softmax in between.
 
 
 def _head_pieces(size: int) -> list[tuple[int, int]]:
@@ -32,7 +32,7 @@ class Flash(Variant):
     name = "flash"
 
     def space(self) -> Space | None:
-        if not self.device.has_matrix_units:
+        if not self.device.has_tensor_cores:
             return None
         sizes = self.spec.sizes
         return {
@@ -51,7 +51,7 @@ class Flash(Variant):
         if block_m * (block_n + width) > (192 if itemsize == 2 else 64) * 32 * knobs["warps"]:
             return "the scores would not fit in registers"
         if itemsize > 2 and block_m * block_n > 8 * 32 * knobs["warps"]:
-            return "without the matrix units, its unrolled products would not fit in registers"
+            return "without tensor cores, its unrolled GEMMs would not fit in registers"
         if block_m * block_n < 128 * knobs["warps"]:
             return "most threads would be idle"
         if (block_m * depth + block_n * (depth + width) * knobs["stages"]) * itemsize > self.device.shared_bytes - 8192:
@@ -127,7 +127,7 @@ class _Kernel:
             if keys % block_n:
                 self._visit_keys(queries, str(whole * block_n), keys)
         writer.let_next_kernel_start()
-        # A row with no key in sight is NaN by hand, and zero in torch's own attention.
+        # A fully masked row is NaN in handwritten attention, and zero in SDPA.
         writer.line("scale = 1 / weight" if self.is_handwritten else "scale = tl.where(weight == 0, 0, 1 / weight)")
         for number, (axis, column, _) in enumerate(self.widths):
             writer.line(f"result{number} = total{number} * scale")
@@ -137,12 +137,12 @@ class _Kernel:
         return writer.finish(self.sizes["batch"] * self.blocks, self.knobs["warps"], self.knobs["stages"])
 
     def _head_of(self, operand: Node) -> Position:
-        """Several query heads may share one of this operand's."""
+        """The operand's head for this program. With grouped-query attention, several query heads share one."""
         sizes = zip(self.heads, self.result.shape, operand.shape[:-2], strict=False)
         return tuple(index // (ours // theirs) for index, ours, theirs in sizes)
 
     def _tile(self, operand: Node, position: Position, blocks: dict[Axis, int]) -> str:
-        """An operand of a product: of full size, and zero outside the tensor."""
+        """Emits an operand of `tl.dot`, broadcast to the full tile and zero outside the tensor."""
         value = self.writer.evaluator.value(operand, (*self._head_of(operand), *position))
         tile = value.to(operand.dtype)
         if tile.role != "load" or not set(blocks) <= tile.axes:
@@ -174,7 +174,7 @@ class _Kernel:
             writer.line(f"total{number} = tl.dot({weights}, {tile}, total{number} * fade{precision})")
 
     def _modified(self, scores: Value, n: Axis) -> tuple[Value, float]:
-        """What the softmax is taken of, and a positive factor that is still to be applied to it."""
+        """The scores after bias and mask, and a positive scale that is still to be applied to them."""
         writer, position = self.writer, (*self.heads, along(self.m), along(n))
         if self.is_handwritten:
             first, softmax, _ = writer.spec.anchors
@@ -201,7 +201,7 @@ class _Kernel:
             line(f"raised, fade = libdevice.exp({exponent}), libdevice.exp((peak - shift) * {factor})")
         else:
             factor *= _LOG2_E
-            # One multiply-add is quicker, but would overflow on a mask made of the lowest float.
+            # One FMA is quicker, but would overflow on a mask made of the lowest float.
             may_be_huge = self.is_handwritten or (mask and mask.dtype != torch.bool)
             exponent = f"({scores} - shift) * {factor}" if may_be_huge else f"{scores} * {factor} - shift * {factor}"
             line(f"raised, fade = tl.exp2({exponent}), tl.exp2((peak - shift) * {factor})")

@@ -1,4 +1,4 @@
-"""What the tiled products share: their cost, their tiles, their inner step and their epilogue."""
+"""What the tiled GEMMs share: the cost model, tile indexing, the main loop's step and the epilogue."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from compiler.lowering.index import Position, along
 from compiler.lowering.value import HALVES, Axis, Value, apply, variable
 
 MOST_ACCUMULATORS = 32_768
-"""What the registers of one processor hold, with room left for all else."""
+"""What the registers of one SM hold, with room left for all else."""
 
 _MOST_PER_THREAD = 128
 _SHORTEST_STEP_US = 0.15
-_LOAD_BYTES_PER_US = 90e3  # From the L2 cache to one processor.
-_FLOPS_PER_US = 5.6e6  # One processor's matrix units, on 16-bit operands.
+_LOAD_BYTES_PER_US = 90e3  # From the L2 cache to one SM.
+_FLOPS_PER_US = 5.6e6  # One SM's tensor cores, on 16-bit operands.
 _TO_TF32 = 'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{0}], tl.float32, True, 1)'
 
 
@@ -35,11 +35,11 @@ class Tile(NamedTuple):
     batch: Axis
     rows: tuple[Side, ...]
     columns: Side
-    home: Position
+    position: Position
 
 
-class Product(Variant):
-    """A tile is `block_m` by `block_n`, and a step of its loop `block_k` deep, with `stages` of them in flight.
+class Gemm(Variant):
+    """A tile is `block_m` by `block_n`. The main loop steps by `block_k`, pipelined over `stages`.
 
     With `early_loads`, the epilogue's operands are loaded before that loop.
     """
@@ -82,18 +82,18 @@ class Product(Variant):
     def cost(self, knobs: Knobs) -> float:
         area, split, steps = self.accumulators(knobs), knobs.get("split", 1), self.steps(knobs)
         rate = _FLOPS_PER_US / (1 if self.problem.dtype in HALVES else 2.5 if knobs.get("tf32") else 24)
-        has_wide_instructions = knobs["block_m"] >= 64 and knobs["warps"] >= 4
-        arithmetic = 2 * area * knobs["block_k"] / (rate if has_wide_instructions else rate / 2)
+        uses_wgmma = knobs["block_m"] >= 64 and knobs["warps"] >= 4
+        arithmetic = 2 * area * knobs["block_k"] / (rate if uses_wgmma else rate / 2)
         busy = max(arithmetic, self.stage_bytes(knobs) / _LOAD_BYTES_PER_US) + 0.02
         queue = ceil_div(self.tiles(knobs) * split, self.device.processors)
-        resident = max(1, min(queue, self.device.shared_bytes // self.shared_bytes(knobs), MOST_ACCUMULATORS // area))
-        # Programs that share a processor hide each other's waits.
+        occupancy = max(1, min(queue, self.device.shared_bytes // self.shared_bytes(knobs), MOST_ACCUMULATORS // area))
+        # Programs that share an SM hide each other's latency.
         first_load = self.stage_bytes(knobs) / _LOAD_BYTES_PER_US * (not knobs.get("resident"))
         waits = 0.6 + first_load + steps * max(0.0, _SHORTEST_STEP_US - busy) + area / 16_384 * 1.2
         work = steps * busy + area / 16_384 * (0.3 + 0.05 * len(self.spec.graph.nodes))
-        joining = 1.2 + split * area / 16_384 if split > 1 else 0
-        total = max(queue * (work + waits / resident), self.memory_us + 0.1 * queue * work)
-        return (LAUNCH_US + total + joining) * (1.5 if knobs["stages"] < min(3, steps) else 1)
+        split_k_us = 1.2 + split * area / 16_384 if split > 1 else 0
+        total = max(queue * (work + waits / occupancy), self.memory_us + 0.1 * queue * work)
+        return (LAUNCH_US + total + split_k_us) * (1.5 if knobs["stages"] < min(3, steps) else 1)
 
     def locate(self, writer: Writer, knobs: Knobs) -> Tile:
         """The tile whose number is in the kernel's variable `tile`."""
@@ -111,16 +111,16 @@ class Product(Variant):
     def locate_rows(self, writer: Writer, knobs: Knobs, batch: Axis, columns: Side) -> Tile:
         writer.line(f"m_start = row_tile * {knobs['block_m']}")
         m = writer.block_axis("m", self.problem.m, knobs["block_m"], "m_start", COLUMN)
-        home = self.problem.home(along(batch), along(m), along(columns.axis))
-        return Tile(batch, (Side(m, "m_start", knobs["block_m"]),), columns, home)
+        position = self.problem.position(along(batch), along(m), along(columns.axis))
+        return Tile(batch, (Side(m, "m_start", knobs["block_m"]),), columns, position)
 
     def epilogue(self, writer: Writer, tile: Tile) -> list[Output]:
-        writer.place(dict.fromkeys(self.spec.anchors, tile.home))
+        writer.place(dict.fromkeys(self.spec.anchors, tile.position))
         axes = [tile.batch, *(side.axis for side in (*tile.rows, tile.columns))]
         for number, anchor in enumerate(self.spec.anchors):
-            total = variable(f"total{number}", torch.float32, axes, coarse=anchor.dtype in HALVES)
+            total = variable(f"total{number}", torch.float32, axes, is_half=anchor.dtype in HALVES)
             if anchor.op == "aten.addmm.default":
-                total += writer.evaluator.value(anchor.source, tile.home[-1:])
+                total += writer.evaluator.value(anchor.source, tile.position[-1:])
             writer.evaluator.provide(anchor, total)
         return writer.outputs()
 
@@ -130,7 +130,7 @@ class Product(Variant):
 
     def accumulate(self, writer: Writer, knobs: Knobs, left: Value, rights: list[Value]) -> None:
         precision = "" if left.dtype in HALVES else f', input_precision="{"tf32" if knobs.get("tf32") else "ieee"}"'
-        # The matrix units would cut the low bits off, which doubles the error that rounding them leaves.
+        # Tensor cores truncate to TF32, which has twice the error of rounding.
         names = [writer.emit(apply(_TO_TF32, tile) if knobs.get("tf32") else tile) for tile in (left, *rights)]
         for number, right in enumerate(names[1:]):
             writer.line(f"total{number} = tl.dot({names[0]}, {right}, total{number}{precision})")

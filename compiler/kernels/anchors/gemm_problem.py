@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as one problem: `batch` products of an m by k and a k by n matrix."""
+"""Matmuls and convolutions as one problem: `batch` GEMMs of an m by k and a k by n matrix."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Access:
 
 
 class Problem:
-    """Several anchors share the left matrix, and each has a right one and a result of its own."""
+    """A GEMM's sizes and index maps. Its anchors share the left matrix, and each has its own right one."""
 
     def __init__(self, spec: KernelSpec) -> None:
         self.anchors = spec.anchors
@@ -45,7 +45,7 @@ class Problem:
 
     @property
     def run_length(self) -> int:
-        """How many steps along k lie side by side in the left operand, at best."""
+        """The longest contiguous run along k that the left operand can have."""
         return self.k
 
     def left(self, batch: Index, m: Index, k: Index) -> Access:
@@ -56,7 +56,7 @@ class Problem:
         operand = anchor.operands[-1]
         return Access.at(operand, (batch, k, n)[-len(operand.shape) :])
 
-    def home(self, batch: Index, m: Index, n: Index) -> Position:
+    def position(self, batch: Index, m: Index, n: Index) -> Position:
         return (batch, m, n)[-len(self.anchors[0].shape) :]
 
     def matrices(self) -> list[tuple[int, ...] | None]:
@@ -68,7 +68,7 @@ class Problem:
 
 
 class Convolution(Problem):
-    """An implicit product: m counts output pixels, k the filter's taps and channels, and batch the groups."""
+    """An implicit GEMM: m counts output pixels, k the filter's taps and channels, and batch the groups."""
 
     @property
     def run_length(self) -> int:
@@ -93,6 +93,6 @@ class Convolution(Problem):
     def right(self, anchor: Node, batch: Index, k: Index, n: Index) -> Access:
         return Access.at(anchor.args["weight"], (batch * self.n + n, *self._tap(k)[1:]))
 
-    def home(self, batch: Index, m: Index, n: Index) -> Position:
+    def position(self, batch: Index, m: Index, n: Index) -> Position:
         pixel = self._pixel(m)
         return (pixel[0], batch * self.n + n, *pixel[2:])

@@ -1,4 +1,4 @@
-"""Candidates that call torch: the library's product with a generated epilogue, and the whole ATen subgraph."""
+"""Candidates that call torch: cuBLAS or cuDNN with a generated epilogue, and the whole subgraph in ATen."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from compiler.kernels.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US, Kno
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.lowering.ops.table import ATTENTION, kind_of
+from compiler.passes.builder import without_dead_nodes
 
 _LIBRARY_FLOPS_PER_US = {"matmul": 660e6, "convolution": 520e6, "attention": 480e6}
 _LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "attention": 6.0}
@@ -34,11 +35,7 @@ class Library(Variant):
     @cached_property
     def products(self) -> Graph:
         """The anchors alone, with the kernel's own inputs."""
-        needed = set(self.spec.anchors)
-        for node in reversed(self.spec.graph.nodes):
-            needed.update(node.operands if node in needed else ())
-        nodes = [node for node in self.spec.graph.nodes if node in needed]
-        return Graph(self.spec.graph.inputs, nodes, list(self.spec.anchors))
+        return without_dead_nodes(replace(self.spec.graph, outputs=list(self.spec.anchors)))
 
     @cached_property
     def result_type(self) -> TensorType:
@@ -50,20 +47,20 @@ class Library(Variant):
 
     @cached_property
     def epilogue(self) -> KernelSpec | None:
-        """A pointwise kernel whose inputs are this one's and then the products. None if there is nothing to do."""
+        """A pointwise kernel that reads this one's inputs and then the GEMMs' results. None if none is needed."""
         spec, result = self.spec, self.result_type
         is_bare = spec.graph.outputs == list(spec.anchors)
         if is_bare and same_layout(result.shape, result.strides, spec.outputs[0].strides):
             return None
-        products = {anchor: operand_node(result, ALIGNMENT) for anchor in spec.anchors}
-        copies: dict[Node, Node] = {node: node for node in spec.graph.inputs} | products
+        gemms = {anchor: operand_node(result, ALIGNMENT) for anchor in spec.anchors}
+        copies: dict[Node, Node] = {node: node for node in spec.graph.inputs} | gemms
         for node in spec.graph.nodes:
-            if node not in products:
+            if node not in gemms:
                 copies[node] = node.with_operands(copies.__getitem__)
-        nodes = [copies[node] for node in spec.graph.nodes if node not in products]
-        graph = Graph([*spec.graph.inputs, *products.values()], nodes, [copies[node] for node in spec.graph.outputs])
+        nodes = [copies[node] for node in spec.graph.nodes if node not in gemms]
+        graph = Graph([*spec.graph.inputs, *gemms.values()], nodes, [copies[node] for node in spec.graph.outputs])
         order = tuple(memory_order(result.strides))
-        return KernelSpec("pointwise", graph, tuple(products.values()), spec.outputs, order)
+        return KernelSpec("pointwise", graph, tuple(gemms.values()), spec.outputs, order)
 
     def space(self) -> Space:
         return {}
@@ -71,7 +68,7 @@ class Library(Variant):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         traffic = 2 * self.result_type.nbytes * len(self.spec.anchors) / MEMORY_BYTES_PER_US
         cost = _library_us(self.spec) + (LAUNCH_US + traffic if self.epilogue else 0)
-        # Without the matrix units, a plain loop sums less accurately than the library does.
+        # Without tensor cores, a plain loop sums less accurately than the library does.
         is_exact = self.result_type.dtype == torch.float32 and not self.spec.tf32
         yield cost * (0.5 if is_exact else 1), {}
 

@@ -1,4 +1,4 @@
-"""Convolutions whose tiles are boxes of pixels. The copy engine shifts a box for each tap, and pads it."""
+"""Implicit GEMM convolution whose tiles are boxes of pixels. TMA loads the shifted box for each tap, and pads it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from functools import lru_cache
 
 from compiler.kernels.anchors.gemm import Side, Tile
-from compiler.kernels.anchors.tma import Descriptors, suits_copy_engine
+from compiler.kernels.anchors.tma import Descriptors, suits_tma
 from compiler.kernels.anchors.variant import Knobs, ceil_div, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import Descriptor
@@ -20,7 +20,7 @@ _PIXEL_DIMS = (0, 2, 3)
 
 @lru_cache(maxsize=1024)
 def _box(sizes: tuple[int, ...], pixels: int) -> tuple[int, ...]:
-    """The images, rows and columns in a tile: what wastes least, and then what is widest."""
+    """A tile's images, rows and columns: the box that wastes least, and among those the widest."""
     boxes = [box for box in itertools.product(powers_of_two(1, pixels), repeat=3) if math.prod(box) == pixels]
     return min(boxes, key=lambda box: (math.prod(map(ceil_div, sizes, box)), box[0], -min(box[2], 16), -box[1]))
 
@@ -38,7 +38,7 @@ class Patches(Descriptors):
             return False
         has_plain_taps = weight.strides[2] == weight.shape[3] * weight.strides[3]
         is_channels_last = image.strides[1] == weight.strides[1] == 1 and image.shape[1] >= 16
-        is_aligned = all(suits_copy_engine(tensor.strides, tensor.dtype) for tensor in (image, weight))
+        is_aligned = all(suits_tma(tensor.strides, tensor.dtype) for tensor in (image, weight))
         return has_plain_taps and is_channels_last and is_aligned
 
     def space(self) -> Space | None:
@@ -67,8 +67,10 @@ class Patches(Descriptors):
         return Tile(batch, tuple(sides), columns, (image, along(columns.axis), y, x))
 
     def multiply(self, writer: Writer, knobs: Knobs, tile: Tile) -> None:
-        """The filters are the left operand and the result is transposed. Triton would read a reshaped left
-        operand through registers, and the copy engine can then overwrite it too soon."""
+        """The main loop, with the filters as the left operand and the result transposed.
+
+        Triton would read a reshaped left operand through registers, and TMA can then overwrite it too soon.
+        """
         (image, weight), args = self.operands(), self.spec.anchors[0].args
         block_m, block_n, block_k = (knobs[f"block_{side}"] for side in "mnk")
         channel_steps, pointers, width = self._channel_steps(knobs), writer.evaluator.pointers, weight.shape[3]
@@ -86,6 +88,6 @@ class Patches(Descriptors):
             writer.line(f"filters = tl.reshape({taps}.load([tap, n_start, channel]), ({block_n}, {block_k}))")
             writer.line(f"patch = tl.reshape({pixels}.load([image_start, {y}, {x}, channel]), ({block_m}, {block_k}))")
             writer.line("transposed = tl.dot(filters, tl.trans(patch), transposed)")
-        if self.has_residual:  # To meet it the tile goes through shared memory: round it first, as eager does.
+        if self.has_residual:  # Adding it goes through shared memory, so round first, as eager does.
             writer.line(f"transposed = transposed.to(tl.{TRITON_TYPES[self.problem.dtype]})")
         writer.line("total0 = tl.trans(transposed).to(tl.float32)")

@@ -1,4 +1,4 @@
-"""Products that load through any index map, and can split a deep sum among programs."""
+"""GEMMs that load by pointer through any index map, with optional split-K."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Product
+from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Gemm
 from compiler.kernels.anchors.gemm_problem import Access
 from compiler.kernels.anchors.variant import Knobs, powers_of_two
 from compiler.kernels.candidate import Space
@@ -21,13 +21,13 @@ from compiler.lowering.value import Axis, Value
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 24, 32)
 
 
-class Pointers(Product):
-    """`split` programs share the sum of one tile."""
+class Pointers(Gemm):
+    """`split` is the split-K factor: the number of programs that share one tile's sum."""
 
     name = "pointers"
 
     def space(self) -> Space | None:
-        if not self.device.has_matrix_units:
+        if not self.device.has_tensor_cores:
             return None
         problem = self.problem
         return {
@@ -51,7 +51,7 @@ class Pointers(Product):
                 continue
             knobs |= {"warps": 8 if area >= 16_384 else 4 if area >= 512 else 2, "early_loads": int(area <= 4096)}
             knobs |= {"tf32": 1} if "tf32" in space else {}
-            # A step that spans two taps of a filter works out each column's place on its own.
+            # A step that spans two taps of a filter computes each column's address separately.
             straddles = problem.run_length < problem.k and problem.run_length % knobs["block_k"]
             for split in (split for split in space["split"] if split == 1 or tiles * split <= 2 * processors):
                 knobs = knobs | {"split": split}
@@ -63,9 +63,9 @@ class Pointers(Product):
     def objection(self, knobs: Knobs) -> str | None:
         split = knobs["split"]
         if split > 1 and (split - 1) * self.steps(knobs) * knobs["block_k"] >= self.problem.k:
-            return "a part of the split would have nothing to do"
+            return "a split-K part would have nothing to do"
         if split > 1 and self.tiles(knobs) * split > 8 * self.device.processors:
-            return "there are enough tiles without a split"
+            return "there are enough tiles without split-K"
         return super().objection(knobs)
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
@@ -93,14 +93,14 @@ class Pointers(Product):
             rights = [read(problem.right(node, batch, down, along(n)), down, k_right, n) for node in self.spec.anchors]
             self.accumulate(writer, knobs, left, rights)
         writer.let_next_kernel_start()
-        with self._joined_parts(writer, knobs) if split > 1 else nullcontext():
+        with self._split_k_reduction(writer, knobs) if split > 1 else nullcontext():
             for store in stores:
                 writer.emit(store)
         return [writer.finish(self.tiles(knobs) * split, knobs["warps"], knobs["stages"])]
 
     @contextmanager
-    def _joined_parts(self, writer: Writer, knobs: Knobs) -> Iterator[None]:
-        """The last part of a tile to finish adds all of them up, in a fixed order so that results repeat."""
+    def _split_k_reduction(self, writer: Writer, knobs: Knobs) -> Iterator[None]:
+        """The last program to finish a tile adds up all its parts, in a fixed order so that it is deterministic."""
         split, area, tiles = knobs["split"], self.accumulators(knobs), self.tiles(knobs)
         writer.parameters["parts"] = Parameter("parts", "scratch", tiles * split * area, torch.float32)
         writer.parameters["arrived"] = Parameter("arrived", "counters", tiles, torch.int32)

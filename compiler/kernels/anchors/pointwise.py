@@ -1,4 +1,4 @@
-"""Kernels with no anchor to speak of: each element is computed on its own."""
+"""Elementwise kernels."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Pointwise(Variant):
 
     @cached_property
     def dims(self) -> list[int]:
-        """Those that have more than one element, outermost first."""
+        """The dimensions that have more than one element, outermost first."""
         return [dim for dim in self.spec.order if self.shape[dim] > 1]
 
     @cached_property
@@ -40,12 +40,6 @@ class _Pointwise(Variant):
         writer.store_outputs()
         return [writer.finish(programs, warps)]
 
-    @staticmethod
-    def overloads_threads(elements: int, warps: int) -> str | None:
-        if elements > _MOST_PER_THREAD * 32 * warps:
-            return "a thread would hold too many elements"
-        return "most threads would be idle" if warps > 1 and elements < 32 * warps else None
-
 
 class Flat(_Pointwise):
     """Walks the elements in the order of memory."""
@@ -57,7 +51,7 @@ class Flat(_Pointwise):
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         elements = math.prod(self.shape)
-        # Wide loads where there is work for every processor, and more programs where there is not.
+        # Wide loads where there is work for every SM, and more programs where there is not.
         ideal = max(256, min(128 * self.per_thread, next_power_of_two(elements // (2 * self.device.processors))))
         counts = self.per_thread, self.per_thread // 2 or 1
         for block in self.space()["block"]:
@@ -66,7 +60,7 @@ class Flat(_Pointwise):
                 yield (LAUNCH_US + self.memory_us) * (1 + 0.05 * distance), {"block": block, "warps": warps}
 
     def objection(self, knobs: Knobs) -> str | None:
-        return self.overloads_threads(knobs["block"], knobs["warps"])
+        return self.tile_objection(knobs["block"], knobs["warps"], _MOST_PER_THREAD)
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer, elements, block = Writer(self.spec, self.device), math.prod(self.shape), knobs["block"]
@@ -128,7 +122,7 @@ class Tiled(_Pointwise):
                     yield cost * (0.8 if preferred else 1.07), {"rows": rows, "columns": columns, "warps": warps}
 
     def objection(self, knobs: Knobs) -> str | None:
-        return self.overloads_threads(knobs["rows"] * knobs["columns"], knobs["warps"])
+        return self.tile_objection(knobs["rows"] * knobs["columns"], knobs["warps"], _MOST_PER_THREAD)
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer = Writer(self.spec, self.device)

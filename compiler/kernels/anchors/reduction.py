@@ -12,10 +12,10 @@ from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
-from compiler.lowering.epilogue_index import follow
+from compiler.lowering.epilogue_index import propagate
 from compiler.lowering.index import along, unflatten
 from compiler.lowering.memory import mask_for
-from compiler.lowering.ops.reductions import FOLDS, LONGEST_TILE, Row
+from compiler.lowering.ops.reductions import LONGEST_TILE, REDUCE_OPS, Row
 from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
 from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 
@@ -53,10 +53,7 @@ class Rows(Variant):
                     yield cost, {"rows": rows, "columns": columns, "warps": warps}
 
     def objection(self, knobs: Knobs) -> str | None:
-        tile, threads = knobs["rows"] * knobs["columns"], 32 * knobs["warps"]
-        if tile > _MOST_PER_THREAD * threads or tile > 32_768:
-            return "a thread would hold too many elements"
-        return "most threads would be idle" if knobs["warps"] > 1 and tile < threads else None
+        return self.tile_objection(knobs["rows"] * knobs["columns"], knobs["warps"], _MOST_PER_THREAD)
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         spec, writer = self.spec, Writer(self.spec, self.device)
@@ -68,8 +65,8 @@ class Rows(Variant):
         reduced = unflatten(along(column_axis), shape, [dim for dim in spec.order if dim in dims])
         position = tuple(outer + inner for outer, inner in zip(kept, reduced, strict=True))
         row = writer.evaluator.row = Row(position, shape, tuple(dims), row_axis)
-        homes = {anchor: follow(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
-        writer.place(dict.fromkeys(spec.anchors, position) | homes)
+        seeds = {anchor: propagate(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
+        writer.place(dict.fromkeys(spec.anchors, position) | seeds)
         stores = [output.stored() for output in writer.outputs()]
         writer.wait_for_inputs()
         writer.let_next_kernel_start()
@@ -87,31 +84,32 @@ class _Passes:
         writer.block_axis("column", self._column.size, self._columns, None, ROW)
         writer.emit_loads(stores)
         results: dict[tuple[str, str], str] = {}
-        for fold in (value for value in walk(stores) if value.role in FOLDS):
-            key = (fold.role, writer.emit(self._masked(fold)))
+        for reduction in (value for value in walk(stores) if value.role in REDUCE_OPS):
+            key = (reduction.role, writer.emit(self._masked(reduction)))
             if key not in results:
-                results[key] = self._reduce(fold, f"tl.broadcast_to({key[1]}, {self._tile})")
-            writer.bind(fold, results[key])
+                results[key] = self._reduce(reduction, f"tl.broadcast_to({key[1]}, {self._tile})")
+            writer.bind(reduction, results[key])
         for store in stores:
             writer.emit(store)
 
     def write_looped(self, stores: list[Value]) -> None:
-        """One loop for the folds that need no other, one for those that need only these, and so on."""
+        """One pass over the row for each level of dependent reductions, and a last one for full-row outputs."""
         writer = self._writer
         depth: dict[Value, int] = {}
         for value in walk(stores):
-            depth[value] = max((depth[arg] for arg in value.args), default=0) + (value.role in FOLDS)
+            depth[value] = max((depth[arg] for arg in value.args), default=0) + (value.role in REDUCE_OPS)
         for level in range(1, max(depth.values()) + 1):
-            due = [value for value in depth if value.role in FOLDS and depth[value] == level]
-            folds = {fold: writer.fresh_name("partial") for fold in due}
-            for fold, name in folds.items():
-                start = writer.emit(_identity(fold))
-                writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[fold.dtype]}) + {start}")
+            due = [value for value in depth if value.role in REDUCE_OPS and depth[value] == level]
+            partials = {reduction: writer.fresh_name("partial") for reduction in due}
+            for reduction, name in partials.items():
+                start = writer.emit(_identity(reduction))
+                writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[reduction.dtype]}) + {start}")
             with self._loop():
-                for fold, name in folds.items():
-                    writer.line(f"{name} = {_COMBINE[fold.role].format(name, writer.emit(self._masked(fold)))}")
-            for fold, name in folds.items():
-                writer.bind(fold, self._reduce(fold, name))
+                for reduction, name in partials.items():
+                    term = writer.emit(self._masked(reduction))
+                    writer.line(f"{name} = {_COMBINE[reduction.role].format(name, term)}")
+            for reduction, name in partials.items():
+                writer.bind(reduction, self._reduce(reduction, name))
         for store in stores:
             if self._column not in store.axes:
                 writer.emit(store)
@@ -127,20 +125,20 @@ class _Passes:
             self._writer.block_axis("column", self._column.size, self._columns, start, ROW)
             yield
 
-    def _masked(self, fold: Value) -> Value:
-        inside, value = mask_for((), frozenset([self._column])), fold.args[0]
-        return where(inside, value, _identity(fold)) if inside else typed(value)
+    def _masked(self, reduction: Value) -> Value:
+        inside, value = mask_for((), frozenset([self._column])), reduction.args[0]
+        return where(inside, value, _identity(reduction)) if inside else typed(value)
 
-    def _reduce(self, fold: Value, tile: str) -> str:
-        name = self._writer.fresh_name(fold.role)
-        self._writer.line(f"{name} = tl.{fold.role}({tile}, 1, keep_dims=True)")
+    def _reduce(self, reduction: Value, tile: str) -> str:
+        name = self._writer.fresh_name(reduction.role)
+        self._writer.line(f"{name} = tl.{reduction.role}({tile}, 1, keep_dims=True)")
         return name
 
 
-def _identity(fold: Value) -> Value:
-    if fold.role == "sum":
-        return constant(0, fold.dtype)
-    if fold.dtype.is_floating_point:
-        return constant(-math.inf if fold.role == "max" else math.inf, fold.dtype)
-    limits = torch.iinfo(fold.dtype)
-    return constant(limits.min if fold.role == "max" else limits.max, fold.dtype)
+def _identity(reduction: Value) -> Value:
+    if reduction.role == "sum":
+        return constant(0, reduction.dtype)
+    if reduction.dtype.is_floating_point:
+        return constant(-math.inf if reduction.role == "max" else math.inf, reduction.dtype)
+    limits = torch.iinfo(reduction.dtype)
+    return constant(limits.min if reduction.role == "max" else limits.max, reduction.dtype)

@@ -25,7 +25,7 @@ _MOST_UNROLLED = 9  # Taps. The rows of a larger filter are a loop, which builds
 _MOST_TOTALS = 64  # In one thread's registers.
 _WIDEST = 64  # Columns. One for every thread was several times slower.
 _SECTOR_BYTES = 32
-_THREADS = 512  # What keeps one processor busy.
+_THREADS = 512  # What keeps one SM busy.
 
 
 class Strips(Variant):
@@ -77,7 +77,7 @@ class Strips(Variant):
     def objection(self, knobs: Knobs) -> str | None:
         per_thread = knobs["rows"] * knobs["columns"] / (32 * knobs["warps"])
         if per_thread * knobs["strip"] > _MOST_TOTALS:
-            return "the totals would not fit in registers"
+            return "the accumulators would not fit in registers"
         return "most threads would be idle" if per_thread < 1 else None
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
@@ -91,21 +91,21 @@ class Strips(Variant):
         start = number * strip
         if width % strip:  # The last strip overlaps the one before, and stores some of its values again.
             start = from_value(fn.minimum(start.value(), width - strip), width - strip + 1)
-        homes = [(batch, along(column), *planes, start + step) for step in range(strip)]
+        positions = [(batch, along(column), *planes, start + step) for step in range(strip)]
         writer.wait_for_inputs()
         for step in range(strip):
             writer.line(f"total{step} = tl.zeros(({rows}, {columns}), tl.float32)")
-        self._accumulate(writer, homes)
+        self._accumulate(writer, positions)
         writer.let_next_kernel_start()
-        for step, home in enumerate(homes):
-            total = variable(f"total{step}", torch.float32, [row, column], coarse=anchor.dtype in HALVES)
+        for step, position in enumerate(positions):
+            total = variable(f"total{step}", torch.float32, [row, column], is_half=anchor.dtype in HALVES)
             if bias := anchor.args["bias"]:
-                total += writer.evaluator.value(bias, home[1:2])
-            writer.place({anchor: home}, {anchor: total})
+                total += writer.evaluator.value(bias, position[1:2])
+            writer.place({anchor: position}, {anchor: total})
             writer.store_outputs()
         return [writer.finish(ceil_div(row.size, rows) * across, knobs["warps"])]
 
-    def _accumulate(self, writer: Writer, homes: list[Position]) -> None:
+    def _accumulate(self, writer: Writer, positions: list[Position]) -> None:
         weight = self.anchor.args["weight"]
         *outer, taps = window = weight.shape[2:]
         count = math.prod(outer)
@@ -114,18 +114,18 @@ class Strips(Variant):
         with writer.block(f"for line in range({count}):") if is_loop else nullcontext():
             for line in lines:
                 for tap in ((*unflatten(line, outer), ZERO + last) for last in range(taps)):
-                    factor = writer.evaluator.value(weight, (homes[0][1], ZERO, *tap))
-                    for step, home in enumerate(homes):
-                        if (pixel := self._pixel(writer, home, tap)) is not None:
+                    factor = writer.evaluator.value(weight, (positions[0][1], ZERO, *tap))
+                    for step, position in enumerate(positions):
+                        if (pixel := self._pixel(writer, position, tap)) is not None:
                             writer.line(f"total{step} += {writer.emit(pixel)} * {writer.emit(factor)}")
 
-    def _pixel(self, writer: Writer, home: Position, tap: tuple[Index, ...]) -> Value | None:
-        """What a tap sees from there, or None if that is always padding."""
-        source, guards = self.anchor.source, tap_guards(self.anchor, home[2:], tap)
+    def _pixel(self, writer: Writer, position: Position, tap: tuple[Index, ...]) -> Value | None:
+        """The input that a tap reads for this output position, or None if that is always padding."""
+        source, guards = self.anchor.source, tap_guards(self.anchor, position[2:], tap)
         if any(guard.never_holds for guard in guards):
             return None
-        channel = home[1] // (self.anchor.shape[1] // source.shape[1])
-        position = (home[0], channel, *(guard.index for guard in guards))
-        value = writer.evaluator.value(source, position, tuple(guard for guard in guards if guard.conditions()))
+        channel = position[1] // (self.anchor.shape[1] // source.shape[1])
+        tapped = (position[0], channel, *(guard.index for guard in guards))
+        value = writer.evaluator.value(source, tapped, tuple(guard for guard in guards if guard.conditions()))
         inside = holds(guards)
         return value if inside is None or source.op == "input" else where(inside, value, 0)  # A load gives zeros.

@@ -1,4 +1,4 @@
-"""Products whose tiles the copy engine moves (sm90 and newer), on a grid that can stay resident."""
+"""GEMMs that move their tiles by TMA (sm90 and newer), optionally as a persistent kernel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from compiler.ir.graph import Node
 from compiler.ir.layout import ALIGNMENT
-from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Product, Tile
+from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Gemm, Tile
 from compiler.kernels.anchors.variant import Knobs, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import Descriptor, KernelSource
@@ -21,15 +21,15 @@ from compiler.lowering.memory import statement
 from compiler.lowering.value import HALVES, Value
 
 
-def suits_copy_engine(strides: Sequence[int] | None, dtype: torch.dtype) -> bool:
-    """One dimension is contiguous, and steps along the others are aligned."""
+def suits_tma(strides: Sequence[int] | None, dtype: torch.dtype) -> bool:
+    """Whether TMA can address this layout: one dimension is contiguous, and the other strides are aligned."""
     if strides is None or min(strides) != 1:
         return False
     return all(stride * dtype.itemsize % ALIGNMENT == 0 for stride in sorted(strides)[1:])
 
 
-class Descriptors(Product):
-    """`resident` programs on each processor loop over the tiles. With 0, each tile has a program of its own."""
+class Descriptors(Gemm):
+    """With `resident` > 0 the kernel is persistent: that many programs on each SM loop over the tiles."""
 
     name = "descriptors"
 
@@ -38,7 +38,7 @@ class Descriptors(Product):
         return [access.operand for access in (self.problem.left(ZERO, ZERO, ZERO), *rights)]
 
     def can_describe_operands(self) -> bool:
-        return all(suits_copy_engine(strides, self.problem.dtype) for strides in self.problem.matrices())
+        return all(suits_tma(strides, self.problem.dtype) for strides in self.problem.matrices())
 
     def space(self) -> Space | None:
         problem = self.problem
@@ -58,7 +58,7 @@ class Descriptors(Product):
         }
 
     def shared_bytes(self, knobs: Knobs) -> int:
-        # A resident program stages its result, and any residual, while the next tile's operands arrive.
+        # A persistent program stages its result, and any residual, while the next tile's operands arrive.
         result = knobs["block_m"] * knobs["block_n"] * self.spec.outputs[0].dtype.itemsize
         staged = result + (min(result, 32_768) if self.has_residual else 0)
         return super().shared_bytes(knobs) + 1024 + (staged if knobs["resident"] else 0)
@@ -72,12 +72,12 @@ class Descriptors(Product):
     def objection(self, knobs: Knobs) -> str | None:
         resident = knobs["resident"]
         if resident and resident * self.device.processors >= self.tiles(knobs):
-            return "there are too few tiles to keep programs resident"
+            return "there are too few tiles for a persistent kernel"
         if resident and knobs["early_loads"]:
             return "early loads would have to be carried from one tile to the next"
         is_crowded = resident * self.accumulators(knobs) > MOST_ACCUMULATORS
         if is_crowded or resident * self.shared_bytes(knobs) > self.device.shared_bytes:
-            return "so many programs would not fit on a processor"
+            return "so many programs would not fit on an SM"
         return super().objection(knobs)
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
@@ -94,19 +94,19 @@ class Descriptors(Product):
                     break
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
-        writer, tiles, is_resident = Writer(self.spec, self.device), self.tiles(knobs), knobs["resident"] > 0
+        writer, tiles, is_persistent = Writer(self.spec, self.device), self.tiles(knobs), knobs["resident"] > 0
         programs = knobs["resident"] * self.device.processors or tiles
         writer.wait_for_inputs()
-        if not is_resident:
+        if not is_persistent:
             writer.line("tile = program")
         loop = f"for tile in tl.range(program, {tiles}, {programs}, flatten=True):"
-        with writer.block(loop) if is_resident else nullcontext():
+        with writer.block(loop) if is_persistent else nullcontext():
             tile = self.locate(writer, knobs)
             stores = [_store(writer, output, tile) for output in self.epilogue(writer, tile)]
             if knobs["early_loads"]:
                 writer.emit_loads(stores)
             self.multiply(writer, knobs, tile)
-            if not is_resident:
+            if not is_persistent:
                 writer.let_next_kernel_start()
             for store in stores:
                 writer.emit(store)
@@ -135,11 +135,11 @@ class Descriptors(Product):
 
 
 def _store(writer: Writer, output: Output, tile: Tile) -> Value:
-    """Through the copy engine where the tile is a box in the output, and else element by element."""
+    """Stores by TMA where the tile is a box in the output, and otherwise by pointer."""
     sides = [side for side in (*tile.rows, tile.columns) if side.axis.size > 1 or side.block > 1]
     axes = [side.axis for side in sides]
     strides = output.offset.strides(axes)
-    is_box = suits_copy_engine(strides, output.dtype) and not output.offset.offset and set(axes) <= output.value.axes
+    is_box = suits_tma(strides, output.dtype) and not output.offset.offset and set(axes) <= output.value.axes
     if not strides or not is_box or strides[-1] != 1 or not output.dtype.is_floating_point:
         return output.stored()
     block = tuple(side.block for side in sides)

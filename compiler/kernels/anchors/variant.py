@@ -15,6 +15,7 @@ Knobs = Mapping[str, int]
 # Costs are microseconds on a data-centre GPU. They only have to rank candidates: the tuner measures.
 LAUNCH_US = 1.3  # An empty kernel in a CUDA graph.
 MEMORY_BYTES_PER_US = 2.5e6
+_LARGEST_TILE = 32_768
 
 
 class Variant(ABC):
@@ -32,12 +33,18 @@ class Variant(ABC):
         """Sensible settings, each with its estimated cost. They need not be feasible."""
 
     def objection(self, knobs: Knobs) -> str | None:
-        """Why values that lie in the space do not go together."""
+        """Why this combination of knobs is infeasible, if it is."""
         return None
 
     @abstractmethod
     def write(self, knobs: Knobs) -> list[KernelSource]:
         """The kernels that it launches."""
+
+    @staticmethod
+    def tile_objection(elements: int, warps: int, most_per_thread: int) -> str | None:
+        if elements > min(most_per_thread * 32 * warps, _LARGEST_TILE):
+            return "a thread would hold too many elements"
+        return "most threads would be idle" if warps > 1 and elements < 32 * warps else None
 
     @property
     def memory_us(self) -> float:

@@ -58,7 +58,7 @@ def _index(site: Site) -> Value:
 
 
 def _scatter(site: Site) -> Value:
-    """Each element looks for the last write to its place."""
+    """A scatter written as a gather: each element searches the indices for the last write to it."""
     node, position = site.node, site.position
     [(indices, dim)] = indices_of(node)
     is_elementwise = len(indices.shape) > 1

@@ -1,4 +1,4 @@
-"""Ops that move elements and compute nothing. They become index arithmetic in whatever reads them."""
+"""Data movement: views, cat, padding and nearest upsampling. They become index arithmetic in their consumers."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ _CALL = 8  # The cost of a call into the math library.
 
 
 def _promoted(node: Node) -> torch.dtype:
-    """The type in which a comparison's operands meet."""
+    """The dtype that a comparison's operands are promoted to."""
     stand_ins = [
         torch.empty([1] * bool(arg.shape), dtype=arg.dtype, device="meta") if isinstance(arg, Node) else arg
         for arg in node.args.values()
@@ -60,7 +60,7 @@ def _rounded(number: Number, dtype: torch.dtype) -> Number:
 
 
 def arithmetic(function: Callable[..., Value], cost: int = 1, *, step: bool = False, bitwise: bool = False) -> Lowering:
-    """Computed in the result's type. A `step` jumps with its operands. Only if `bitwise` do booleans stay such."""
+    """An op computed in its result's dtype. A `step` is discontinuous. Booleans become integers unless `bitwise`."""
     return Lowering(
         "pointwise",
         lambda site: _evaluate(site, function, site.node.dtype, bitwise=bitwise),

@@ -19,19 +19,19 @@ from compiler.lowering.value import HALVES, Axis, Value, apply, where
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
-FOLDS = ("sum", "max", "min")
+REDUCE_OPS = ("sum", "max", "min")
 LONGEST_TILE = 16_384
 _FEW_RESULTS = 32
 
 
 @dataclass(frozen=True)
 class Row:
-    """Where a reduction kernel is in the tensor that it reduces."""
+    """A reduction kernel's position in the tensor that it reduces."""
 
     position: Position
     shape: tuple[int, ...]
     dims: tuple[int, ...]
-    """Those that are reduced."""
+    """The reduced dimensions."""
     across: Axis
     """The axis that counts rows."""
 
@@ -44,24 +44,24 @@ class Row:
         """An element's number within its row."""
         return flatten([self.position[dim] for dim in self.dims], [self.shape[dim] for dim in self.dims]).value()
 
-    def fold(self, kind: str, value: Value) -> Value:
-        """`max` and `min` skip NaN, as Triton's do."""
-        return Value(kind, (value,), value.dtype, frozenset([self.across]), value.coarse, role=kind)
+    def reduce(self, kind: str, value: Value) -> Value:
+        """Reduces along the row. `max` and `min` skip NaN, as Triton's do."""
+        return Value(kind, (value,), value.dtype, frozenset([self.across]), value.is_half, role=kind)
 
     def mean(self, value: Value) -> Value:
-        return self.fold("sum", value) / self.length
+        return self.reduce("sum", value) / self.length
 
     def extreme(self, kind: str, value: Value) -> Value:
         if not value.dtype.is_floating_point:
-            return self.fold(kind, value.to(torch.promote_types(value.dtype, torch.int32))).to(value.dtype)
-        return where(self.extreme("max", fn.is_nan(value)), math.nan, self.fold(kind, value))
+            return self.reduce(kind, value.to(torch.promote_types(value.dtype, torch.int32))).to(value.dtype)
+        return where(self.extreme("max", fn.is_nan(value)), math.nan, self.reduce(kind, value))
 
     def first_extreme(self, kind: str, value: Value) -> Value:
         found = value.equals(self.extreme(kind, value)) | fn.is_nan(value)
-        return self.fold("min", where(found, self.place.to(torch.int64), self.length))
+        return self.reduce("min", where(found, self.place.to(torch.int64), self.length))
 
     def scan(self, name: str, value: Value) -> Value:
-        """`cumsum` or `cumprod`. The `where` spreads a value that is the same all along the row."""
+        """`cumsum` or `cumprod`. The `where` broadcasts a value that is constant along the row."""
         return apply(f"tl.{name}({{0}}, 1)", where(self.place >= 0, value, 0)) if self.length > 1 else value
 
 
@@ -78,7 +78,7 @@ def normalized_dims(layer_norm: Node) -> list[int]:
 
 
 def reduction(function: Callable[[Value, Row, Site], Value], *, converts: bool = True) -> Lowering:
-    """`converts`: the source is first brought to the result's type, as a sum's is."""
+    """A reduction's lowering. With `converts`, the source is first cast to the result's dtype, as for a sum."""
 
     def emit(site: Site) -> Value:
         node, row = site.node, site.row
@@ -90,7 +90,7 @@ def reduction(function: Callable[[Value, Row, Site], Value], *, converts: bool =
 
 
 def may_cancel(node: Node) -> bool:
-    """A few float32 sums of mixed signs: no others average their errors out, so they are added in float64."""
+    """Whether to accumulate in float64: a few float32 sums of mixed signs, whose errors do not average out."""
     is_square = node.source.op == "aten.pow.Tensor_Scalar" and node.source.args["exponent"] == 2
     return node.dtype == torch.float32 and node.type.numel < _FEW_RESULTS and not is_square
 
@@ -101,7 +101,7 @@ def _addend(x: Value, in_float64: bool) -> Value:
     return x.to(torch.float64) if in_float64 else x
 
 
-def _running(function: Callable[[Value, Row], Value]) -> Lowering:
+def _scan(function: Callable[[Value, Row], Value]) -> Lowering:
     def refusal(node: Node) -> str | None:
         length = size_along(node.source.shape, _named_dims(node))
         return f"its rows have over {LONGEST_TILE} elements" if length > LONGEST_TILE else None
@@ -111,7 +111,7 @@ def _running(function: Callable[[Value, Row], Value]) -> Lowering:
 
 
 def _product(x: Value, row: Row) -> Value:
-    return row.fold("sum", where(row.place.equals(row.length - 1), row.scan("cumprod", x), 0))
+    return row.reduce("sum", where(row.place.equals(row.length - 1), row.scan("cumprod", x), 0))
 
 
 def degrees_of_freedom(variance: Node, length: int) -> float:
@@ -121,7 +121,7 @@ def degrees_of_freedom(variance: Node, length: int) -> float:
 
 def _variance(x: Value, row: Row, site: Site) -> Value:
     centred = x - row.mean(x)  # Two passes: the mean of squares cancels when the mean is large.
-    return row.fold("sum", centred * centred) / degrees_of_freedom(site.node, row.length)
+    return row.reduce("sum", centred * centred) / degrees_of_freedom(site.node, row.length)
 
 
 def _vector_norm(x: Value, row: Row, site: Site) -> Value:
@@ -129,23 +129,23 @@ def _vector_norm(x: Value, row: Row, site: Site) -> Value:
     if math.isinf(order):
         return row.extreme("max" if order > 0 else "min", fn.absolute(x))
     if order == 0:
-        return row.fold("sum", x.differs(0).to(x.dtype))
-    return fn.power(row.fold("sum", fn.power(fn.absolute(x), order)), 1 / order)
+        return row.reduce("sum", x.differs(0).to(x.dtype))
+    return fn.power(row.reduce("sum", fn.power(fn.absolute(x), order)), 1 / order)
 
 
-def _below_peak(x: Value, row: Row) -> Value:
-    peak, computed = row.fold("max", x), x
+def _minus_max(x: Value, row: Row) -> Value:
+    row_max, computed = row.reduce("max", x), x
     while computed.template == "{0}":
         computed = computed.args[0]
     if computed.template in ("{0} * {1}", "{0} / {1}"):
-        # A GPU would fuse the product with the subtraction, and what rounding left of a huge peak would overflow.
-        return where(x.equals(peak), peak - peak, x - peak)
-    return x - peak
+        # A GPU would fuse the multiply and subtract into an FMA, whose residue for a huge maximum overflows `exp`.
+        return where(x.equals(row_max), row_max - row_max, x - row_max)
+    return x - row_max
 
 
 def _softmax(x: Value, row: Row, site: Site) -> Value:
-    weights = fn.exp(_below_peak(x, row))
-    return weights / row.fold("sum", weights)
+    weights = fn.exp(_minus_max(x, row))
+    return weights / row.reduce("sum", weights)
 
 
 def _safe_softmax(x: Value, row: Row, site: Site) -> Value:
@@ -153,8 +153,8 @@ def _safe_softmax(x: Value, row: Row, site: Site) -> Value:
 
 
 def _log_softmax(x: Value, row: Row, site: Site) -> Value:
-    shifted = _below_peak(x, row)
-    return shifted - fn.log(row.fold("sum", fn.exp(shifted)))
+    shifted = _minus_max(x, row)
+    return shifted - fn.log(row.reduce("sum", fn.exp(shifted)))
 
 
 def _layer_norm(x: Value, row: Row, site: Site) -> Value:
@@ -171,12 +171,12 @@ _MAX = reduction(lambda x, row, site: row.extreme("max", x))
 _MIN = reduction(lambda x, row, site: row.extreme("min", x))
 
 REDUCTIONS: dict[str, Lowering] = {
-    "aten.sum.dim_IntList": reduction(lambda x, row, site: row.fold("sum", _addend(x, may_cancel(site.node)))),
+    "aten.sum.dim_IntList": reduction(lambda x, row, site: row.reduce("sum", _addend(x, may_cancel(site.node)))),
     "aten.mean.dim": reduction(lambda x, row, site: row.mean(_addend(x, may_cancel(site.node)))),
-    "aten.cumsum.default": _running(lambda x, row: row.scan("cumsum", x)),
-    "aten.cumprod.default": _running(lambda x, row: row.scan("cumprod", x)),
-    "aten.prod.default": _running(_product),
-    "aten.prod.dim_int": _running(_product),
+    "aten.cumsum.default": _scan(lambda x, row: row.scan("cumsum", x)),
+    "aten.cumprod.default": _scan(lambda x, row: row.scan("cumprod", x)),
+    "aten.prod.default": _scan(_product),
+    "aten.prod.dim_int": _scan(_product),
     "aten.amax.default": _MAX,
     "aten.amin.default": _MIN,
     "aten.argmax.default": reduction(lambda x, row, site: row.first_extreme("max", x), converts=False),

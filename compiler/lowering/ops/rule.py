@@ -23,7 +23,7 @@ class Lowering:
     """A `view` reads one element of one tensor, and a `map` one element of whichever tensor its position
     or its data selects. `pointwise` ops broadcast. Each other kind anchors a kernel."""
     emit: Callable[[Site], Value] | None = None
-    """The op's value at one position. Products and attention are computed by their anchors instead."""
+    """The op's value at one position. GEMMs and attention are computed by their anchors instead."""
     refusal: Callable[[Node], str | None] = lambda node: None
     """Why this use of the op is left to ATen, if it is."""
     pull: PositionMap | None = None
@@ -31,10 +31,10 @@ class Lowering:
     push: PositionMap | None = None
     """The inverse, where the view is one-to-one. It lets an epilogue continue through the view."""
     is_step: Callable[[Node], bool] = lambda node: False
-    """Whether the result jumps with its operands, so that they must be rounded just as eager rounds them."""
+    """Whether the op is a step function, like `floor`, so that its operands must be rounded exactly as in eager."""
     cost: int = 1
-    """Roughly, in additions: what recomputing the op costs."""
+    """The rough cost of recomputing the op, in additions."""
     row_dims: Callable[[Node], list[int]] | None = None
     """For a reduction: the dimensions of its source that make up a row."""
     needs_whole_row: bool = False
-    """For a reduction: whether one tile must cover a row, as for a running sum."""
+    """For a reduction: whether one tile must cover a row, as for a scan."""

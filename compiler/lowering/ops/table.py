@@ -15,7 +15,7 @@ ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
 LARGEST_HEAD = 256
 
 
-def _product_refusal(node: Node) -> str | None:
+def _gemm_refusal(node: Node) -> str | None:
     if node.dtype not in (*HALVES, torch.float32):
         return f"products in {node.dtype} are left to the library"
     return "transposed convolutions are left to the library" if node.args.get("transposed") else None
@@ -27,7 +27,7 @@ def _attention_refusal(node: Node) -> str | None:
         return f"heads wider than {LARGEST_HEAD} are left to the library"
     if any(len(tensor.shape) != len(node.shape) for tensor in (query, key, value)):
         return "its operands differ in rank"
-    return _product_refusal(node)
+    return _gemm_refusal(node)
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -36,10 +36,10 @@ LOWERINGS: dict[str, Lowering] = {
     **LOOKUPS,
     **WINDOWS,
     **REDUCTIONS,
-    "aten.mm.default": Lowering("matmul", refusal=_product_refusal),
-    "aten.bmm.default": Lowering("matmul", refusal=_product_refusal),
-    "aten.addmm.default": Lowering("matmul", refusal=_product_refusal),
-    CONVOLUTION: Lowering("convolution", refusal=_product_refusal),
+    "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
+    "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
+    "aten.addmm.default": Lowering("matmul", refusal=_gemm_refusal),
+    CONVOLUTION: Lowering("convolution", refusal=_gemm_refusal),
     ATTENTION: Lowering("attention", refusal=_attention_refusal),
 }
 

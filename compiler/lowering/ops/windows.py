@@ -1,4 +1,4 @@
-"""Ops that combine a small window of their source for each element: pooling, interpolation, depthwise filters."""
+"""Sliding-window ops: pooling, interpolation, im2col and depthwise convolution."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _per_dim(node: Node, name: str, rank: int) -> list[int]:
 
 
 def tap_guards(node: Node, pixel: Sequence[Index], tap: Sequence[Index | int]) -> Guards:
-    """Where in its source one tap of a pixel's window lies, as one guard for each of the window's dimensions."""
+    """The source coordinates of one tap of a pixel's window, as a bounds check for each spatial dimension."""
     rank = len(tap)
     strides, dilations, paddings = (_per_dim(node, name, rank) for name in ("stride", "dilation", "padding"))
     geometry = zip(pixel, tap, strides, dilations, paddings, node.source.shape[-rank:], strict=True)
@@ -41,7 +41,7 @@ def tap_guards(node: Node, pixel: Sequence[Index], tap: Sequence[Index | int]) -
 
 
 def _taps(site: Site, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Guards]]:
-    """Each place in the window that can touch the source."""
+    """Each tap of the window that does not always fall in the padding."""
     for tap in itertools.product(*map(range, window)):
         guards = tap_guards(site.node, site.position[-len(window) :], tap)
         if not any(guard.never_holds for guard in guards):

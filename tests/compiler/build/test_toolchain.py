@@ -29,7 +29,7 @@ def test_no_packed_index_sum_reaches_the_gpu():
     assert "VIADD.16x2" not in binary.asm["sass"]
 
 
-def test_patches_reach_the_matrix_units_straight_from_shared_memory():
+def test_patches_reach_the_tensor_cores_straight_from_shared_memory():
     knobs = {"block_m": 128, "block_n": 128, "block_k": 64, "warps": 8, "stages": 3, "resident": 0, "early_loads": 0}
     inputs = [torch.randn(shape).half() for shape in ((2, 64, 16, 16), (128, 64, 3, 3))]
     code = built(lambda x, w: F.conv2d(x, w, padding=1), inputs, Candidate.of("patches", **knobs)).asm["ttgir"]

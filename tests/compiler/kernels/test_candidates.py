@@ -45,7 +45,7 @@ CASES = {
         [(200, 264), (72, 264), (72,)],
         "pointers descriptors library",
     ),
-    "plain product": (lambda a, b: a @ b, [(136, 200), (200, 88)], "pointers descriptors library"),
+    "plain gemm": (lambda a, b: a @ b, [(136, 200), (200, 88)], "pointers descriptors library"),
     "unaligned": (lambda x, w, r: F.linear(x, w) + r, [(150, 90), (70, 90), (150, 70)], "pointers descriptors library"),
     "vector": (lambda x, w: F.linear(x, w), [(1, 300), (10, 300)], "pointers library"),
     "batched": (lambda a, b: (a @ b.mT).tanh(), [(3, 20, 33), (3, 17, 33)], "pointers library"),
@@ -79,7 +79,7 @@ DRAWS = {"cpu": 2, "cuda": 4}
 
 
 def drawn(spec, device, count):
-    """Each variant's best guess and some random settings, splits and resident grids among them."""
+    """Each variant's best guess and some random settings, split-K and persistent kernels among them."""
     rng, ranked = random.Random(0), registry.suggestions(spec, device)
     for variant, space in registry.spaces(spec, device).items():
         draws = [random_candidate(rng, variant, space) for _ in range(300)]
@@ -99,7 +99,7 @@ def test_candidates_agree_with_eager(name, device):
     dtype = torch.float32 if name == "float32" else dtype
     inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
     place = inputs[0].device
-    # With few processors, small problems have enough tiles for a resident grid.
+    # With few processors, small problems have enough tiles for a persistent kernel.
     gpu = replace(gpu_for(device), processors=3)
     machine = Machine(place, gpu, interprets=device == "cpu", starts_early=gpu.capability >= 90)
     plan = plan_of(function, inputs, range(1, len(inputs)))
@@ -121,5 +121,5 @@ def test_candidates_agree_with_eager(name, device):
         return outputs
 
     run_steps(plan.steps, last_uses(plan.steps, ()), dict(enumerate(inputs)), try_all)
-    before_hopper = {"library", "flat", "tiled", "rows"} | ({"pointers", "flash"} if gpu.has_matrix_units else set())
+    before_hopper = {"library", "flat", "tiled", "rows"} | ({"pointers", "flash"} if gpu.has_tensor_cores else set())
     assert (offered if gpu.capability >= 90 else offered & before_hopper) <= ran

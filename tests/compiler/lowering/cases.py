@@ -100,7 +100,7 @@ WINDOWS = _cases("""
     F.interpolate(image, (9, 4), mode="bilinear", align_corners=True)
     F.conv2d(image, d[:4, :9].reshape(4, 1, 3, 3), d[5, :4], 2, 1, groups=4)
 """)
-PRODUCTS = _cases("""
+GEMMS = _cases("""
     (d @ d.t()).relu(); F.linear(d, d[:5], d[0, :5]).relu(); (image @ image.mT).relu()
     F.conv2d(image, d[:5, :16].reshape(5, 4, 2, 2), d[0, :5], 2, 1).relu()
     F.scaled_dot_product_attention(image, image * 0.5, image, is_causal=True)

@@ -33,7 +33,7 @@ class Drawing:
         self.rng, self.inputs, self.lines, self.values = rng, [], [], {}
         self.dtype = rng.choice((*FLOATS[:3], *FLOATS, torch.int64))
         self.new([self.size() for _ in range(rng.randint(1, 4))])
-        kinds = [self.unary, self.binary, self.view] * 3 + [self.move, self.reduce, self.product] * 2
+        kinds = [self.unary, self.binary, self.view] * 3 + [self.move, self.reduce, self.gemm] * 2
         kinds += [self.convolve, self.window, self.attend, self.step, self.update, self.foreign]
         for _ in range(rng.randint(2, 14)):
             known = len(self.inputs)
@@ -172,7 +172,7 @@ class Drawing:
             lambda: f"F.group_norm({x}, {rng.choice([1, 2])}, {self.like(shape[1:2], dtype)}, eps=0.5)",
         ])()  # fmt: skip
 
-    def product(self, x):
+    def gemm(self, x):
         rng, (x, shape, dtype) = self.rng, self.shape(x)
         depth, width = shape[-1], self.size()
 
@@ -239,7 +239,7 @@ def check_drawing(drawing, device):
     example = drawing.make_inputs(device)
     try:
         namespace["program"](*example)
-    except NotImplementedError:  # It was drawn on the CPU, and a GPU has no integer products.
+    except NotImplementedError:  # It was drawn on the CPU, and a GPU has no integer GEMMs.
         reject()
     choices = Choices(pick=lambda spec: _any_candidate(spec, device, drawing.tuning))
     settings = {"chooser": lambda key, device: choices} if drawing.tuning else {}

@@ -22,7 +22,7 @@ from tests.support import capture, check
 MOST_LINES = 1000
 BETWEEN = pytest.mark.parametrize("between", [None, torch.neg], ids=["bare", "with_pointwise"])
 AROUND = {
-    "products": lambda move, x: move(x @ x[0, :6, 0]) @ x[1, :6, 0],
+    "gemms": lambda move, x: move(x @ x[0, :6, 0]) @ x[1, :6, 0],
     "pool": lambda move, x: F.max_pool2d(move(x), 3),
     "convolution_and_pool": lambda move, x: F.max_pool2d(move(F.conv2d(x, x.view(24, 48, 1, 1)[:, :24])), 3),
     "reductions": lambda move, x: move(x.softmax(1)).amax(-1),

@@ -7,7 +7,7 @@ import torch
 
 from compiler.lowering.ops.table import LOWERINGS
 from tests.compiler.lowering.batch import accepted, check_cases
-from tests.compiler.lowering.cases import FAMILIES, PRODUCTS, function_of, operands
+from tests.compiler.lowering.cases import FAMILIES, GEMMS, function_of, operands
 from tests.plans import plan_of
 from tests.support import DTYPES, FLOATS
 
@@ -47,12 +47,12 @@ def test_ops_match_eager(device, family, dtype, target):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:3], ids=str)
-def test_products_match_eager(device, dtype):
-    check_cases(PRODUCTS, lambda: operands(dtype, device), device)
+def test_gemms_match_eager(device, dtype):
+    check_cases(GEMMS, lambda: operands(dtype, device), device)
 
 
 def test_every_row_has_a_case():
-    remaining, used = [case for cases in (*FAMILIES.values(), PRODUCTS) for case in cases], set()
+    remaining, used = [case for cases in (*FAMILIES.values(), GEMMS) for case in cases], set()
     for dtype in (torch.float32, torch.int64):
         inputs = operands(dtype, "cpu")
         cases = accepted(remaining, inputs)
