@@ -59,7 +59,7 @@ class Session:
             self._attach(controller)
             if example is not None:
                 self._inputs = inputs_label(*example)
-                controller.prepare(*example)
+                controller.compilation.prepare(*example)
         self._is_waiting = self._report.mode == "pending"
         return fast
 
@@ -70,8 +70,8 @@ class Session:
         from compiler.saved.saving import save
 
         controller.save = save
-        controller.on_prepared = self._on_prepared
-        controller.around_compiling = self._running
+        controller.compilation.on_prepared = self._on_prepared
+        controller.compilation.around_compiling = self._running
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)
 
     @contextmanager

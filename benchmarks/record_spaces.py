@@ -23,7 +23,7 @@ from autotune.search.space import SearchSpace
 from autotune.workers import Outcome, Worker
 from autotune.workers.local import LocalWorker
 from benchmarks.replay_search import RECORDED
-from compiler.engine.selection import start_builds
+from compiler.engine.choosing import start_builds
 from compiler.engine.settings import Settings
 from compiler.frontend import compile_model, controller_of
 from compiler.fusion.spec import KernelSpec
@@ -44,7 +44,7 @@ def spec_of(kind: str, model: nn.Module, shape: tuple[int, ...]) -> KernelSpec:
         example = example.contiguous(memory_format=torch.channels_last)
     fast = compile_model(model.eval().cuda().half(), Settings(freeze=True, strict=True))
     controller = controller_of(fast)
-    controller.prepare((example,), {})
+    controller.compilation.prepare((example,), {})
     return next(spec for spec, _ in controller.programs[0].executable.plan.tunable() if spec.kind == kind)
 
 

@@ -18,14 +18,20 @@ def isolated_session(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def without_proofs(monkeypatch):
+def without_verified_plans(monkeypatch):
     """Each test checks its kernels, whatever an earlier one left in the cache."""
-    monkeypatch.setattr("compiler.engine.pipeline.is_proven", lambda key: False)
+    monkeypatch.setattr("compiler.verify.verified_cache.has_plan", lambda key: False)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["guarded", "frozen"])

@@ -2,15 +2,18 @@
 
 import torch
 
-from compiler.fusion.planner import make_plan
+from compiler.fusion.planner import fuse
 from compiler.ir.device import TARGETS, describe
+from compiler.ir.options import Switches
 from compiler.kernels.candidate import Candidate
+from compiler.passes.simplify import simplify
 from compiler.runtime.schedule import make_schedule
 from tests.support import capture
 
 
 def default_plan(graph, device="cpu", frozen=False):
-    return make_plan(graph, device, frozenset(), frozen, frozenset())
+    switches = Switches()
+    return fuse(simplify(graph, device, switches, frozen), device, switches, frozen, frozenset())
 
 
 def plan_of(function, inputs, weights=()):

@@ -5,6 +5,7 @@ import torch
 from compiler.capture.decompositions import decompositions, keeping_ops_whole
 from compiler.capture.fx_import import import_fx
 from compiler.capture.tracing_private import functionalize
+from compiler.engine.pipeline import compile_program
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
 from compiler.ir.layout import same_layout
@@ -45,7 +46,8 @@ class Compiled:
         self._traced = trace(function, inputs)
         executor = "interpreter" if device == "cpu" else "auto"
         captured = import_fx(self._traced.graph, weights)
-        self.program = Program(captured, inputs, Settings(strict=True, executor=executor, **settings))
+        options = Settings(strict=True, executor=executor, **settings)
+        self.program = compile_program(lambda: Program(captured, inputs, options))
         self.executable = self.program.executable
 
     def __call__(self, *inputs):

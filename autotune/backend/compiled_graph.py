@@ -11,13 +11,14 @@ from torch import fx
 
 from autotune.backend.dynamo_graph import DynamoGraph
 from autotune.backend.options import Options, parse_options
-from autotune.backend.specialization import Specialization, tune
+from autotune.backend.specializing import specialize, tune
 from autotune.backend.telling import tell_eager
 from compiler.engine.graph_runner import BadInputs
-from compiler.frontend.controller import CHECKPOINTED
+from compiler.frontend.dispatch import CHECKPOINTED
 from compiler.frontend.key import call_key
 from compiler.frontend.layers import Layers
-from compiler.frontend.recompile_policy import Admission
+from compiler.frontend.recompile_policy import RecompilePolicy
+from compiler.frontend.specialization import Specialization
 from compiler.runtime.cuda_graph import is_capturing
 from compiler.support.errors import summarize
 from compiler.support.torch_private import has_saved_tensor_hooks, is_observed
@@ -33,7 +34,7 @@ class CompiledGraph:
         self._given = options, mode
         self._options: Options | None = None
         self._shapes: dict[Hashable, Layers[Specialization]] = {}
-        self._admission: Admission | None = None
+        self._policy: RecompilePolicy | None = None
         self._tell = functools.cache(functools.partial(tell_eager, self._traced.name))  # Each note once.
         self._lock = threading.RLock()
 
@@ -45,11 +46,11 @@ class CompiledGraph:
         if traced.trains and has_saved_tensor_hooks():
             self._tell(CHECKPOINTED)
             return traced.graph.forward(*inputs)
-        key: Hashable = call_key(tuple([inputs[place] for place in traced.arguments]), {}, False)[0]
-        tensors: Sequence[Any] = inputs
+        key, arguments = call_key(tuple([inputs[place] for place in traced.arguments]), {}, False)
+        tensors = inputs
         if traced.scalars:
             key = key, repr(traced.scalar_values(inputs))  # NaN does not equal itself, and -0.0 equals 0.0.
-            tensors = [value for place, value in enumerate(inputs) if place not in traced.scalars]
+            tensors = tuple([value for place, value in enumerate(inputs) if place not in traced.scalars])
         weights = [inputs[place] for place in traced.weights]
         layers = self._shapes.get(key)
         try:
@@ -57,7 +58,8 @@ class CompiledGraph:
         except BadInputs as error:
             reason = f"A trial run of it raised {summarize(error.__cause__ or error)}"
         else:
-            return found.run(tensors) if found else traced.graph.forward(*inputs)
+            eager = functools.partial(traced.graph.forward, *inputs)
+            return found.call(lambda *_: eager(), tensors, {}, arguments) if found else eager()
         outputs = traced.graph.forward(*inputs)  # If the fault is the model's, this raises it as the user knows it.
         self._tell(reason)
         return outputs
@@ -72,9 +74,9 @@ class CompiledGraph:
         with self._lock:
             # Here and not while Dynamo compiles, which would bury an error in its own advice.
             options = self._options = self._options or parse_options(*self._given)
-            admission = self._admission = self._admission or Admission(options.settings, self._tell)
+            policy = self._policy = self._policy or RecompilePolicy(options.settings, self._tell)
             trained_on = weights[0].device if traced.trains and weights else None
-            if key not in self._shapes and self._shapes and not admission.admits(key, len(self._shapes), trained_on):
+            if key not in self._shapes and self._shapes and not policy.admits(key, len(self._shapes), trained_on):
                 return None
             layers = self._shapes.setdefault(key, Layers())
             if found := layers.find(weights):
@@ -86,7 +88,7 @@ class CompiledGraph:
                 values = traced.scalar_values(inputs)
                 if options.search and not traced.trains:
                     options = self._options = tune(traced, values, tensors, options)
-                found = Specialization(traced, values, tensors, options)
+                found = specialize(traced, values, tensors, options)
                 layers.made += 1
             layers.add(weights, found)
             return found

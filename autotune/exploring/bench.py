@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from autotune.exploring.kernel import ExploredKernel
 from autotune.workers import Outcome, Worker
 from autotune.workers.local import LocalWorker
-from compiler.engine.selection import start_builds
+from compiler.engine.choosing import start_builds
 from compiler.kernels.candidate import Candidate
 from compiler.support.errors import KernelError, summarize
 

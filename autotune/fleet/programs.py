@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from compiler.engine.choosing import defaults
 from compiler.engine.planning import LAUNCH_OPTIONS, Planner
-from compiler.engine.selection import defaults
 from compiler.fusion.plan import Plan
 from compiler.ir.device import Device
 from compiler.ir.serialization import digest, type_to_json

@@ -42,7 +42,7 @@ class Station:
 
     def time_kernel(self, spec: dict[str, Any], variant: str, knobs: dict[str, int]) -> dict[str, Any]:
         from autotune.workers import Outcome
-        from compiler.engine.selection import start_builds
+        from compiler.engine.choosing import start_builds
         from compiler.fusion.spec import KernelSpec
         from compiler.kernels.candidate import Candidate
         from compiler.support.errors import summarize

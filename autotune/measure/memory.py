@@ -65,13 +65,13 @@ def compiled_bytes(programs: Collection[Program]) -> int | None:
 
     None for training, whose two passes keep tensors for each other.
     """
-    if not programs or any(step.phase == "backward" for each in programs for step in each.executable.plan.steps):
+    if not programs or any(program.inputs.trains for program in programs):
         return None
     return max(_working_bytes(program.executable) for program in programs) + sum(map(_copied_bytes, programs))
 
 
 def _working_bytes(executable: Executable) -> int:
-    schedule, buffers = executable.schedule, executable.plan.buffers
+    schedule, buffers = executable.runners[0].schedule, executable.plan.buffers
     outside_arena: dict[int, int] = {}
     peak = 0
     for step, dying in zip(schedule.steps, schedule.dying, strict=True):
@@ -85,4 +85,4 @@ def _working_bytes(executable: Executable) -> int:
 def _copied_bytes(program: Program) -> int:
     plan = program.executable.plan
     results = [buffer for buffer, _ in plan.outputs] if program.executable.uses_graph else []
-    return sum(plan.buffers[buffer].nbytes for buffer in (*program.arguments, *results))
+    return sum(plan.buffers[buffer].nbytes for buffer in (*program.inputs.arguments, *results))

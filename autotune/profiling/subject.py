@@ -31,7 +31,7 @@ class Subject:
             eager = getattr(original, model.__name__) if controller else model
         owner = _owner(original)
         # As in compiling: people forget `no_grad` around a model in eval mode.
-        trains = is_trained(owner, controller.forward) if controller else owner is None or owner.training
+        trains = is_trained(owner, controller.compilation.forward) if controller else owner is None or owner.training
         self._gradients = torch.is_grad_enabled() and trains
         self.obstacle: str | None = "its lazy layers have no weights yet"
         """Why the call is to be made only once."""
@@ -57,8 +57,9 @@ class Subject:
         """Whether this is a compiled model that has yet to be compiled for these inputs."""
         controller = self._controller
         if controller is None or self.model is not controller.compiled:
-            return controller is not None and not controller.prepared
-        return not controller.is_compiled_for(self.args, self.kwargs, self._gradients)
+            return controller is not None and controller.compilation.example is None
+        compilation = controller.compilation
+        return compilation.key(self.args, self.kwargs, self._gradients)[0] not in compilation.specializations
 
     def calls(self) -> dict[str, Callable[[], Any]]:
         """The eager one, and any compiled one. Each is to be followed by `rewind`."""

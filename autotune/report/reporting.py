@@ -30,8 +30,8 @@ _NO_GAIN = "No plan was measurably faster than eager"
 _NO_TRITON = "Triton is not installed (it is made for Linux), so the plan runs on PyTorch's own kernels."
 
 
-class Compilation(Protocol):
-    """What a report is filled in from: a model's `Controller`, or one graph of the `torch.compile` backend."""
+class Compiled(Protocol):
+    """What a report is filled in from: a model's `Controller`, or a `Specialization` of the `torch.compile` backend."""
 
     @property
     def programs(self) -> Sequence[Program]: ...
@@ -74,7 +74,7 @@ class LiveReport(Report):
         return Report, tuple(getattr(self, item.name) for item in fields(self))
 
 
-def mode_of(controller: Compilation) -> Mode:
+def mode_of(controller: Compiled) -> Mode:
     if not controller.programs:
         return "eager"
     if controller.settings.executor == "interpreter":
@@ -82,7 +82,7 @@ def mode_of(controller: Compilation) -> Mode:
     return "gpu" if controller.torch_device.type == "cuda" else "cpu"
 
 
-def add_plan(report: Report, controller: Compilation, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
+def add_plan(report: Report, controller: Compiled, chooser: StoredChooser, default_us: Mapping[str, float]) -> None:
     runs = Counter(controller.programs)
     executables = [program.executable for program in runs]
     report.device = describe(controller.torch_device).name

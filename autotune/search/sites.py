@@ -10,7 +10,7 @@ from autotune.config.entries import library_versions
 from autotune.measure import timing
 from autotune.workers import Worker
 from compiler.build import pool
-from compiler.engine.selection import start_builds
+from compiler.engine.choosing import start_builds
 from compiler.ir.device import Device, describe
 from compiler.support.errors import NbtuneError, summarize
 

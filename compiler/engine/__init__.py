@@ -1,6 +1,10 @@
-"""One captured graph with its backward pass, as two CUDA graphs behind an autograd function.
+"""Compiles one graph, and runs it.
 
-`joint` reads both passes into one graph, with what `checkpoints` asks to compute again. `executable` runs its plan in
-two halves, `program` moves each call's tensors in and out, and `function` shows that to autograd. Which calls train,
-and how their gradients are checked, is in `compiler.frontend.training`.
+`pipeline` is the compiler in one function. Its stages are in `planning`, `choosing` and `verifying`.
+
+A call goes from a `graph_runner`, which holds Dynamo's graph, to its `program`, which copies the call's tensors into
+the bound `inputs` and replays the CUDA graph of its `executable`. A training call goes through `autograd_function` and
+a `training_program` instead, and replays two `passes`. `recompute` gives gradients to a graph compiled for inference.
+
+`bench`, `plan_bench` and `timed_calls` give the tuner a kernel, a plan or a whole graph to time.
 """

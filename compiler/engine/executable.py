@@ -1,40 +1,39 @@
-"""A plan with a checked kernel for each step."""
+"""A plan with a verified kernel for each step, and its CUDA graphs."""
 
 from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from compiler.engine.selection import Selection, defaults
+from compiler.engine.choosing import defaults
+from compiler.engine.inputs import Inputs, default_modes
+from compiler.engine.passes import Passes, PassPlans
 from compiler.engine.settings import Fallback
+from compiler.engine.verifying import Verified
 from compiler.fusion.plan import Plan, Step
 from compiler.fusion.spec import KernelSpec
-from compiler.ir.aten import draws
+from compiler.ir.aten import draws, is_random
 from compiler.ir.device import Device
 from compiler.ir.graph import Origin
 from compiler.kernels.candidate import Candidate
 from compiler.kernels.listing import listing
-from compiler.runtime.constant_folding import Settler
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import Buffers, Runner
-from compiler.runtime.schedule import Schedule
-from compiler.runtime.streams import StreamLease
 from compiler.support.draws import draws_are_private
 from compiler.support.errors import summarize
 
-_Recorded = TypeVar("_Recorded")
-_MOST_GRAPHS = 8  # A plan that is not frozen may be given several sets of weights in turn.
+_MOST_WEIGHT_SETS = 8  # A plan that is not frozen may be given several in turn.
 _WAITS = "an op waits for the GPU"
 # A capture that fails within cuSOLVER breaks it for the whole process. Other ops that wait are found by trying.
 _SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|or[gm]qr")
+# Training leaves these to the libraries by design, so they are not reported as fallbacks.
+_LIBRARY_WORK = ("attention", "convolution_backward", "embedding_dense_backward", "pool2d_backward", "with_indices")
 
 
 @dataclass(frozen=True)
@@ -48,26 +47,17 @@ class KernelUse:
 
 class Executable:
     def __init__(
-        self,
-        selection: Selection,
-        example: list[Tensor],
-        settle: Settler,
-        disabled: frozenset[str],
-        shown_for: Device,
-        streams: StreamLease,
+        self, verified: Verified, inputs: Inputs, disabled: frozenset[str], shown_for: Device, workspace: Workspace
     ) -> None:
-        """`example` is the program's own list of inputs, which it keeps up to date.
-
-        Without a GPU, the sources that it lists are those for the device `shown_for`.
-        """
-        self.plan, self.disabled = selection.plan, disabled
-        self._kernels, self._machine, self._shown_for = selection.kernels, selection.machine, shown_for
-        self._example = example
-        self.uses_graph = self._machine.torch_device.type == "cuda" and "cuda_graph" not in disabled
+        """Without a GPU, the sources that it lists are those for the device `shown_for`."""
+        self.plan, self.disabled, self.inputs, self._workspace = verified.plan, disabled, inputs, workspace
+        self._kernels, self._machine, self._shown_for = verified.kernels, verified.machine, shown_for
+        self.uses_graph = inputs.device.type == "cuda" and "cuda_graph" not in disabled
         parallel = self.uses_graph and "parallel_branches" not in disabled  # Outside a graph, handovers cost too much.
-        self._runner = Runner(self.plan, self._kernels, self._machine.torch_device, parallel)
-        self.fallbacks = [*_unsupported(self.plan), *selection.fallbacks]
-        self.notes = list(dict.fromkeys(selection.notes))
+        self._pass_plans = PassPlans(self.plan, inputs.trains)
+        self.runners = [Runner(plan, self._kernels, inputs.device, parallel) for plan in self._pass_plans.plans]
+        self.fallbacks = [*_unsupported(self.plan, inputs.trains), *verified.fallbacks]
+        self.notes = list(dict.fromkeys(verified.notes))
         self.prepared_bytes = sum(
             self.plan.buffers[buffer].nbytes
             for step in self.plan.steps
@@ -75,24 +65,19 @@ class Executable:
             for buffer in step.outputs
         )
         self.draws = any(draws(step.spec.graph) for step in self.plan.call_steps)
-        self._graphs: OrderedDict[Hashable, CudaGraph] = OrderedDict()
-        self._graph: CudaGraph | None = None
-        self._workspace = Workspace(streams)
-        """Its own until it is put to use, so that a plan which is only tried leaves nothing behind."""
-        self._settle = settle
-        self._constants: Buffers | None = settle(self.plan, example)
+        self.graph: CudaGraph | None = None
+        """What an inference call replays, if that is known without asking `passes`."""
+        self._passes: OrderedDict[Hashable, Passes] = OrderedDict()
+        self._constants: Buffers | None = verified.constants
+        inputs.readers.add(self)
 
     @property
     def options(self) -> frozenset[str]:
         applies = {
-            "dependent_launch": self._machine.starts_early and self.triton_kernels > 1,
-            "parallel_branches": self.schedule.aside,
+            "dependent_launch": self._machine.uses_pdl and self.triton_kernels > 1,
+            "parallel_branches": any(runner.schedule.aside for runner in self.runners),
         }
         return self.plan.options | {name for name in applies if applies[name]}
-
-    @property
-    def schedule(self) -> Schedule:
-        return self._runner.schedule
 
     @property
     def picks(self) -> dict[str, Candidate]:
@@ -120,39 +105,39 @@ class Executable:
         return KernelUse(spec, candidate, len(steps), origins, listing(spec, shown, self._shown_for, steps[0].origins))
 
     def replay(self) -> None:
-        """One run on the example, with nothing copied in or out."""
-        with self._on_device():
-            graph = self._graph if self._graph and not self.draws else self.cuda_graph()
-            graph.replay() if graph else self.run(self._example)
+        """One run on the bound inputs, with nothing copied in or out."""
+        device = self.inputs.device
+        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self.replay()
+        self.graph.replay() if self.graph else self.passes().replay()
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Launch by launch."""
-        return _launch(self._runner, dict(enumerate(inputs)) | self.constants(), self._machine.torch_device)
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """An inference plan, launch by launch."""
+        return self.runners[0](dict(enumerate(tensors)) | self.constants())
 
     def constants(self) -> Buffers:
         if self._constants is None:
-            self._constants = self._settle(self.plan, self._example)
+            with default_modes(self.inputs.device):
+                self._constants = self.inputs.folder.fold(self.plan, self.inputs.tensors)
         return self._constants
 
-    def cuda_graph(self) -> CudaGraph | None:
-        """For the weights that the example holds now, and for the generator that this thread draws from."""
-        device, runner, example, constants = self._machine.torch_device, self._runner, self._example, self.constants()
-        key = (self.draws and draws_are_private(), *(tensor.data_ptr() for tensor in example))
-
-        # It must not refer to self: a cycle would hold the graph's memory until the next collection.
-        def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
-            return _launch(runner, dict(enumerate(example)) | constants, device, side, block)
-
-        if key not in self._graphs:
-            options = (runner.block_bytes, run if self.library_calls else None, bool(self.schedule.aside), self.draws)
-            if (graph := self._recorded(lambda: CudaGraph(run, device, self._workspace, *options))) is None:
-                return None
-            self._graphs[key] = graph
-            if len(self._graphs) > _MOST_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        self._graph = self._graphs[key]
-        return self._graph
+    def passes(self) -> Passes:
+        """For the bound weights, and the generator that this thread draws from. Recorded, if they can be."""
+        inputs = self.inputs
+        key = self.draws and draws_are_private(), inputs.key
+        if key not in self._passes:
+            while len(self._passes) >= (1 if inputs.trains else _MOST_WEIGHT_SETS):  # Training holds activations.
+                self._passes.popitem(last=False)
+            passes = Passes(self._pass_plans, self.runners, dict(enumerate(inputs.tensors)) | self.constants())
+            if self.uses_graph and (reason := self._record(passes)):
+                self.uses_graph = False
+                self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
+            self._passes[key] = passes
+        self._passes.move_to_end(key)
+        found = self._passes[key]
+        self.graph = found.graphs[0] if found.graphs and not (self.draws or inputs.trains) else None
+        return found
 
     def move_into(self, workspace: Workspace) -> None:
         if workspace is not self._workspace:
@@ -160,69 +145,43 @@ class Executable:
             self.release()
 
     def release(self) -> None:
-        """Free its CUDA graphs. The next use captures one again."""
-        self._graphs, self._graph = OrderedDict(), None
+        """Free its CUDA graphs. The next use records them again."""
+        self._passes, self.graph = OrderedDict(), None
 
-    def forget_weights(self) -> None:
-        """The example has other weights now."""
-        self._graph = None
+    def forget_weights(self, are_freed: bool) -> None:
+        self.graph = None
         if self.plan.frozen:
-            self.release()
             self._constants = None
-            self._settle.forget_weights()
+        if are_freed or self.plan.frozen or self.inputs.trains or not self.uses_graph:
+            self.release()
 
     def refold(self) -> None:
-        """The weights have new values. What a frozen plan made of them is updated in place, under its CUDA graph."""
+        """The weights have new values. A frozen plan's folded constants are updated in place, under its CUDA graph."""
         if self.plan.frozen and self._constants is not None:
-            self._settle.update(self.plan, self._example, self._constants)
+            self.inputs.folder.update(self.plan, self.inputs.tensors, self._constants)
 
-    def _on_device(self) -> AbstractContextManager[object]:
-        device = self._machine.torch_device
-        is_elsewhere = device.type == "cuda" and torch.cuda.current_device() != device.index
-        return torch.cuda.device(device) if is_elsewhere else nullcontext()
-
-    def _recorded(self, record: Callable[[], _Recorded]) -> _Recorded | None:
-        """None where there is to be no CUDA graph. If one was wanted, a note says why."""
-        if not self.uses_graph:
-            return None
-        device = self._machine.torch_device
-        operands = (self.plan.buffers[slot.buffer] for step in self.plan.call_steps for slot in step.inputs)
-        results = (tensor for step in self.plan.call_steps for tensor in step.spec.outputs)
+    def _record(self, passes: Passes) -> str | None:
+        """Why it could not be done, if so."""
+        device, steps = self.inputs.device, self.plan.call_steps
+        operands = (self.plan.buffers[slot.buffer] for step in steps for slot in step.inputs)
+        results = (tensor for step in steps for tensor in step.spec.outputs)
         if any(tensor.device != device.type for tensor in (*operands, *results)):
-            reason = "part of the work is on the CPU"
-        elif any(
-            _SOLVERS.match(node.op.partition(".")[2].lstrip("_"))
-            for step in self.plan.call_steps
-            for node in step.spec.graph.nodes
-        ):
-            reason = _WAITS
-        else:
-            try:
-                return record()
-            except torch.OutOfMemoryError:
-                reason = "memory is short"
-            except RuntimeError as error:
-                reason = _WAITS if "captur" in str(error).lower() else summarize(error)
-        self.uses_graph = False
-        self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
+            return "part of the work is on the CPU"
+        if any(_SOLVERS.match(node.op.partition(".")[2].lstrip("_")) for s in steps for node in s.spec.graph.nodes):
+            return _WAITS
+        try:
+            with default_modes(device):
+                passes.record(device, self._workspace, self.library_calls > 0, self.draws)
+        except torch.OutOfMemoryError:
+            return "memory is short"
+        except RuntimeError as error:
+            return _WAITS if "captur" in str(error).lower() else summarize(error)
         return None
 
 
-def _launch(
-    runner: Runner,
-    given: Buffers,
-    device: torch.device,
-    side: torch.cuda.Stream | None = None,
-    block: Tensor | None = None,
-) -> list[Tensor]:
-    with torch.autocast(device.type, enabled=False):
-        return runner(given, side, block)
-
-
-def _unsupported(plan: Plan) -> list[Fallback]:
-    found = [
-        Fallback("unsupported", step.spec.anchors[0].op, step.where, step.unsupported)
-        for step in plan.call_steps
-        if step.unsupported and any(tensor.numel for tensor in step.spec.outputs)
-    ]
-    return list(dict.fromkeys(found))
+def _unsupported(plan: Plan, trains: bool) -> list[Fallback]:
+    steps = [step for step in plan.call_steps if step.unsupported and any(each.numel for each in step.spec.outputs)]
+    nodes = [node for step in steps for node in step.spec.graph.nodes] if trains else []
+    meant = {node.op for node in nodes if is_random(node) or any(name in node.op for name in _LIBRARY_WORK)}
+    found = [Fallback("unsupported", step.spec.anchors[0].op, step.where, step.unsupported or "") for step in steps]
+    return [each for each in dict.fromkeys(found) if each.op not in meant]

@@ -14,11 +14,12 @@ from compiler.capture.aten_tracing import lower, lower_with_backward
 from compiler.capture.fx_graphs import dtypes_in, without_grad_switches
 from compiler.capture.fx_import import import_fx
 from compiler.engine.autograd_function import Differentiable
+from compiler.engine.pipeline import compile_program, round_less
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
 from compiler.ir.graph import InputOrder
 from compiler.ir.layout import overlap
-from compiler.support.autocast import NO_AUTOCAST, autocasting, current_autocast
+from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
 from compiler.support.tensors import storage_address
 from compiler.verify.accuracy import Verdict
@@ -106,13 +107,20 @@ class GraphRunner:
         self.is_due = False
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
-        with self._declining():
-            make_program = self._lower(tensors)
+        baselines: list[Baseline] = []
+
+        def capture() -> Program:
+            program = self._capture(tensors)
             self.settings.on_phase("eager")
-            baseline = self._baseline(tensors)  # First, so that its memory and the program's are not needed at once.
-            self.program = make_program()
+            baselines.append(self._baseline(tensors))  # Now, so that its memory and the plan's are not needed at once.
+            return program
+
+        with self._declining():
+            self.program = compile_program(capture)
             self.settings.on_phase("check")
-            self.verdict = self._judge(baseline)
+            self.verdict = self._judge(baselines[0])
+            while self.verdict.problem and round_less(self.program, self.verdict.problem):
+                self.verdict = self._judge(baselines[0])
         if not self.verdict.right:
             raise failure(f"The compiled model differs from eager: {self.verdict.problem}", self.settings)
         written = {storage_address(tensors[place]) for place in self.written}
@@ -120,30 +128,20 @@ class GraphRunner:
             place for place, each in enumerate(tensors) if place not in self.weights or storage_address(each) in written
         ]
 
-    def _lower(self, tensors: Sequence[Tensor]) -> Callable[[], Program]:
+    def _capture(self, tensors: Sequence[Tensor]) -> Program:
         self._run: Callable[[Sequence[Tensor], Run], Sequence[Any]]
         if self.trains and (joint := lower_with_backward(self.graph, tensors)):
-            self.written = joint.mutated
+            differentiable = Differentiable(joint, self.weights, tensors, self.settings)
+            self.written, self._run = joint.mutated, lambda tensors, program: differentiable(tensors)
             self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]
-
-            def with_backward() -> Program:
-                differentiable = Differentiable(joint, self.weights, tensors, self.settings)
-                self._run = lambda tensors, program: differentiable(tensors)
-                return differentiable.program
-
-            return with_backward
+            return differentiable.program
         self.trains, self._differentiated, self.graph = False, [], without_grad_switches(self.graph)
         # Buffers made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
             lowered = lower(self.graph, tensors)
         captured = replace(import_fx(lowered.graph, self.weights), keyed_inputs=self._keyed_inputs)
         self.written, self._run = lowered.mutated, lowered.call
-
-        def without_backward() -> Program:
-            with autocasting(NO_AUTOCAST):
-                return Program(captured, list(tensors), self.settings)
-
-        return without_backward
+        return Program(captured, list(tensors), self.settings)
 
     def _baseline(self, tensors: Sequence[Tensor] | None) -> Baseline:
         trial = self.trial(tensors)

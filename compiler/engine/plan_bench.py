@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from compiler.engine.bench import bench_machine
+from compiler.engine.choosing import Builds, choose
 from compiler.engine.executable import Executable
-from compiler.engine.selection import Selection, start_builds
+from compiler.engine.inputs import Inputs
+from compiler.engine.verifying import Verified, verify_kernels
 from compiler.fusion.plan import Plan
 from compiler.ir.graph import TensorType
 from compiler.kernels.candidate import Choices
-from compiler.runtime.arena import last_uses
-from compiler.runtime.constant_folding import Settler
-from compiler.runtime.runner import run_steps
+from compiler.runtime.cuda_graph import Workspace
 from compiler.runtime.streams import StreamLease
 
 
@@ -26,23 +26,19 @@ class PlanBench:
         """`inputs` has each of the graph's inputs, with its role."""
         self._device, self._streams = device, StreamLease()
         generator = torch.Generator(device).manual_seed(0)
-        self._example = [_make_up(tensor, role, generator) for tensor, role in inputs]
-        self._settle = Settler(bench_machine(device))
+        tensors = [_make_up(tensor, role, generator) for tensor, role in inputs]
+        self._inputs = Inputs(inputs, tensors, bench_machine(device), frozen=False)
 
     def assemble(self, plan: Plan, choices: Choices, patience: float | None = None) -> Executable:
         """A `TimeoutError` if its builds take over `patience` seconds. Only real weights can show if it is right."""
         machine = bench_machine(self._device, choices.disabled)
-        selection = Selection(plan, choices, machine, strict=False, proven=set())
-        picks = selection.start()
-        selection.proven.update((spec.signature, pick) for spec, pick in picks.items())
-        if patience is not None and not machine.interprets:
-            builds = [build for spec, pick in picks.items() for build in start_builds(spec, pick, machine.device)]
-            if concurrent.futures.wait(builds, patience).not_done:
-                raise TimeoutError
-        settled = self._settle(plan, self._example)
-        buffers = dict(enumerate(self._example)) | settled
-        run_steps(plan.call_steps, last_uses(plan.call_steps, set()), buffers, selection)
-        return Executable(selection, self._example, self._settle, choices.disabled, machine.device, self._streams)
+        builds, inputs = Builds(choose(plan, choices, machine), machine), self._inputs
+        if patience is not None and concurrent.futures.wait(builds.pending, patience).not_done:
+            raise TimeoutError
+        verified = Verified(plan, machine, inputs.folder.fold(plan, inputs.tensors))
+        unchecked = {(spec.signature, pick) for spec, pick in builds.picks.items()}
+        verify_kernels(verified, inputs.tensors, builds, unchecked, strict=False)
+        return Executable(verified, inputs, choices.disabled, machine.device, Workspace(self._streams))
 
 
 def _make_up(tensor: TensorType, role: str, generator: torch.Generator) -> Tensor:

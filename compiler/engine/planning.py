@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 
 from compiler.engine.settings import Settings
 from compiler.fusion.plan import Plan
-from compiler.fusion.planner import make_plan
+from compiler.fusion.planner import fuse
 from compiler.ir.aten import is_view
 from compiler.ir.graph import Graph, InputOrder, Node, TensorType
+from compiler.ir.options import Switches
 from compiler.ir.serialization import digest, graph_to_json
+from compiler.passes.simplify import simplify
 from compiler.support.torch_private import fp32_precision
 
 LAUNCH_OPTIONS = frozenset({"dependent_launch", "parallel_branches", "cuda_graph"})  # They change nothing in a plan.
@@ -22,18 +24,35 @@ _RELAYOUTS = {"aten.view.default", "aten._unsafe_view.default", "aten.clone.defa
 _PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
 
 
+@dataclass
+class Simplified:
+    graph: Graph
+    switches: Switches
+    plan: Plan | None = None
+
+
 class Planner:
     def __init__(self, graph: Graph, device: str, settings: Settings, keyed_inputs: InputOrder | None = None) -> None:
         self.graph, self._device, self._settings, self._keyed_inputs = graph, device, settings, keyed_inputs
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device == "cuda")
-        self._plans: dict[frozenset[str], Plan] = {}
+        self._simplified: dict[frozenset[str], Simplified] = {}
+
+    def simplify(self, disabled: frozenset[str]) -> Simplified:
+        disabled = (disabled | self._settings.disable) - LAUNCH_OPTIONS
+        if disabled not in self._simplified:
+            switches = Switches(disabled)
+            graph = simplify(self.graph, self._device, switches, self._settings.freeze)
+            self._simplified[disabled] = Simplified(graph, switches)
+        return self._simplified[disabled]
+
+    def fuse(self, simple: Simplified) -> Plan:
+        if simple.plan is None:
+            simple.plan = fuse(simple.graph, self._device, simple.switches, self._settings.freeze, self.tf32)
+        return simple.plan
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:
-        disabled = (disabled | self._settings.disable) - LAUNCH_OPTIONS
-        if disabled not in self._plans:
-            self._plans[disabled] = make_plan(self.graph, self._device, disabled, self._settings.freeze, self.tf32)
-        return self._plans[disabled]
+        return self.fuse(self.simplify(disabled))
 
     @cached_property
     def key(self) -> str:

@@ -43,7 +43,7 @@ class Recomputation:
         if any(map(Tensor.is_inference, saved)):  # Autograd cannot save one, but eager may not have needed to.
             saved = [each.clone() if each.is_inference() else each for each in saved]
         statistics = [torch.cat([tensors[place] for place in group]) for group in self.statistics]
-        call = _Call(self, statistics, *program.held_weights(), current_autocast())
+        call = _Call(self, statistics, program.inputs.borrowed, program.inputs.storages(), current_autocast())
         made = _apply(call, [outputs[place] for place in self.places], *saved)
         for place, result in zip(self.places, made, strict=True):
             results[place] = result

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from compiler.capture.joint import TrainingGraph
-from compiler.engine.executable import Executable
+from compiler.engine.passes import Passes
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
-from compiler.engine.training_executable import Passes, TrainingAssembler, TrainingExecutable
 from compiler.ir.device import main_device
 from compiler.ir.layout import allocate
 from compiler.runtime.copying import clone_all, copy_all
@@ -40,10 +39,8 @@ class Activations:
 
 
 class TrainingProgram(Program):
-    _assembler_type = TrainingAssembler
-
     def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._joint, self._count = graph, len(tensors)
+        self._joint = graph
         self._resident: weakref.ref[Activations] | None = None
         self._present = (1 << len(graph.differentiable)) - 1
         """The results that had a gradient in the last backward pass."""
@@ -51,10 +48,7 @@ class TrainingProgram(Program):
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
         super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))
-        del self._devices[self._count :]
-
-    def record(self, executable: Executable) -> None:
-        self._passes_of(executable)
+        self._count = len(tensors)
 
     def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Every call reads the weights as they are."""
@@ -62,18 +56,17 @@ class TrainingProgram(Program):
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Activations]:
         with self._running():
             self._make_room()
-            if not self.is_bound_to(tensors):
-                self._record_again(tensors)
-            passes, example, copied = self._passes_of(self.executable), self._example, self._copied
-            copy_all([example[place] for place in copied], [tensors[place] for place in copied])
+            self.inputs.follow(tensors)
+            passes, static, copied = self.executable.passes(), self.inputs.tensors, self.inputs.copied
+            copy_all([static[place] for place in copied], [tensors[place] for place in copied])
             outputs = passes.forward()
             # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
             targets = [tensors[place].data for place, _ in self._captured.mutations]
             copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
-            read = passes.halves.read
-            weights = list(read.intersection(self._weights).difference(copied))
-            held = self.held_weights()[1]
-            activations = Activations(passes, [example[place] for place in copied if place in read], weights, held)
+            read = passes.plans.read
+            weights = list(read.intersection(self.inputs.weights).difference(copied))
+            held = self.inputs.storages()
+            activations = Activations(passes, [static[place] for place in copied if place in read], weights, held)
             self._resident = weakref.ref(activations)
             return clone_all([outputs[number] for number in self._joint.outputs]), activations
 
@@ -99,32 +92,20 @@ class TrainingProgram(Program):
                 self._workspace.follow_last_stream(self._torch_device)
             yield
 
-    def _passes_of(self, executable: Executable) -> Passes:
-        assert isinstance(executable, TrainingExecutable)
-        with self._compiling():
-            return executable.passes()
-
     def _make_room(self) -> None:
         if self._resident and (waiting := self._resident()):
             waiting.set_aside = clone_all(waiting.places)
         self._resident = None
 
-    def _record_again(self, tensors: Sequence[Tensor]) -> None:
-        """Record again. A weight that keeps moving, as under `p.data = p.data - step`, is copied in from now on."""
-        moved = self._moved_weights(tensors)
-        restless, self._moved = moved & self._moved, moved | self._moved
-        self.executable.release()
-        self._take_weights(tensors, restless)
-
     def _take_tangents(self, tangents: Sequence[Tensor | None]) -> None:
-        present = 0
+        present, static = 0, self.inputs.tensors
         for place, tangent in enumerate(tangents):
             if tangent is not None:
-                self._example[self._count + place].copy_(tangent)
+                static[self._count + place].copy_(tangent)
                 present |= 1 << place
             elif self._present >> place & 1:
-                self._example[self._count + place].zero_()
+                static[self._count + place].zero_()
         if present != self._present:
-            for flag, results in zip(reversed(self._example), reversed(self._joint.gates), strict=False):
+            for flag, results in zip(reversed(static), reversed(self._joint.gates), strict=False):
                 flag.fill_(bool(results & present))
         self._present = present

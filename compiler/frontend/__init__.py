@@ -1,4 +1,13 @@
-"""The compiled module: a drop-in for the user's model, and the controller behind it."""
+"""From the user's call to compiled graphs.
+
+A call of the `dropin` goes by `dispatch` to the `specialization` for its `key`, whose `traced_call` has `dynamo` run
+the Python with a `graph_call` in each graph's place. A frozen model takes a `shortcut` past that, under a `watch`.
+
+A new kind of call goes, if the `recompile_policy` agrees, to the model's `compilation`. `specializing` traces it, the
+`graph_compiler` hands each graph to the engine, and `python_check` compares the graph with the Python.
+
+The `controller` is what the tuner, reports and saving use.
+"""
 
 from typing import Any
 
@@ -15,7 +24,7 @@ __all__ = ["Controller", "compile_model", "controller_of"]
 
 
 def compile_model(model: Any, settings: Settings) -> Any:
-    """Nothing is compiled until `Controller.prepare`, or the first call."""
+    """Nothing is compiled until `Compilation.prepare`, or the first call."""
     model = _original(model)
     check_model(model)
     if isinstance(model, DistributedDataParallel):

@@ -37,12 +37,12 @@ def _module(controller: Controller) -> nn.Module:
     object.__setattr__(fast, "__dict__", vars(controller.model))
     for name in ("report", "refresh"):
         if hasattr(controller.model, name):
-            controller.add_note(_HIDDEN.format(name))
+            controller.compilation.notes[_HIDDEN.format(name)] = None
     return fast
 
 
 def _subclass(controller: Controller) -> type:
-    model, cls, call = controller.model, type(controller.model), controller.call
+    model, cls, call = controller.model, type(controller.model), controller.dispatcher.call
 
     @functools.wraps(cls.forward)  # `generate()` chooses what to pass by this signature.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +93,7 @@ def _subclass(controller: Controller) -> type:
 
 def _counting_uses(controller: Controller) -> dict[str, Any]:
     """Whoever gets at a frozen model's tensors through the compiled one may edit them unseen, as by `.data`."""
-    model, uses = controller.model, controller.uses
+    model, uses = controller.model, controller.compilation.uses
 
     def get(self: nn.Module, name: str) -> Any:
         value = getattr(model, name)
@@ -169,7 +169,11 @@ def _past_instance_attribute(forward: Callable[..., Any], controller: Controller
 
     def get(self: nn.Module) -> Any:
         present = vars(self).get("forward")
-        return forward.__get__(self) if present is controller.own_forward else present or controller.model.forward
+        return (
+            forward.__get__(self)
+            if present is controller.compilation.own_forward
+            else present or controller.model.forward
+        )
 
     return property(get, lambda self, value: vars(self).update(forward=value))
 
@@ -182,7 +186,7 @@ class CompiledFunction:
         self._nbtune_controller = controller
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._nbtune_controller.call(args, kwargs)
+        return self._nbtune_controller.dispatcher.call(args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a decorator in a class body, it makes a method."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,11 +37,25 @@ class Record:
     uses: Uses = field(default_factory=Uses)
     fallbacks: list[Fallback] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    compiled: list[GraphRunner] = field(default_factory=list)
+    first_call: list[GraphRunner] = field(default_factory=list)
+    """The graphs that the first call ran, in order."""
     ran: list[GraphRunner] | None = None
     """While this is a list, each graph that runs is added to it."""
     frozen_runs: int = 0
     refolds: int = 0
-    """How often a frozen plan has had to take in its weights again."""
+    """How often a frozen plan has lately had to fold its weights again."""
+
+    @contextlib.contextmanager
+    def as_first_call(self) -> Iterator[None]:
+        """Context manager around a call with graph breaks, which compiles each graph as it meets it."""
+        ran: list[GraphRunner] = []
+        self.ran = ran
+        try:
+            yield
+        finally:
+            self.ran = None
+        self.first_call = ran
 
     def add_fallback(self, fallback: Fallback) -> None:
         if fallback not in self.fallbacks:
@@ -120,7 +135,7 @@ class GraphCall:
             return None
         self._record.frozen_runs += 1
         old: Watch | None = runner.watch
-        if old is not None and old.holds() and runner.program.is_bound_to(tensors):
+        if old is not None and old.holds() and runner.program.inputs.are_bound_to(tensors):
             return old
         objects = old.objects if old and old.objects.are_unchanged() else Objects(Reachable(self._forward))
         weights = [tensors[place] for place in runner.weights]

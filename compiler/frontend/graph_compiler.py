@@ -41,7 +41,6 @@ class GraphCompiler:
         self._where, self._record, self._trains = definition_of(forward), record, trains
         self._held = {id(each) for each in Reachable(forward).tensors}
         self._shared: dict[Hashable, GraphRunner] = {}
-        self.runners: list[GraphRunner] = []
         self.needs_any_grad_mode = False
         """Set while tracing with gradients enabled for the sake of calls without."""
 
@@ -125,14 +124,14 @@ class GraphCompiler:
         try:
             refuse_own_gradients(trace.graph, tensors)
             if trains or not all(type(each) in (Tensor, nn.Parameter) and is_plain_tensor(each) for each in tensors):
-                self.runners.append(runner := make())
+                self._record.compiled.append(runner := make())
             else:
                 parameters = tuple(id(each) for each in tensors if isinstance(each, nn.Parameter))
                 types = tuple((TensorType.of(each), each.device) for each in tensors)
                 key = structure_of(trace.graph), types, tuple(weights), parameters, settings.freeze, current_autocast()
                 if key not in self._shared:
                     self._shared[key] = make()
-                    self.runners.append(self._shared[key])
+                    self._record.compiled.append(self._shared[key])
                 runner = self._shared[key]
         except Declined as declined:
             self._record.add_fallback(Fallback(declined.kind, "graph", first_line(trace.graph), str(declined)))

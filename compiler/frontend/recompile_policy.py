@@ -1,4 +1,4 @@
-"""Decides when a new kind of call has earned its compilation."""
+"""Decides when a new kind of call is compiled."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from compiler.support.structure import flatten
 
 _MAX_COUNTED = 1024  # Shapes whose calls are being counted towards `compile_after`.
 _GROWING = (
-    "Calls that enlarge one of their arguments, such as a cache of keys and values, run eagerly: each has new shapes. "
+    "Calls that enlarge one of their arguments, such as a KV cache, run eagerly: each has new shapes. "
     'Give the cache a fixed size, as generate(cache_implementation="static") does.'
 )
 _CROWDED = (
@@ -30,7 +30,7 @@ def is_crowded(device: torch.device) -> bool:
     return 2 * free < total
 
 
-class Admission:
+class RecompilePolicy:
     def __init__(self, settings: Settings, tell: Callable[[str], object]) -> None:
         self._settings, self._tell = settings, tell
         self._calls: dict[Hashable, int] = {}
@@ -53,13 +53,10 @@ class Admission:
             return False
         return True
 
-    def forget(self, key: Hashable) -> None:
-        self._calls.pop(key, None)
-
     def review(self, key: Hashable, before: Sequence[Tensor], arguments: Any) -> None:
         """After an eager call. Without this, the third text to be generated would wait for a plan for each token."""
         after = flatten(arguments)[1]
         pairs = zip(before, after, strict=True) if len(before) == len(after) else ()
         if any(new is not old and new.numel() > old.numel() > 0 for old, new in pairs):
-            self.forget(key)
+            self._calls.pop(key, None)
             self._tell(_GROWING)

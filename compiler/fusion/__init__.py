@@ -1,6 +1,6 @@
 """Partitions a graph into kernels, and decides which values are stored and in which layout.
 
-`planner.make_plan` simplifies the graph, and then takes three steps:
+`planner.fuse` takes a simplified graph through three steps:
 
 1. `groups` fuses each anchor with its epilogue. `attention` pattern-matches attention that is written by hand.
 2. `storage` gives a buffer to each value that must be in memory. `demands` says which layouts an anchor accepts,

@@ -22,15 +22,12 @@ from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.phases import RUN
-from compiler.passes.simplify import simplify
 
 _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 
 
-def make_plan(graph: Graph, device: str, disabled: frozenset[str], frozen: bool, tf32: frozenset[str]) -> Plan:
+def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: frozenset[str]) -> Plan:
     """`tf32` holds the kinds of kernel for which torch's flags allow it."""
-    switches = Switches(disabled)
-    graph = simplify(graph, device, switches, frozen)
     grouping = Grouping(graph, device, switches)
     storage = Storage(graph, grouping, switches)
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]

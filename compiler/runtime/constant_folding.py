@@ -1,13 +1,12 @@
-"""Runs the steps that no call repeats. Plans of one graph share the results that they have in common."""
+"""Constant folding: runs the steps that no call repeats, such as repacking a frozen model's weights."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 import weakref
 from collections.abc import Sequence
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from compiler.fusion.plan import Plan, Step
 from compiler.kernels.candidate import ATEN
@@ -17,28 +16,20 @@ from compiler.runtime.runner import Buffers, run_steps
 from compiler.support.memory import release_cached_memory
 
 
-class Settler:
-    """A search holds several plans at once, and each would otherwise have its own copy of the repacked weights."""
+class ConstantFolder:
+    """For one graph's inputs. Its plans share the results that they have in common, since a search holds several."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._results: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
-        self._serials: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._counter = itertools.count()
 
-    def identify(self, inputs: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
-        """An address alone would not do: other weights may come to lie where freed ones did."""
-        return tuple(
-            (self._serials.setdefault(each.untyped_storage(), next(self._counter)), each.data_ptr()) for each in inputs
-        )
-
-    def forget_weights(self) -> None:
+    def forget(self) -> None:
         self._results.clear()
 
-    def __call__(self, plan: Plan, inputs: Sequence[Tensor]) -> Buffers:
-        """Those of the results that calls read."""
+    def fold(self, plan: Plan, inputs: Sequence[Tensor]) -> Buffers:
+        """The folded buffers that calls read."""
         steps = [step for step in plan.steps if plan.runs_once(step)]
-        names = _names(steps, self.identify(inputs))
+        names = _names(steps, len(inputs))
         read = {slot.buffer for step in plan.call_steps for slot in step.inputs}
         made = read.intersection(buffer for step in steps for buffer in step.outputs)
         known = {buffer: found for buffer in made if (found := self._results.get(names[buffer])) is not None}
@@ -52,7 +43,7 @@ class Settler:
 
     def update(self, plan: Plan, inputs: Sequence[Tensor], results: Buffers) -> None:
         """Compute `results` again, in place, from the weights' present values."""
-        self.forget_weights()
+        self.forget()
         stale = {buffer for step in plan.steps if step.phase == "prepare" for buffer in step.outputs} & results.keys()
         steps = _steps_for(stale, [step for step in plan.steps if plan.runs_once(step)])
 
@@ -66,9 +57,9 @@ class Settler:
         return Kernel(step.spec, ATEN, self._machine)(operands)
 
 
-def _names(steps: Sequence[Step], identities: Sequence[tuple[int, int]]) -> dict[int, bytes]:
+def _names(steps: Sequence[Step], inputs: int) -> dict[int, bytes]:
     """Equal for buffers that are made in the same way from the same weights."""
-    names = {number: repr(identity).encode() for number, identity in enumerate(identities)}
+    names = {number: str(number).encode() for number in range(inputs)}
     for step in steps:
         recipe = step.spec.signature, [(names[slot.buffer], slot.offset) for slot in step.inputs]
         for number, (buffer, tensor) in enumerate(zip(step.outputs, step.spec.outputs, strict=True)):

@@ -32,12 +32,12 @@ class Machine:
     device: Device
     """What they are generated for."""
     interprets: bool = False
-    starts_early: bool = False
-    """Whether a kernel may start while the one before it drains."""
+    uses_pdl: bool = False
+    """Programmatic dependent launch: a kernel may start while the one before it drains."""
 
     def with_options(self, disabled: frozenset[str]) -> Machine:
-        can_start_early = self.device.capability >= 90 and self.torch_device.type == "cuda"
-        return replace(self, starts_early=can_start_early and "dependent_launch" not in disabled)
+        has_pdl = self.device.capability >= 90 and self.torch_device.type == "cuda"
+        return replace(self, uses_pdl=has_pdl and "dependent_launch" not in disabled)
 
 
 class Kernel:
@@ -151,7 +151,7 @@ class _Generated:
 def _launcher(source: KernelSource, machine: Machine) -> Callable[..., None]:
     from compiler.build.triton_private import launcher
 
-    return launcher(_loaded(source, machine.device, machine.torch_device), source.programs, machine.starts_early)
+    return launcher(_loaded(source, machine.device, machine.torch_device), source.programs, machine.uses_pdl)
 
 
 @lru_cache(maxsize=4096)

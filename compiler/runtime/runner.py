@@ -16,6 +16,7 @@ from compiler.runtime.arena import padded_bytes
 from compiler.runtime.launch import Kernel
 from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.runtime.watching import current_watcher
+from compiler.support.autocast import NO_AUTOCAST, autocasting
 
 Buffers = dict[int, Tensor]
 
@@ -83,7 +84,8 @@ class Runner:
 
         buffers = dict(given)
         try:
-            run_steps(schedule.steps, schedule.dying, buffers, launch)
+            with autocasting(NO_AUTOCAST):
+                run_steps(schedule.steps, schedule.dying, buffers, launch)
         finally:
             if streams:
                 streams.join()

@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from compiler.build.pool import builds_so_far
+from compiler.engine.inputs import default_modes
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, Settings
 from compiler.ir.device import Device, describe
 from compiler.ir.layout import allocate
 from compiler.ir.options import OPTIONS
 from compiler.kernels.candidate import ATEN, Choices
-from compiler.saved import known_good
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import check_types
 from compiler.saved.report import LoadReport
-from compiler.saved.runner import FileRunner, lasting
+from compiler.saved.runner import FileRunner
 from compiler.saved.trial_inputs import trial_inputs
 from compiler.support.draws import private_draws
 from compiler.support.errors import KernelError, UnsuitableError, UsageError
+from compiler.verify import verified_cache
 from compiler.verify.checking import Expectation
 
 _UNBUILT = "The graph refuses made-up arguments, so its kernels are built and checked at the first call."
@@ -51,24 +52,24 @@ class CheckedRunner:
             place: each for place, each in enumerate(stored) if each is not None and place not in arguments
         }
         settings.on_phase("lookup")
-        known = known_good.find(checksum, device, settings.executor)
+        known = verified_cache.find(verified_cache.file_key(checksum, device, settings.executor))
         settings.on_phase("check")
         trial = trial_inputs(contents.graph, stored, device, for_check=known is None)
-        self._known = None if trial is None else known
-        self._is_settled = self._known is not None
+        self._known = None if trial is None or known is None else Tuning.from_json(known)
+        self._is_verified = self._known is not None
         """Whether calls need no more checks."""
-        self.report = LoadReport(contents.name, describe(device).name, 0, 0, "none", not self._is_settled, 0, [], [])
+        self.report = LoadReport(contents.name, describe(device).name, 0, 0, "none", not self._is_verified, 0, [], [])
         if trial is None:
             self._note(_UNBUILT)
         else:
             self._build(trial)
-            if not self._is_settled:
+            if not self._is_verified:
                 self._check(trial, is_real=False)
         self._settings = replace(self._settings, on_phase=lambda phase: None)
 
     def __call__(self, given: list[Tensor]) -> list[Tensor]:
-        if not self._is_settled:
-            with self._lock, lasting(self._device):
+        if not self._is_verified:
+            with self._lock, default_modes(self._device):
                 self._check_first_call(given)
         assert self._runner is not None
         return self._runner(given)
@@ -78,7 +79,7 @@ class CheckedRunner:
 
     def _check_first_call(self, given: list[Tensor]) -> None:
         """On copies, so that the call acts once. If the graph raises on these arguments, the next call is checked."""
-        if self._is_settled:  # By another thread.
+        if self._is_verified:  # By another thread.
             return
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise UsageError(
@@ -95,7 +96,7 @@ class CheckedRunner:
             except InvalidError as error:
                 raise SavedModelError(f"Cannot run the loaded model: {error}. Save the model again.") from None
         self._check(inputs, is_real=True)
-        self._is_settled = True
+        self._is_verified = True
 
     def _choose(self, graph_key: str, device: Device) -> Choices:
         if self._known:
@@ -124,13 +125,13 @@ class CheckedRunner:
             fallback = Fallback("failed", "model", "", f"with our kernels {error}")
         else:
             if is_real:
-                known_good.record(self._checksum, self._device, self._settings.executor, self._runner.program)
+                self._runner.remember_as_verified(self._checksum, self._device, self._settings.executor)
             return None
         self._runner = None  # Frees its memory for the next one.
         in_aten = Choices(frozenset(OPTIONS), lambda spec: ATEN)
         self._install(inputs, replace(self._settings, executor="auto", chooser=lambda key, device: in_aten))
         self.report.fallbacks.append(fallback)
-        self._is_settled = True
+        self._is_verified = True
 
     def _install(self, inputs: list[Tensor], settings: Settings) -> None:
         builds, report = builds_so_far(), self.report

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from compiler.engine.inputs import default_modes
 from compiler.engine.settings import Settings
 from compiler.saved import container
 from compiler.saved.checked_runner import CheckedRunner
@@ -14,7 +15,6 @@ from compiler.saved.contents import Contents
 from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError
 from compiler.saved.model import LoadedModel
-from compiler.saved.runner import lasting
 from compiler.support.errors import NbtuneError, UsageError, summarize
 from compiler.support.phase_clock import PhaseClock
 
@@ -56,7 +56,7 @@ def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clo
     if device.type != contents.device_type:
         notes.append(f"It was saved on {contents.device_type}, so its tuning does not apply on {device.type}.")
         contents = contents.moved(device.type)
-    with lasting(device):
+    with default_modes(device):
         clock.begin("weights")
         tensors = contents.tensors(stored, device)
         del stored

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from compiler.capture.fx_import import Captured, Result
+from compiler.engine.pipeline import compile_program
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
 from compiler.ir.layout import conform, overlap
-from compiler.saved.contents import Contents
-from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.saved.contents import Contents, Tuning
 from compiler.support.draws import private_draws
 from compiler.support.errors import UsageError
-
-
-@contextlib.contextmanager
-def lasting(device: torch.device) -> Iterator[None]:
-    """For making what outlives the caller's modes."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), autocasting(NO_AUTOCAST), on_device:
-        yield
+from compiler.verify import verified_cache
 
 
 class FileRunner:
@@ -39,9 +31,8 @@ class FileRunner:
         self._plain = [output for output in range(len(graph.outputs)) if output not in written]
         results = (*contents.results, *(Result(output, False, None) for output in self._plain))
         captured = Captured(graph, tuple(tensors[count:]), results, contents.mutations)
-        self.program = Program(captured, tensors[:count], settings)
+        self.program = compile_program(lambda: Program(captured, tensors[:count], settings))
         self._weights = tensors[: self._first]
-        self.program.record(self.program.executable)
         self._written = [place - self._first for place, _ in contents.mutations if place >= self._first]
         viewed = {each.source for each in contents.results if each.of_input and each.view}
         self._viewed = {
@@ -75,6 +66,13 @@ class FileRunner:
             for place, tensor in before.items():
                 tensors[place].copy_(tensor)
         return [outputs[output] for output in sorted(outputs)]
+
+    def remember_as_verified(self, checksum: str, device: torch.device, executor: str) -> None:
+        """Not after a failure, which would keep a kernel in ATen for good, and with no word of why."""
+        executable = self.program.executable
+        if not any(fallback.kind == "failed" for fallback in executable.fallbacks):
+            tuning = Tuning.of(executable, self.program.device)
+            verified_cache.record(verified_cache.file_key(checksum, device, executor), tuning.to_json())
 
     def _run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return self.program.run_unchecked([*self._weights, *arguments])

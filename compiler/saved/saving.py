@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from compiler.capture.fx_graphs import dtypes_in
 from compiler.capture.places import definition_of
-from compiler.engine.program import Program
+from compiler.engine.inputs import default_modes
 from compiler.engine.settings import Settings
 from compiler.frontend.controller import Controller
 from compiler.frontend.private_copy import PrivateCopy
@@ -26,7 +26,7 @@ from compiler.frontend.specialization import Specialization
 from compiler.ir.device import Device
 from compiler.ir.layout import allocate, overlap
 from compiler.kernels.candidate import Choices
-from compiler.saved import container, known_good
+from compiler.saved import container
 from compiler.saved.arguments import by_name
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError, require
@@ -34,11 +34,12 @@ from compiler.saved.graphs import UnknownOpError, check_op
 from compiler.saved.loading import find_device
 from compiler.saved.privacy import describe_call, drop_messages, refuse_leaks
 from compiler.saved.refusals import refuse_breaks, refuse_hooks
-from compiler.saved.runner import FileRunner, lasting
+from compiler.saved.runner import FileRunner
 from compiler.saved.tracing import TracedModel, dense, trace_model
 from compiler.saved.values import digests_in
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
+from compiler.support.lock import compile_lock
 from compiler.support.quiet import silently
 from compiler.support.structure import flatten
 from compiler.support.writes import WriteGuard
@@ -49,19 +50,22 @@ _INSTEAD = "Change that, or save only its weights with torch.save(model.state_di
 
 def save(controller: Controller, path: str | os.PathLike[str]) -> None:
     file = container.as_path(path)
-    if not controller.prepared:
+    compilation = controller.compilation
+    if compilation.example is None:
         refuse_breaks(controller.fallbacks)
         raise UsageError("The model is not compiled yet. Call it once, or pass example inputs, and then save it.")
-    with controller.on_example() as (example, found, others), torch.no_grad():
-        refuse_breaks(found.record.fallbacks)
+    example, found = compilation.of_example()
+    forward, others = compilation.forward, len(compilation.specializations) - 1
+    with compile_lock, example.modes(), torch.no_grad():
+        refuse_breaks(found.fallbacks)
         try:
-            refuse_hooks(controller.model, Reachable(controller.forward))
-            traced = trace_model(controller.forward, example.args, example.kwargs, definition_of(controller.forward))
+            refuse_hooks(controller.model, Reachable(forward))
+            traced = trace_model(forward, example.args, example.kwargs, definition_of(forward))
             contents, tensors = _contents(controller, traced)
             # What is tried is what a load will read, so a file that it would refuse is never written.
             contents = Contents.from_json(json.loads(json.dumps(contents.to_json())))
             device = find_device(next((each.device for each in tensors if each.is_cuda), None), contents.device_type)
-            program = _try_out(contents, tensors, traced, _settings(controller, found), device)
+            runner = _try_out(contents, tensors, traced, _settings(controller, found), device)
         except UnknownOpError as error:
             place = f" at {error.node.origin}" if str(error.node.origin) else ""
             raise SavedModelError(f"Cannot save the model: {error}. Replace it{place} with other ops.") from None
@@ -71,9 +75,9 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
             raise
         except Exception as error:
             raise SavedModelError(f"Cannot save the model, since its graph failed: {summarize(error)}") from error
-        contents = replace(contents, tuning=Tuning.of(program.executable, program.device))
+        contents = replace(contents, tuning=Tuning.of(runner.program.executable, runner.program.device))
         checksum = container.write(file, contents.to_json(), contents.to_store(tensors))
-    known_good.record(checksum, device, controller.settings.executor, program)
+    runner.remember_as_verified(checksum, device, controller.settings.executor)
     if others:
         warnings.warn(
             f"{file} holds the model for its example alone, not for the {others} other kinds of call that it has met. "
@@ -156,7 +160,7 @@ def _settings(controller: Controller, found: Specialization) -> Settings:
 
 def _try_out(
     contents: Contents, tensors: list[Tensor], traced: TracedModel, settings: Settings, device: torch.device
-) -> Program:
+) -> FileRunner:
     """Build what a load will build, and compare it with eager. Only what it writes to is copied."""
     wiring, peek, written = traced.wiring, traced.peek, traced.written
     positions = {id(each): place for place, each in enumerate(tensors)}
@@ -174,7 +178,7 @@ def _try_out(
 
     baseline = Baseline(eagerly, Trial(peek.tensors, written, ()), dtypes_in(traced.graph))
     baseline.compute_reference()
-    with lasting(device):
+    with default_modes(device):
         own = [
             dense(tensor) if node.args["role"] == "weight" else allocate(node.type, device).copy_(tensor)
             for node, tensor in zip(contents.graph.inputs, tensors, strict=True)
@@ -187,4 +191,4 @@ def _try_out(
             problem = difference(traced.call, peek, traced.graph, written, verdict.eager_error)
     require(problem != NESTED, "it uses nested tensors, whose sizes depend on values")
     require(problem is None, f"its graph differs from eager: {problem}")
-    return runner.program
+    return runner

@@ -38,6 +38,8 @@ MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
 dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+"""Autograd makes some gradients of zeros without any memory."""
 
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.tensors import storage_address
-from compiler.support.torch_private import TorchDispatchMode, pytree, written_by
+from compiler.support.torch_private import TorchDispatchMode, is_zero_tensor, pytree, written_by
 
 
 class EffectError(Exception):
@@ -62,5 +62,6 @@ class _NoDraws(Drawing):
 
 
 def _addresses(values: Any) -> set[int]:
-    plain = [leaf for leaf in pytree.tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter)]
+    tensors = [leaf for leaf in pytree.tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter)]
+    plain = [each for each in tensors if not is_zero_tensor(each)]
     return {storage_address(each) for each in plain if each.layout == torch.strided and not each.is_nested} - {0}

@@ -8,7 +8,7 @@ what a change in the order of sums can cause. Non-finite values are in the same 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ import torch
 _CHUNK = 1 << 22  # Comparing piece by piece keeps the float64 copies small.
 _FLOAT64_ERROR = 16 * torch.finfo(torch.float64).eps
 FEW_VALUES = 32  # In fewer, eager's error may be small by luck.
-_KINK = 2**-6  # The share of a gradient that tipped activations may change.
+_MOST_SENSITIVITY = 2**-6  # Of a gradient's norm. More is never allowed, whatever is measured.
 _NOISE = 1e-4  # A gradient below this share of all is only noise.
 _NEAR_TIES = 0.01  # The share of integers that rounding may tip, where a sample is too small to show it.
 
@@ -59,22 +59,30 @@ def judge(ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference
 
 
 def judge_gradients(
-    ours: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], reference: Sequence[torch.Tensor]
+    ours: Sequence[torch.Tensor],
+    eager: Sequence[torch.Tensor],
+    reference: Sequence[torch.Tensor],
+    precision: torch.dtype,
+    sensitivity: Callable[[int], float],
 ) -> Verdict:
     """Each must be right on its own. The errors are those of all the gradients as one vector.
 
-    They need more room than an output. One activation that rounding tips over a ReLU's kink changes them by a step,
-    some are only noise, as a bias's before a norm, and eager's error in a few numbers may be small by luck.
+    Some are only noise, as a bias's before a norm, and eager's error in a few numbers may be small by luck. So each
+    gets a rounding's room at `precision`, the graph's lowest. One activation that rounding tips over a ReLU's kink
+    changes a gradient by a step, so one that misses also gets its `sensitivity`: how far rounding can move it in eager.
     """
+    rounding = torch.finfo(precision).eps * (16 if precision.itemsize >= 4 else 0.5)
     verdicts = [_judge_output(*tensors) for tensors in zip(ours, eager, reference, strict=True)]
     norms = [float(torch.linalg.vector_norm(exact.nan_to_num(0, 0, 0))) for exact in reference]
     total = math.hypot(*norms) or 1.0
     distances = [verdict.error * (norm or 1.0) for verdict, norm in zip(verdicts, norms, strict=True)]
     theirs = [verdict.eager_error * (norm or 1.0) for verdict, norm in zip(verdicts, norms, strict=True)]
     eager_error = math.hypot(*theirs) / total
-    for got, verdict, norm, distance, eager_distance in zip(ours, verdicts, norms, distances, theirs, strict=True):
-        usual = max(eager_distance, eager_error * norm) if got.numel() < FEW_VALUES else eager_distance
-        if not verdict.right and distance > 4 * usual + _KINK * max(norm, _NOISE * total):
+    for place, (got, verdict, norm) in enumerate(zip(ours, verdicts, norms, strict=True)):
+        usual = max(theirs[place], eager_error * norm) if got.numel() < FEW_VALUES else theirs[place]
+        scale = max(norm, _NOISE * total)
+        excess = 0.0 if verdict.right else distances[place] - 4 * usual
+        if excess > rounding * scale and (excess > _MOST_SENSITIVITY * scale or excess > 2 * sensitivity(place)):
             return verdict
     return Verdict(math.hypot(*distances) / total, eager_error)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -43,6 +45,18 @@ class Trial:
                 inputs[place] = inputs[place].clone()
         return inputs, leaves
 
+    def nudged(self, share: float, seed: int) -> Trial:
+        """With each float changed by up to that share of itself. The opposite `share` makes the opposite changes."""
+
+        def nudge(place: int, tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point() or tensor.itemsize == 1:
+                return tensor
+            generator = torch.Generator(tensor.device).manual_seed(seed * len(self.tensors) + place)
+            return torch.empty_like(tensor).uniform_(-1, 1, generator=generator).mul_(share).add_(1).mul_(tensor)
+
+        with torch.no_grad():
+            return dataclasses.replace(self, tensors=list(itertools.starmap(nudge, enumerate(self.tensors))))
+
 
 class BackwardPass:
     """From a made-up gradient for each output."""
@@ -70,6 +84,8 @@ class Baseline:
         """`dtypes` are all that the graph computes in."""
         self._eagerly: Run = lambda tensors: graph(*tensors)
         self._trial, self._dtypes, self._backward = trial, dtypes, BackwardPass()
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+        self._precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         self._reached: list[bool] | None = None
         with Drawing() as drawing:
             self._eager = self.run(self._eagerly)
@@ -93,10 +109,10 @@ class Baseline:
             gc.collect()  # The error's traceback may hold the tensors of the run that failed.
         _release_cached_memory()
 
-    def run(self, function: Run, upcasting: Upcasting | None = None) -> list[Tensor]:
+    def run(self, function: Run, upcasting: Upcasting | None = None, trial: Trial | None = None) -> list[Tensor]:
         if upcasting:
             upcasting.is_suspended = True
-        inputs, leaves = self._trial.inputs()
+        inputs, leaves = (trial or self._trial).inputs()
         if upcasting:
             upcasting.is_suspended = False
         with private_draws(), torch.set_grad_enabled(bool(leaves)):
@@ -128,15 +144,40 @@ class Baseline:
     def _judge(self, ours: list[Tensor], reference: list[Tensor]) -> Verdict:
         if not self._trial.differentiated or len(ours) != len(self._eager):
             return judge(ours, self._eager, reference)
-        count, rows = len(ours) - sum(self._reached or ()), list(zip(ours, self._eager, reference, strict=True))
-        verdicts = []
-        for got, eager, exact in rows[:count]:
+        count, verdicts = len(ours) - sum(self._reached or ()), []
+
+        def with_room(start: int, stop: int) -> Verdict:
+            answers = ours[start:stop], self._eager[start:stop], reference[start:stop]
+            return judge_gradients(*answers, self._precision, lambda place: self._sensitivities[start + place])
+
+        for place, got in enumerate(ours[:count]):
             is_loss = got.is_floating_point() and got.numel() < FEW_VALUES  # It gets a small gradient's room.
-            verdicts.append((judge_gradients if is_loss else judge)([got], [eager], [exact]))
-        gradients = judge_gradients(ours[count:], self._eager[count:], reference[count:])
+            verdicts.append(
+                with_room(place, place + 1) if is_loss else judge([got], [self._eager[place]], [reference[place]])
+            )
+        gradients = with_room(count, len(ours))
         problem = gradients.problem and f"in a gradient, {gradients.problem}"
         verdicts.append(dataclasses.replace(gradients, problem=problem))
         return max(verdicts, key=lambda verdict: (not verdict.right, verdict.error))
+
+    @functools.cached_property
+    def _sensitivities(self) -> list[float]:
+        """How far each answer moves in eager when the inputs change by a few roundings, which tips the same kinks."""
+        share = torch.finfo(self._precision).eps * (64 if self._precision.itemsize >= 4 else 2)
+        moves = []
+        try:
+            for sign, seed in itertools.product((1, -1), range(2)):
+                with Drawing():
+                    answers = self.run(self._eagerly, trial=self._trial.nudged(sign * share, seed))
+                moves.append(list(map(_distance, answers, self._eager)))
+        except RuntimeError:  # Memory is short, or the graph asserts something of its inputs.
+            return [math.inf] * len(self._eager)
+        return list(map(max, *moves))
+
+
+def _distance(one: Tensor, other: Tensor) -> float:
+    is_measured = one.is_floating_point() or one.is_complex()
+    return float(torch.linalg.vector_norm((one - other).abs().nan_to_num(0, 0, 0).double())) if is_measured else 0.0
 
 
 def fill_with_noise(tensor: Tensor, seed: int = 0) -> Tensor:

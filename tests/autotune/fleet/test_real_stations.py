@@ -87,7 +87,7 @@ def test_a_plan_runs_from_its_message_on_made_up_weights(monkeypatch, build, dev
     outcome = racer.race(**request, rounds=1, seconds=0, patience=None)["entrants"][0]
     assert outcome["picks"].keys() == plan.picks.keys() and not outcome["failures"]
     [executable] = racer._executables.values()
-    outputs = executable.run(executable._example)
+    outputs = executable.run(executable.inputs.tensors)
     assert executable.triton_kernels and all(0 < output.std() < 100 for output in outputs)
 
 

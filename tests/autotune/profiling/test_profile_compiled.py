@@ -46,7 +46,7 @@ def test_a_convolution_keeps_its_time_when_a_norm_is_folded_into_it(device):
 def test_nothing_is_compiled(monkeypatch):
     model, x = Block(32).eval(), torch.randn(16, 32)
     waiting, fast = nbtune.compile(model), nbtune.compile(model, x, freeze=True, strict=True)
-    monkeypatch.setattr("compiler.frontend.controller.Specialization", None)
+    monkeypatch.setattr("compiler.frontend.compilation.specialize", None)
     for profile in (nbtune.profile(waiting, x), nbtune.profile(fast, x[:5])):
         assert not profile.compiled and "not compiled for these inputs" in profile.notes[0]
 

@@ -15,7 +15,7 @@ from autotune.search import budget, costs, sites, tuning
 from autotune.workers import Outcome
 from compiler import frontend as compiled_module
 from compiler.build import pool
-from compiler.engine import selection
+from compiler.engine import choosing
 from compiler.engine.timed_calls import TimedCalls
 from compiler.ir.device import Device
 from compiler.kernels import registry
@@ -99,7 +99,7 @@ class World:
         monkeypatch.setattr(registry, "suggestions", lambda spec, device: SUGGESTIONS)
         monkeypatch.setattr(registry, "objection", lambda spec, candidate, device: objection(candidate))
         monkeypatch.setattr(registry, "sources", lambda spec, candidate, device: [(spec, candidate)])
-        monkeypatch.setattr(selection, "build", lambda source, device: self.built.append(source) or done())
+        monkeypatch.setattr(choosing, "build", lambda source, device: self.built.append(source) or done())
         monkeypatch.setattr(sites, "describe", lambda device: GPU)
         monkeypatch.setattr(memory, "compiled_bytes", lambda programs: 0)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
@@ -198,6 +198,7 @@ class _Controller:
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings
+        self.compilation = self
         self.notes, self.fallbacks, self.verdict, self.runs_eagerly = [], [], Verdict(), False
 
     @property

@@ -10,7 +10,7 @@ from autotune.search.budget import Budget, Limits
 from autotune.search.kernel_level import KernelLevel
 from autotune.search.kernel_search import KernelSearch
 from autotune.workers.local import LocalWorker
-from compiler.engine.selection import start_builds
+from compiler.engine.choosing import start_builds
 from compiler.engine.settings import Settings
 from compiler.frontend import compile_model, controller_of
 from compiler.ir.device import TARGETS
@@ -18,7 +18,7 @@ from compiler.ir.device import TARGETS
 
 def test_candidates_are_built_checked_in_the_worker_and_chosen_from_the_file(tmp_path):
     controller = controller_of(compile_model(lambda x, y: (x @ y).relu(), Settings(strict=True)))
-    controller.prepare(tuple(torch.randn(2, 32, 32).half()), {})
+    controller.compilation.prepare(tuple(torch.randn(2, 32, 32).half()), {})
     device, path = TARGETS["sm90"], tmp_path / "tuned.json"
     chooser = StoredChooser(ConfigStore.open(path))
     level = KernelLevel(controller.programs[0].executable.plan.tunable(), device, chooser)

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from compiler.engine.training_executable import Passes
+from compiler.engine.passes import Passes
 from compiler.engine.training_program import TrainingProgram
 from tests.compiler.frontend.support import prepared
 

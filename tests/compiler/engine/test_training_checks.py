@@ -12,6 +12,7 @@ from benchmarks import training as benchmark
 from compiler.engine.training_program import TrainingProgram
 from compiler.support.errors import KernelError
 from compiler.verify.accuracy import judge_gradients
+from compiler.verify.baseline import Baseline, Trial
 from tests.compiler.engine.support import assert_same, backward_of, executable_of, gradients, network
 
 
@@ -45,7 +46,7 @@ def test_a_wrong_gradient_is_found_before_use(monkeypatch):
 
     def skewed(*args):
         found = backward(*args)
-        found[0] *= 1.05
+        found[0] *= 1.001
         return found
 
     monkeypatch.setattr(TrainingProgram, "backward", skewed)
@@ -60,9 +61,39 @@ def test_a_wrong_gradient_is_found_before_use(monkeypatch):
 def test_rounding_does_not_fail_a_gradient_but_a_fault_in_a_small_one_does():
     exact = [torch.randn(100, dtype=torch.float64), torch.randn(100, dtype=torch.float64) * 1e-3, torch.zeros(100)]
     eager = [exact[0].float(), exact[1].float(), torch.randn(100) * 1e-8]
-    assert judge_gradients([eager[0] * 1.003, eager[1], eager[2] * 5], eager, exact).right
-    assert not judge_gradients([eager[0], eager[1] * 1.05, eager[2]], eager, exact).right
-    assert not judge_gradients([eager[0], eager[1], eager[2] * torch.nan], eager, exact).right
+
+    def is_right(*ours, sensitivity=0.0):
+        return judge_gradients(ours, eager, exact, torch.float32, lambda place: sensitivity).right
+
+    assert is_right(eager[0] * (1 + 1e-6), eager[1], eager[2] * 3)
+    assert not is_right(eager[0], eager[1] * 1.0001, eager[2])
+    assert is_right(eager[0] * 1.003, eager[1], eager[2], sensitivity=0.03)
+    assert not is_right(eager[0] * 1.02, eager[1], eager[2], sensitivity=10.0)
+    assert not is_right(eager[0], eager[1], eager[2] * torch.nan, sensitivity=10.0)
+
+
+@pytest.mark.parametrize(("nearest", "is_right"), [(1e-7, True), (1e-2, False)])
+def test_a_gradient_may_differ_by_a_kink_only_where_rounding_could_tip_one(nearest, is_right):
+    x, bias = torch.full([20000], 2.0), torch.ones(20000)
+    x[0] = 1 + nearest
+
+    def graph(x, bias, tipping=0.0):
+        return [(x - bias) * (x - bias > tipping)]
+
+    baseline = Baseline(graph, Trial([x, bias], (), [1]), [torch.float32])
+    baseline.compute_reference()
+    ours = baseline.run(lambda tensors: graph(*tensors))
+    ours[1] = baseline.run(lambda tensors: graph(*tensors, tipping=0.5))[1]
+    assert baseline.judge(ours).right == is_right
+
+
+@pytest.mark.gpu
+def test_tf32_is_turned_off_where_it_rounds_and_the_library_does_not(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    layers = torch.nn.Conv2d(3, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 64, 3), torch.nn.AdaptiveAvgPool2d(1)
+    model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(16, 3, 64, 64, device="cuda")
+    report = nbtune.compile(model, x, strict=True).report
+    assert report.mode == "gpu" and report.triton_kernels and not report.fallbacks
 
 
 def tiny_workload():

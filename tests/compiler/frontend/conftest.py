@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from compiler.engine.program import Program
 
@@ -10,9 +9,3 @@ def runs(monkeypatch):
     seen, run = [], Program._run
     monkeypatch.setattr(Program, "_run", lambda self, tensors: (seen.append(id(self)), run(self, tensors))[1])
     return seen
-
-
-@pytest.fixture
-def without_gradients():
-    with torch.no_grad():
-        yield

@@ -9,5 +9,5 @@ def prepared(model, *args, kwargs=None, **options):
     """Compiles strictly for the given arguments. Returns the drop-in and its controller."""
     fast = compile_model(model, Settings(**{"strict": True, **options}))
     controller_of(fast).save = save
-    controller_of(fast).prepare(args, kwargs or {})
+    controller_of(fast).compilation.prepare(args, kwargs or {})
     return fast, controller_of(fast)

@@ -20,10 +20,10 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     controller.on_prepared = lambda: phases.append("prepared")
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.ones(4))
-    assert not controller.prepared
+    assert not controller.programs
     phases.clear()
     assert_close(fast(torch.ones(3)), model(torch.ones(3)))
-    assert controller.prepared and len(runs) == 2
+    assert controller.programs and len(runs) == 2
     assert (phases[:2], phases[-2:]) == (["capture", "eager"], ["check", "prepared"])
 
 

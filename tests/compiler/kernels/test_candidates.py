@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compiler.engine.selection import start_builds
+from compiler.engine.choosing import start_builds
 from compiler.kernels import registry
 from compiler.runtime.arena import last_uses
 from compiler.runtime.launch import Kernel, Machine
@@ -101,7 +101,7 @@ def test_candidates_agree_with_eager(name, device):
     place = inputs[0].device
     # With few processors, small problems have enough tiles for a persistent kernel.
     gpu = replace(gpu_for(device), processors=3)
-    machine = Machine(place, gpu, interprets=device == "cpu", starts_early=gpu.capability >= 90)
+    machine = Machine(place, gpu, interprets=device == "cpu", uses_pdl=gpu.capability >= 90)
     plan = plan_of(function, inputs, range(1, len(inputs)))
     ran = set()
 

@@ -18,10 +18,10 @@ def test_another_plan_reuses_what_it_can_and_a_refresh_updates_it():
     torch.testing.assert_close(compiled(x, weight)[0], F.conv2d(x, weight).relu())
 
 
-def test_other_weights_at_the_same_address_are_not_mistaken_for_the_first():
-    x, memory = torch.randn(1, 8, 5, 5), torch.randn(8, 8, 3, 3).numpy()
-    executable = Compiled(F.conv2d, [x, torch.from_numpy(memory)], "cpu", weights=[1], freeze=True).executable
-    [first] = executable._settle(executable.plan, [x, torch.from_numpy(memory)]).values()
-    memory *= -1
-    [second] = executable._settle(executable.plan, [x, torch.from_numpy(memory)]).values()
-    assert torch.equal(second, -first)
+def test_other_weights_reach_every_plan_of_the_graph():
+    x, first, second = torch.randn(1, 8, 5, 5), torch.randn(8, 8, 3, 3), torch.randn(8, 8, 3, 3)
+    compiled = Compiled(F.conv2d, [x, first], "cpu", weights=[1], freeze=True)
+    rival = compiled.program.assemble(Choices())
+    torch.testing.assert_close(compiled(x, second)[0], F.conv2d(x, second))
+    compiled.program.install(rival)
+    torch.testing.assert_close(compiled(x, second)[0], F.conv2d(x, second))

@@ -58,7 +58,8 @@ def test_a_plan_that_cannot_be_recorded_runs_all_the_same_and_says_why(error, re
     x = torch.randn(8)
     compiled = Compiled(torch.tanh, [x], "cpu")
     compiled.executable.uses_graph = True
-    monkeypatch.setattr("compiler.engine.executable.CudaGraph", mock.Mock(side_effect=error))
-    assert compiled.executable.cuda_graph() is None
+    monkeypatch.setattr("compiler.engine.passes.CudaGraph", mock.Mock(side_effect=error))
+    compiled.executable.release()
+    assert not compiled.executable.passes().graphs
     torch.testing.assert_close(compiled(x), [x.tanh()])
     assert not compiled.executable.uses_graph and compiled.executable.notes[-1].endswith(f"CUDA graph: {reason}.")

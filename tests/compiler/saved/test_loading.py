@@ -17,9 +17,9 @@ from compiler.ir.device import target_device
 from compiler.kernels import registry
 from compiler.kernels.candidate import Choices
 from compiler.runtime import launch
-from compiler.saved import checked_runner, known_good
+from compiler.saved import checked_runner
 from compiler.saved.contents import Tuning
-from compiler.verify import checking
+from compiler.verify import checking, verified_cache
 from tests.compiler.saved.support import compiled, description_of, edited
 from tests.models.support import executor_for
 
@@ -127,8 +127,8 @@ def test_a_proof_holds_for_one_file_release_and_device(saved, path, monkeypatch)
     assert not interpreted(path).report.checked
     for owner, name, value in [
         (torch, "__version__", "2.99.0"),
-        (known_good, "_own_source", lambda: "edited"),
-        (known_good, "describe", lambda device: target_device("sm80")),
+        (verified_cache, "_own_source", lambda: "edited"),
+        (verified_cache, "describe", lambda device: target_device("sm80")),
         (torch.backends.cudnn, "allow_tf32", not torch.backends.cudnn.allow_tf32),
     ]:
         with monkeypatch.context() as patch:

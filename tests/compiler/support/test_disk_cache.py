@@ -12,12 +12,13 @@ import torch
 import nbtune
 from compiler.build import pool
 from compiler.build.triton_private import unpacked
-from compiler.fusion.planner import make_plan
+from compiler.engine.planning import Planner
+from compiler.engine.settings import Settings
 from compiler.ir.device import TARGETS
 from compiler.kernels import registry
 from compiler.support import cache
 from compiler.verify.checking import Expectation
-from compiler.verify.verified_cache import is_proven
+from compiler.verify.verified_cache import has_plan
 from tests.support import capture
 
 HOPPER = TARGETS["sm90"]
@@ -31,7 +32,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def source():
-    [step] = make_plan(capture(torch.tanh, [torch.randn(300)]).graph, "cpu", frozenset(), False, frozenset()).steps
+    [step] = Planner(capture(torch.tanh, [torch.randn(300)]).graph, "cpu", Settings()).plan_for(frozenset()).steps
     return registry.sources(step.spec, registry.suggestions(step.spec, HOPPER)[0], HOPPER)[0]
 
 
@@ -117,7 +118,7 @@ print(hits)
 
 
 def test_kernels_are_checked_alone_until_they_were_right_with_these_weights(device, monkeypatch):
-    monkeypatch.setattr("compiler.engine.pipeline.is_proven", is_proven)
+    monkeypatch.setattr("compiler.verify.verified_cache.has_plan", has_plan)
     checks, check = [], Expectation.check
     monkeypatch.setattr(Expectation, "check", lambda *args, **kwargs: checks.append(check(*args, **kwargs)))
     model, x = torch.nn.LayerNorm(32).eval().to(device), torch.randn(8, 32, device=device)

@@ -109,7 +109,7 @@ def test_functional_call_then_backward(compiled, device):
 @unfrozen_only
 def test_parametrization_added_later(compiled, device):
     """weight_norm is put on a compiled layer, and taken off again."""
-    model, x = nn.Linear(6, 3).to(device).eval(), torch.randn(4, 6, device=device)
+    model, x = nn.LayerNorm(6).to(device).eval(), torch.randn(4, 6, device=device)
     twin, fast = copy.deepcopy(model), compiled(model, (x,))
     for net in (fast, twin):
         parametrizations.weight_norm(net)
