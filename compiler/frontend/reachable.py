@@ -58,7 +58,8 @@ class Reachable:
     def _visit(self, value: Any) -> Iterable[Any]:
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            return (vars(value),) if vars(value) and type(value) in (Tensor, nn.Parameter) else ()
+            has_own = any(not name.startswith("_dynamo") for name in vars(value))  # Tracing marks each weight.
+            return (vars(value),) if has_own and type(value) in (Tensor, nn.Parameter) else ()
         elif isinstance(value, _CONTAINERS):
             self.containers.append(value)
             if isinstance(value, CellType) or len(value) <= _MAX_ITEMS:

@@ -7,7 +7,7 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from types import CellType
 from typing import Any
 
@@ -32,7 +32,7 @@ class Uses:
 class Watch:
     """Sees all that torch can: new values, tensors, attributes, hooks and globals. It lasts until the first change."""
 
-    def __init__(self, objects: Objects, weights: Iterable[Tensor], written: Collection[Tensor], uses: Uses) -> None:
+    def __init__(self, objects: Objects, weights: Collection[Tensor], written: Collection[Tensor], uses: Uses) -> None:
         """`written` are the tensors that each call changes itself."""
         self.objects, self._uses, self._count = objects, uses, uses.count
         own = {each.untyped_storage().data_ptr() for each in written}
@@ -41,7 +41,8 @@ class Watch:
             return not tensor.is_inference() and tensor.untyped_storage().data_ptr() not in own
 
         self._tensors = list(filter(is_plain_tensor, objects.tensors))
-        self._versioned, self._ids = list(filter(is_versioned, self._tensors)), set(map(id, self._tensors))
+        self._ids = set(map(id, self._tensors))
+        self._versioned = [each for each in weights if id(each) in self._ids and is_versioned(each)]
         self._addresses, self._versions = list(map(_address, self._tensors)), list(map(version_of, self._versioned))
         others = [each for each in weights if id(each) not in self._ids and is_versioned(each)]
         self._others = [(weakref.ref(each), version_of(each), _address(each)) for each in others]
