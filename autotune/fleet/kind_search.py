@@ -18,7 +18,7 @@ from autotune.search.archive import Archive
 from autotune.search.budget import Budget, Limits
 from autotune.search.costs import Costs
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS
-from autotune.search.stored import finished_note, graph_in_use, settles
+from autotune.search.stored import finished_note, graph_in_use, is_finished
 from autotune.search.tuner import Tuner
 from compiler.support.errors import NbtuneError, summarize
 
@@ -42,7 +42,7 @@ class KindSearch:
         site, chooser, report = self.site, self._chooser, self.report
         remote = {graph: RemoteProgram(graph, site.device, chooser, site.disabled) for graph in dict.fromkeys(graphs)}
         stored = {graph: graph_in_use(program, chooser) for graph, program in remote.items()}
-        if not (programs := [remote[graph] for graph in graphs if not settles(stored[graph], limits)]):
+        if not (programs := [remote[graph] for graph in graphs if not is_finished(stored[graph], limits)]):
             report.notes.append(finished_note(stored.values()))
             return
         costs = self._warm_up(programs)

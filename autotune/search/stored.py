@@ -32,7 +32,7 @@ def graph_in_use(program: Tunable, chooser: StoredChooser) -> GraphEntry | None:
     return entry if covered else None
 
 
-def settles(entry: GraphEntry | KernelEntry | None, limits: Limits) -> bool:
+def is_finished(entry: GraphEntry | KernelEntry | None, limits: Limits) -> bool:
     return entry is not None and entry.finished and not limits.outdo(entry.budget_s)
 
 
@@ -41,7 +41,7 @@ def finished_note(entries: Iterable[GraphEntry | None]) -> str:
     return f"The config holds a finished search. It goes on with a budget over {enough:g} s."
 
 
-def unsettled_kernels(
+def unfinished_kernels(
     programs: Iterable[Tunable], chooser: StoredChooser, limits: Limits
 ) -> list[tuple[KernelSpec, int]]:
     """The kernels that still need tuning, each with its launches in one call."""
@@ -49,7 +49,7 @@ def unsettled_kernels(
     counts: Counter[str] = Counter()
     for program, runs in Counter(programs).items():
         for spec, count in tunable(program.executable.plan, program.device):
-            if not settles(chooser.kernel(spec, program.device), limits):
+            if not is_finished(chooser.kernel(spec, program.device), limits):
                 specs[spec.signature] = spec
                 counts[spec.signature] += runs * count
     return [(spec, counts[signature]) for signature, spec in specs.items()]

@@ -20,7 +20,7 @@ from autotune.search.kernel_level import KernelLevel, default_us
 from autotune.search.kernel_search import KernelSearch
 from autotune.search.model_search import TRIAL_ROUNDS, TRIAL_SECONDS, ModelSearch, timing_seconds
 from autotune.search.sites import Site, Tunable
-from autotune.search.stored import unsettled_kernels
+from autotune.search.stored import unfinished_kernels
 
 if TYPE_CHECKING:
     from autotune.search.archive import Archivable, Archive
@@ -101,7 +101,7 @@ class Tuner:
     def _search_kernels(self, programs: Sequence[Tunable], spare_seconds: float, spare_trials: float) -> None:
         whole, site, device = self._budget, self._site, self._site.device
         programs = [program for program in programs if program.device == device]
-        if not (uses := unsettled_kernels(programs, self._chooser, whole.limits)):
+        if not (uses := unfinished_kernels(programs, self._chooser, whole.limits)):
             return
         level = KernelLevel(uses, device, self._chooser)
         budget = whole.part(whole.seconds_left - spare_seconds, whole.trials_left - spare_trials)

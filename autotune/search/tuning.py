@@ -14,7 +14,7 @@ from autotune.report.progress import Publisher
 from autotune.report.report import Report
 from autotune.search.budget import Budget, Limits
 from autotune.search.costs import costs_of, refined
-from autotune.search.stored import finished_note, graph_in_use, settles
+from autotune.search.stored import finished_note, graph_in_use, is_finished
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.build import has_triton
@@ -89,8 +89,8 @@ class LocalTuning:
             return
         programs = subject.controller.programs
         stored = {program: graph_in_use(program, subject.chooser) for program in programs}
-        if unsettled := [program for program in programs if not settles(stored[program], self._limits)]:
-            self._search(subject, unsettled, subject.comparison)
+        if unfinished := [program for program in programs if not is_finished(stored[program], self._limits)]:
+            self._search(subject, unfinished, subject.comparison)
         else:
             subject.report.notes.append(finished_note(stored.values()))
 

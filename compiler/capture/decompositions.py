@@ -80,7 +80,7 @@ def _unless(is_special: Callable[..., bool], decompose: Decomposition) -> Decomp
 
 
 def _skips_product(*tensors: Tensor, beta: float = 1, alpha: float = 1) -> bool:
-    """Whether a NaN in the product then shows depends on the library that eager calls."""
+    """Whether a NaN in the GEMM then shows depends on the library that eager calls."""
     return alpha == 0
 
 

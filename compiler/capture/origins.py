@@ -1,10 +1,8 @@
 """Finds the user's line and the module behind a traced op."""
 
-import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from traceback import FrameSummary
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,20 +12,13 @@ from compiler.support.source_files import is_standard_library
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__|roots\.\d+)")
+_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__)")
 _INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
 _STEP = re.compile(r"\['?([^\]']*)'?\]")
 
 
 def is_users(file: str) -> bool:
     return not file.startswith(_FRAMEWORK) and not is_standard_library(file)
-
-
-def users_frame(stack: Sequence[FrameSummary], below: str) -> list[FrameSummary]:
-    """Of the frames called from the file `below`: the user's innermost, or else the `forward` of torch's own layer."""
-    frames = list(itertools.takewhile(lambda frame: frame.filename != below, reversed(stack)))
-    users = [frame for frame in frames if is_users(frame.filename)]
-    return (users or [frame for frame in frames if frame.name == "forward"])[:1]
 
 
 def origin_of(meta: Mapping[str, Any]) -> Origin:
@@ -42,5 +33,5 @@ def origin_of(meta: Mapping[str, Any]) -> Origin:
 
 
 def _module_path(traced: str) -> str:
-    """As `named_modules()` spells it, whichever tracer recorded it."""
+    """As `named_modules()` spells it."""
     return _STEP.sub(r".\1", _INTERNALS.sub("", _ROOT.sub("", traced))).lstrip(".")

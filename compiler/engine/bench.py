@@ -16,7 +16,7 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import TARGETS, describe
 from compiler.ir.layout import allocate
 from compiler.kernels import registry
-from compiler.kernels.anchors.gemm_problem import Problem
+from compiler.kernels.anchors.gemm_problem import GemmProblem
 from compiler.kernels.candidate import Candidate
 from compiler.lowering.index import ZERO
 from compiler.runtime.launch import Kernel, Machine
@@ -82,10 +82,10 @@ class Bench:
 
 
 def _streamed_weights(spec: KernelSpec) -> list[int]:
-    """The right operands of a product, where they are most of what it reads."""
+    """The right operands of a GEMM, where they are most of what it reads."""
     if spec.kind not in ("matmul", "convolution"):
         return []
-    rights = [Problem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
+    rights = [GemmProblem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
     places = [place for place, node in enumerate(spec.graph.inputs) if node in rights and 0 not in node.type.strides]
     return places if 2 * sum(spec.graph.inputs[place].type.nbytes for place in places) > spec.nbytes else []
 

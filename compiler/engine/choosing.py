@@ -36,7 +36,7 @@ def choose(plan: Plan, choices: Choices, machine: Machine) -> Picks:
 
 def defaults(spec: KernelSpec, machine: Machine) -> list[Candidate]:
     """The default, and what to try if it does not suit. The interpreter is there to run generated code."""
-    ranked = registry.suggestions(spec, machine.device)
+    ranked = list(registry.suggestions(spec, machine.device))
     if machine.interprets:
         ranked.sort(key=lambda candidate: not candidate.settings)
     best = [candidate for candidate in ranked[:_MOST_DEFAULTS] if candidate != ATEN or candidate is ranked[0]]

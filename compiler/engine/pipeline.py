@@ -39,7 +39,7 @@ def pipeline(capture: Callable[[], Program], choices: Choices | None) -> Executa
         picks = choose(plan, choices, machine)
         tell("build")
         builds = Builds(picks, machine)
-        verified = program.verifier.verify(plan, builds, choices.proven)
+        verified = program.verifier.verify(plan, builds, choices.is_verified)
         return _record(verified, program, disabled)
 
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-
-import torch
 
 from compiler.engine.settings import Settings
 from compiler.fusion.plan import Plan
 from compiler.fusion.planner import fuse
 from compiler.ir.aten import is_view
-from compiler.ir.graph import Graph, InputOrder, Node, TensorType
+from compiler.ir.graph import Graph, InputOrder, Node
 from compiler.ir.options import Switches
 from compiler.ir.serialization import digest, graph_to_json
 from compiler.passes.simplify import simplify
@@ -68,7 +65,7 @@ class Planner:
         """As if the model had been captured on a GPU."""
         if self._device == "cuda":
             return self
-        return Planner(_moved(self.graph, "cuda"), "cuda", self._settings, self._keyed_inputs)
+        return Planner(self.graph.moved("cuda"), "cuda", self._settings, self._keyed_inputs)
 
 
 def _without_layouts(graph: Graph) -> Graph:
@@ -85,18 +82,3 @@ def _without_layouts(graph: Graph) -> Graph:
         copy.result = replace(node.type, strides=()) if node.is_tensor else None
         nodes.append(copy)
     return Graph(graph.inputs, nodes, [copies[node] for node in graph.outputs])
-
-
-def _moved(graph: Graph, device: str) -> Graph:
-    def move(value: Any) -> Any:
-        if isinstance(value, TensorType):
-            return replace(value, device=device)
-        if isinstance(value, tuple):
-            return tuple(map(move, value))
-        return torch.device(device) if isinstance(value, torch.device) else value
-
-    copies: dict[Node, Node] = {}
-    for node in (*graph.inputs, *graph.nodes):
-        copy = copies[node] = node.with_operands(copies.__getitem__)
-        copy.args, copy.result = {name: move(value) for name, value in copy.args.items()}, move(node.result)
-    return Graph(*([copies[node] for node in nodes] for nodes in (graph.inputs, graph.nodes, graph.outputs)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -124,6 +124,23 @@ class Graph:
             for operand in dict.fromkeys(node.operands):
                 users[operand].append(node)
         return users
+
+    def moved(self, device: str, only: Container[Node] | None = None) -> Graph:
+        """A copy with all its nodes, or `only` those, on one kind of device."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, TensorType):
+                return replace(value, device=device)
+            if isinstance(value, tuple):
+                return tuple(map(move, value))
+            return torch.device(device) if isinstance(value, torch.device) else value
+
+        copies: dict[Node, Node] = {}
+        for node in (*self.inputs, *self.nodes):
+            copy = copies[node] = node.with_operands(copies.__getitem__)
+            if only is None or node in only:
+                copy.args, copy.result = {name: move(value) for name, value in copy.args.items()}, move(node.result)
+        return Graph(*([copies[node] for node in nodes] for nodes in (self.inputs, self.nodes, self.outputs)))
 
     def with_inputs(self, order: InputOrder) -> Graph:
         """The same graph with its inputs in this order. Constants stay last."""

@@ -52,7 +52,7 @@ class Choices:
 
     disabled: frozenset[str] = frozenset()
     pick: Callable[[KernelSpec], Candidate | None] = lambda spec: None
-    proven: bool = False
+    is_verified: bool = False
     """Whether these choices were already verified for this graph, these weights and this machine."""
 
 

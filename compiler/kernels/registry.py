@@ -44,13 +44,9 @@ def spaces(spec: KernelSpec, device: Device) -> dict[str, Space]:
     return {name: space for name, (_, space) in _variants(spec, device).items()}
 
 
-def suggestions(spec: KernelSpec, device: Device) -> list[Candidate]:
-    """Feasible candidates, the most promising first. The first is the default."""
-    return list(_suggestions(spec, device))
-
-
 @lru_cache(maxsize=1024)
-def _suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
+def suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
+    """Feasible candidates, the most promising first. The first is the default."""
     ranked = []
     for variant, _ in _variants(spec, device).values():
         proposals = sorted(variant.proposals(), key=lambda proposal: proposal[0])
@@ -76,11 +72,7 @@ def objection(spec: KernelSpec, candidate: Candidate, device: Device) -> str | N
     return variant.objection(knobs)
 
 
-def sources(spec: KernelSpec, candidate: Candidate, device: Device) -> list[KernelSource]:
-    """What must be built for a candidate that has no objection."""
-    return list(_sources(spec, candidate, device))
-
-
 @lru_cache(maxsize=2048)
-def _sources(spec: KernelSpec, candidate: Candidate, device: Device) -> tuple[KernelSource, ...]:
+def sources(spec: KernelSpec, candidate: Candidate, device: Device) -> tuple[KernelSource, ...]:
+    """What must be built for a candidate that has no objection."""
     return tuple(variant_of(spec, candidate, device).write(candidate.knobs))

@@ -68,12 +68,12 @@ class Writer(Emitter):
         self.parameters[name] = replace(self.parameters[pointer], name=name, descriptor=descriptor)
         return name
 
-    def wait_for_inputs(self) -> None:
+    def pdl_wait(self) -> None:
         """Emits the PDL wait. With PDL a kernel starts early, and must touch no memory before this."""
         if self.device.capability >= 90:
             self.line("gdc_wait()")
 
-    def let_next_kernel_start(self) -> None:
+    def pdl_trigger(self) -> None:
         """Emits the PDL trigger. GEMMs do so after their main loop: any sooner, the next kernel competes for SMs."""
         if self.device.capability >= 90:
             self.line("gdc_launch_dependents()")

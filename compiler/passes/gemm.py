@@ -57,7 +57,7 @@ def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
     return build.make(node.op, node.shape, node.dtype, **args | {"weight": weight, "padding": padding})
 
 
-PRODUCT_REWRITES: dict[str, list[Rewrite]] = {
+GEMM_REWRITES: dict[str, list[Rewrite]] = {
     "aten.addmm.default": [_general_addmm],
     CONVOLUTION: [_spell_out_geometry, _drop_dead_taps, _depthwise, _bias_to_epilogue],
 }

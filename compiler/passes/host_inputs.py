@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-import torch
-
 from compiler.ir.aten import is_view
 from compiler.ir.graph import Graph, Node
 from compiler.lowering.ops.table import LOWERINGS
@@ -18,15 +14,7 @@ def with_arguments_on(device: str, graph: Graph) -> Graph:
     hosted = [node for node in graph.inputs if node.args["role"] == "argument" and node.type.device != device]
     users = graph.users() if hosted else {}
     moved = {node for argument in hosted for node in _only_sent(argument, device, users, graph.outputs)}
-    if not moved:
-        return graph
-    copies: dict[Node, Node] = {}
-    for node in (*graph.inputs, *graph.nodes):
-        copy = copies[node] = node.with_operands(copies.__getitem__)
-        if node in moved:
-            copy.result = replace(node.type, device=device)
-            copy.args |= {"device": torch.device(device)} if copy.args.get("device") else {}
-    return Graph(*([copies[node] for node in nodes] for nodes in (graph.inputs, graph.nodes, graph.outputs)))
+    return graph.moved(device, moved) if moved else graph
 
 
 def _only_sent(argument: Node, device: str, users: dict[Node, list[Node]], outputs: list[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from compiler.ir.options import Switches
 from compiler.lowering.ops.table import refusal
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
-from compiler.passes.gemm import PRODUCT_REWRITES
+from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.heads import align_heads
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.parts import PART_REWRITES
@@ -26,7 +26,7 @@ def _merged(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
     return {op: [rewrite for table in tables for rewrite in table.get(op, ())] for op in set().union(*tables)}
 
 
-REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, PRODUCT_REWRITES, MASK_REWRITES)
+REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, GEMM_REWRITES, MASK_REWRITES)
 _TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 

@@ -74,8 +74,8 @@ class Kernel:
             self._multiply_into(self._library, inputs, outputs)
         elif self._library:
             strides = self._library.result_type.strides
-            products = self._in_aten(self._library.products, inputs)
-            inputs = [*inputs, *(conform(product, strides) for product in products)]
+            results = self._in_aten(self._library.gemms, inputs)
+            inputs = [*inputs, *(conform(result, strides) for result in results)]
         for generated in self._generated:
             generated(inputs, outputs)
         return outputs
@@ -87,7 +87,7 @@ class Kernel:
 
     def _multiply_into(self, library: Library, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         values: dict[Any, Any] = dict(zip(self.spec.graph.inputs, inputs, strict=True))
-        for node in library.products.nodes:
+        for node in library.gemms.nodes:
             args = map_operands(node.args, values.__getitem__)
             if node in self.spec.anchors:
                 out = outputs[self.spec.anchors.index(node)]

@@ -100,7 +100,7 @@ class CheckedRunner:
 
     def _choose(self, graph_key: str, device: Device) -> Choices:
         if self._known:
-            return replace(self._known.choices(device), proven=True)
+            return replace(self._known.choices(device), is_verified=True)
         return self._contents.tuning.choices(device)
 
     def _build(self, inputs: list[Tensor]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gc
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -15,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from compiler.ir.device import main_device
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import summarize
+from compiler.support.memory import recover_memory, release_cached_memory
 from compiler.support.tensors import copy_of
 from compiler.verify.accuracy import FEW_VALUES, Verdict, judge, judge_gradients, reference_dtype
 from compiler.verify.reference import Upcasting
@@ -96,7 +97,8 @@ class Baseline:
 
     def compute_reference(self) -> None:
         dtype = reference_dtype(list(self._dtypes))
-        _release_cached_memory()
+        device = main_device(self._eager)
+        release_cached_memory(device)  # Tensors of other sizes would be reserved on top of the cached blocks.
         try:
             with Drawing(), Upcasting(dtype) as upcasting:
                 self._reference = self.run(self._eagerly, upcasting)
@@ -105,9 +107,7 @@ class Baseline:
             self.caveat = (
                 f"The whole model was compared with eager alone, and loosely: it did not run in {dtype} ({problem})."
             )
-        if self._reference is None:
-            gc.collect()  # The error's traceback may hold the tensors of the run that failed.
-        _release_cached_memory()
+        (recover_memory if self._reference is None else release_cached_memory)(device)
 
     def run(self, function: Run, upcasting: Upcasting | None = None, trial: Trial | None = None) -> list[Tensor]:
         if upcasting:
@@ -184,9 +184,3 @@ def fill_with_noise(tensor: Tensor, seed: int = 0) -> Tensor:
     """A made-up gradient, which leaves torch's generators alone."""
     generator = torch.Generator(tensor.device).manual_seed(seed)
     return tensor.copy_(torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device))
-
-
-def _release_cached_memory() -> None:
-    """The next run's tensors have other sizes, and would be reserved on top of the cached blocks."""
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

@@ -75,7 +75,7 @@ def _key(device: torch.device, *subject: Any) -> str:
     """With all else that decides which kernels the subject becomes, and what they compute."""
     found = describe(device)
     flags = [*(fp32_precision("cuda", kind) == "tf32" for kind in ("matmul", "conv")), str(torch.get_default_dtype())]
-    facts = [subject, repr(found), flags, torch.__version__]
+    facts = [subject, repr(found) if found.is_gpu else found.name, flags, torch.__version__]
     if found.is_gpu and has_triton():
         from compiler.build.triton_private import toolchain
 

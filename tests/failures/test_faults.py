@@ -40,7 +40,7 @@ WHERE = f"{__file__}:{Head.forward.__code__.co_firstlineno + 1} in head"
 @pytest.fixture(autouse=True)
 def without_remembered_kernels():
     """Otherwise a fault would miss a kernel of an earlier test, or outlive its own."""
-    caches = registry._sources, registry._suggestions, registry._variants
+    caches = registry.sources, registry.suggestions, registry._variants
     for cache in caches:
         cache.cache_clear()
     yield

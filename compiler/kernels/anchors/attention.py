@@ -106,7 +106,7 @@ class _Kernel:
 
     def write(self) -> KernelSource:
         writer, block_m, block_n, keys = self.writer, self.knobs["block_m"], self.knobs["block_n"], self.sizes["n"]
-        writer.wait_for_inputs()
+        writer.pdl_wait()
         query = writer.spec.anchors[0].source
         queries = [
             self._tile(query, (along(self.m), depth), {self.m: block_m, axis: block})
@@ -126,7 +126,7 @@ class _Kernel:
                     self._visit_keys(queries, f"step * {block_n}", whole * block_n)
             if keys % block_n:
                 self._visit_keys(queries, str(whole * block_n), keys)
-        writer.let_next_kernel_start()
+        writer.pdl_trigger()
         # A fully masked row is NaN in handwritten attention, and zero in SDPA.
         writer.line("scale = 1 / weight" if self.is_handwritten else "scale = tl.where(weight == 0, 0, 1 / weight)")
         for number, (axis, column, _) in enumerate(self.widths):

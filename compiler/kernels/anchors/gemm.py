@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from compiler.kernels.anchors.gemm_problem import Problem
+from compiler.kernels.anchors.gemm_problem import GemmProblem
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
 from compiler.lowering.index import Position, along
@@ -45,8 +45,8 @@ class Gemm(Variant):
     """
 
     @cached_property
-    def problem(self) -> Problem:
-        return Problem.of(self.spec)
+    def problem(self) -> GemmProblem:
+        return GemmProblem.of(self.spec)
 
     def steps(self, knobs: Knobs) -> int:
         return ceil_div(self.problem.k, knobs["block_k"] * knobs.get("split", 1))

@@ -31,7 +31,7 @@ class Access:
         return self.offset.strides([rows, columns]) if is_plain else None
 
 
-class Problem:
+class GemmProblem:
     """A GEMM's sizes and index maps. Its anchors share the left matrix, and each has its own right one."""
 
     def __init__(self, spec: KernelSpec) -> None:
@@ -40,8 +40,8 @@ class Problem:
         self.dtype = spec.anchors[0].dtype
 
     @staticmethod
-    def of(spec: KernelSpec) -> Problem:
-        return Convolution(spec) if spec.kind == "convolution" else Problem(spec)
+    def of(spec: KernelSpec) -> GemmProblem:
+        return Convolution(spec) if spec.kind == "convolution" else GemmProblem(spec)
 
     @property
     def run_length(self) -> int:
@@ -67,7 +67,7 @@ class Problem:
         return [left.matrix_strides(m, k), *(right.matrix_strides(k, n) for right in rights)]
 
 
-class Convolution(Problem):
+class Convolution(GemmProblem):
     """An implicit GEMM: m counts output pixels, k the filter's taps and channels, and batch the groups."""
 
     @property

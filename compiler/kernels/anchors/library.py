@@ -33,7 +33,7 @@ class Library(Variant):
     name = "library"
 
     @cached_property
-    def products(self) -> Graph:
+    def gemms(self) -> Graph:
         """The anchors alone, with the kernel's own inputs."""
         return without_dead_nodes(replace(self.spec.graph, outputs=list(self.spec.anchors)))
 

@@ -78,7 +78,7 @@ class Pointers(Gemm):
         k_right = writer.block_axis("k_right", block_k, block_k, None, COLUMN)
         stores = [output.stored() for output in self.epilogue(writer, tile)]
         self.start_totals(writer, knobs)
-        writer.wait_for_inputs()
+        writer.pdl_wait()
         if knobs["early_loads"]:
             writer.emit_loads(stores)
 
@@ -92,7 +92,7 @@ class Pointers(Gemm):
             left = read(problem.left(batch, along(m), across), across, m, k_left)
             rights = [read(problem.right(node, batch, down, along(n)), down, k_right, n) for node in self.spec.anchors]
             self.accumulate(writer, knobs, left, rights)
-        writer.let_next_kernel_start()
+        writer.pdl_trigger()
         with self._split_k_reduction(writer, knobs) if split > 1 else nullcontext():
             for store in stores:
                 writer.emit(store)

@@ -34,8 +34,8 @@ class _Pointwise(Variant):
         return min(8, ALIGNMENT // min(tensor.dtype.itemsize for tensor in tensors))
 
     def finish(self, writer: Writer, position: Position, programs: int, warps: int) -> list[KernelSource]:
-        writer.wait_for_inputs()
-        writer.let_next_kernel_start()
+        writer.pdl_wait()
+        writer.pdl_trigger()
         writer.place(dict.fromkeys(self.spec.anchors, position))
         writer.store_outputs()
         return [writer.finish(programs, warps)]

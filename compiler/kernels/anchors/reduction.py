@@ -68,8 +68,8 @@ class Rows(Variant):
         seeds = {anchor: propagate(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
         writer.place(dict.fromkeys(spec.anchors, position) | seeds)
         stores = [output.stored() for output in writer.outputs()]
-        writer.wait_for_inputs()
-        writer.let_next_kernel_start()
+        writer.pdl_wait()
+        writer.pdl_trigger()
         passes = _Passes(writer, column_axis, knobs["rows"], knobs["columns"])
         (passes.write_whole if knobs["columns"] >= length else passes.write_looped)(stores)
         return [writer.finish(ceil_div(count, knobs["rows"]), knobs["warps"])]

@@ -92,11 +92,11 @@ class Strips(Variant):
         if width % strip:  # The last strip overlaps the one before, and stores some of its values again.
             start = from_value(fn.minimum(start.value(), width - strip), width - strip + 1)
         positions = [(batch, along(column), *planes, start + step) for step in range(strip)]
-        writer.wait_for_inputs()
+        writer.pdl_wait()
         for step in range(strip):
             writer.line(f"total{step} = tl.zeros(({rows}, {columns}), tl.float32)")
         self._accumulate(writer, positions)
-        writer.let_next_kernel_start()
+        writer.pdl_trigger()
         for step, position in enumerate(positions):
             total = variable(f"total{step}", torch.float32, [row, column], is_half=anchor.dtype in HALVES)
             if bias := anchor.args["bias"]:

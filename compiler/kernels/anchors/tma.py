@@ -96,7 +96,7 @@ class Descriptors(Gemm):
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer, tiles, is_persistent = Writer(self.spec, self.device), self.tiles(knobs), knobs["resident"] > 0
         programs = knobs["resident"] * self.device.processors or tiles
-        writer.wait_for_inputs()
+        writer.pdl_wait()
         if not is_persistent:
             writer.line("tile = program")
         loop = f"for tile in tl.range(program, {tiles}, {programs}, flatten=True):"
@@ -107,7 +107,7 @@ class Descriptors(Gemm):
                 writer.emit_loads(stores)
             self.multiply(writer, knobs, tile)
             if not is_persistent:
-                writer.let_next_kernel_start()
+                writer.pdl_trigger()
             for store in stores:
                 writer.emit(store)
         return [writer.finish(programs, knobs["warps"], knobs["stages"])]

@@ -17,7 +17,7 @@ LARGEST_HEAD = 256
 
 def _gemm_refusal(node: Node) -> str | None:
     if node.dtype not in (*HALVES, torch.float32):
-        return f"products in {node.dtype} are left to the library"
+        return f"GEMMs in {node.dtype} are left to the library"
     return "transposed convolutions are left to the library" if node.args.get("transposed") else None
 
 
