@@ -10,7 +10,6 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
@@ -50,8 +49,8 @@ class LocalWorker:
         return self._thread.submit(self._time, spec, candidate)
 
     def call(self, method: str, arguments: dict[str, Any], seconds: float) -> Future[dict[str, Any]]:
-        """Run another of the timer's methods. The answer has its `result`, or an `error`."""
-        return self._thread.submit(self._call, {"method": method, "arguments": arguments}, seconds)
+        """Run one of the timer's methods. The answer has its `result`, or an `error`."""
+        return self._thread.submit(self._call, method, arguments, seconds)
 
     def close(self) -> None:
         with self._lock:
@@ -75,43 +74,26 @@ class LocalWorker:
             child.close()
 
     def _time(self, spec: KernelSpec, candidate: Candidate) -> Outcome:
-        request = {
-            "device": self.device,
-            "spec": spec.to_json(),
-            "variant": candidate.variant,
-            "knobs": candidate.knobs,
-        }
-        prepared = False
-        try:
-            with self._child_at_work() as child:
-                child.send(request)
-                reply = child.receive(self._setup_seconds)
-                if prepared := "outcome" not in reply:
-                    reply = child.receive(self._trial_seconds)
-        except _LostError as error:
-            return Outcome(reason=str(error), untestable=not prepared)
-        return Outcome(**reply["outcome"])
+        answer = self._call("prepare", {"spec": spec.to_json(), "device": self.device}, self._setup_seconds)
+        if "error" in answer:
+            return Outcome(reason=answer["error"], untestable=True)
+        # From here on, a hang or a crash is the candidate's.
+        answer = self._call("time_us", {"variant": candidate.variant, "knobs": candidate.knobs}, self._trial_seconds)
+        return Outcome(answer.get("result"), answer.get("error"))
 
-    def _call(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        try:
-            with self._child_at_work() as child:
-                child.send(request)
-                return child.receive(seconds)
-        except _LostError as error:
-            return {"error": str(error)}
-
-    @contextlib.contextmanager
-    def _child_at_work(self) -> Iterator[_Child]:
+    def _call(self, method: str, arguments: dict[str, Any], seconds: float) -> dict[str, Any]:
         if (child := self._child) is None:
-            raise _LostError(self._broken or "the worker is closed")
+            return {"error": self._broken or "the worker is closed"}
         try:
             child.await_start()
         except _LostError as error:
             self._broken = f"the worker process did not start: {error}"
             self._discard()
-            raise _LostError(self._broken) from None
+            return {"error": self._broken}
         try:
-            yield child
+            return child.ask({"method": method, "arguments": arguments}, seconds)
+        except _LostError as error:
+            return {"error": str(error)}
         finally:
             if not child.is_healthy:
                 self._discard()
@@ -144,17 +126,18 @@ class _Child:
 
     def await_start(self) -> None:
         if not self._started:
-            self.receive(_START_SECONDS)
+            self._receive(_START_SECONDS)
             self._started = True
 
-    def send(self, message: dict[str, Any]) -> None:
+    def ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         self.is_healthy = False  # Until its answer says otherwise.
         try:
-            self._connection.send_bytes(json.dumps(message).encode())
+            self._connection.send_bytes(json.dumps(request).encode())
         except OSError:
             raise _LostError(self._last_words()) from None
+        return self._receive(seconds)
 
-    def receive(self, seconds: float) -> dict[str, Any]:
+    def _receive(self, seconds: float) -> dict[str, Any]:
         try:
             if not self._connection.poll(seconds):
                 raise _LostError(f"it hung: no answer in {seconds:g} s")

@@ -8,12 +8,9 @@ import pkgutil
 import signal
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from autotune.workers import Outcome
 from compiler.kernels.candidate import Candidate
 from compiler.support.errors import summarize
 
@@ -39,28 +36,14 @@ def serve(descriptor: int, parent: int, timer_name: str) -> None:
 
     say()
     while True:
-        request = json.loads(connection.recv_bytes())
-        if "method" in request:
-            say(**_call(timer, request))
-        else:
-            outcome = _trial(timer, request, say)
-            say(outcome=asdict(outcome), healthy=outcome.reason is None or timer.recover())
+        say(**_call(timer, **json.loads(connection.recv_bytes())))
 
 
-def _trial(timer: Timer, request: dict[str, Any], on_prepared: Callable[[], None]) -> Outcome:
-    prepared = False
+def _call(timer: Timer, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        timer.prepare(request["spec"], request["device"])
-        prepared = True
-        on_prepared()  # From here on, a hang or a crash is the candidate's.
-        return Outcome(timer.time_us(Candidate.of(request["variant"], **request["knobs"])))
-    except Exception as error:
-        return Outcome(reason=summarize(error), untestable=not prepared)
-
-
-def _call(timer: Timer, request: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return {"result": getattr(timer, request["method"])(**request["arguments"]), "healthy": True}
+        if method == "time_us":
+            arguments = {"candidate": Candidate.of(arguments["variant"], **arguments["knobs"])}
+        return {"result": getattr(timer, method)(**arguments), "healthy": True}
     except Exception as error:
         reason = summarize(error)
     return {"error": reason, "healthy": timer.recover()}  # Out here, where no traceback holds the tensors.
