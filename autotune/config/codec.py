@@ -72,7 +72,7 @@ def decode_kernel(raw: object) -> KernelEntry:
         version=_count(data.get("version"), "version"),
         family=_typed(data.get("family"), str, "family"),
         dtype=_typed(data.get("dtype"), str, "dtype"),
-        sizes=decode_sizes(data.get("sizes")),
+        sizes={name: _count(size, "a size") for name, size in _typed(data.get("sizes"), dict, "sizes").items()},
         best=fastest(best),
         tried=_decode_tried(data.get("tried", {})).union(timing.candidate for timing in best),
         spent_s=_amount(data.get("spent_s", 0), "spent_s"),
@@ -92,10 +92,6 @@ def decode_graph(raw: object) -> GraphEntry:
         eager_faster=_typed(data.get("eager_faster", False), bool, "eager_faster"),
         **_shared_fields(data, GRAPH_FIELDS),
     )
-
-
-def decode_sizes(raw: object) -> dict[str, int]:
-    return {name: _count(size, "a size") for name, size in _typed(raw, dict, "sizes").items()}
 
 
 def _shared_fields(data: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:

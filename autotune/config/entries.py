@@ -60,36 +60,37 @@ def fastest(timings: Iterable[Timing]) -> tuple[Timing, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelEntry:
-    signature: str
-    version: int
-    """Of the kernel's template. Entries for several versions of one signature live side by side."""
-    family: str
-    dtype: str
-    sizes: Mapping[str, int]
+class _Searched:
+    """What both kinds of entry say of their search."""
+
     label: str = ""
-    best: tuple[Timing, ...] = ()
-    """Fastest first."""
-    tried: frozenset[Candidate] = frozenset()
-    """Every candidate that had its trial, failures and `best` included."""
+    """For people: a kernel's ops, or a model's class and input shapes. Never a path."""
     finished: bool = False
-    spent_s: float = 0.0
-    """Search time over all runs."""
     budget_s: float = 0.0
     """The largest budget of a whole search that it was part of."""
     tuned_with: str = field(default_factory=library_versions)
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Fields that a later release added, carried along unread."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class KernelEntry(_Searched):
+    signature: str
+    version: int
+    """Of the kernel's template. Entries for several versions of one signature live side by side."""
+    family: str
+    dtype: str
+    sizes: Mapping[str, int]
+    best: tuple[Timing, ...] = ()
+    """Fastest first."""
+    tried: frozenset[Candidate] = frozenset()
+    """Every candidate that had its trial, failures and `best` included."""
+    spent_s: float = 0.0
+    """Search time over all runs."""
+
     @staticmethod
     def of(
-        spec: KernelSpec,
-        times_us: Mapping[Candidate, float],
-        tried: Iterable[Candidate] = (),
-        *,
-        finished: bool = False,
-        spent_s: float = 0.0,
-        budget_s: float = 0.0,
+        spec: KernelSpec, times_us: Mapping[Candidate, float], tried: Iterable[Candidate] = (), **progress: Any
     ) -> KernelEntry:
         return KernelEntry(
             signature=spec.signature,
@@ -100,9 +101,7 @@ class KernelEntry:
             label=spec.label,
             best=fastest(Timing(time, candidate) for candidate, time in times_us.items()),
             tried=frozenset(tried).union(times_us),
-            finished=finished,
-            spent_s=spent_s,
-            budget_s=budget_s,
+            **progress,
         )
 
     @property
@@ -111,7 +110,7 @@ class KernelEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphEntry:
+class GraphEntry(_Searched):
     key: str
     time_us: float
     """One run of the graph with these choices."""
@@ -119,16 +118,9 @@ class GraphEntry:
     """The options that the search turned off; not those that the user did."""
     picks: Mapping[str, Pick] = field(default_factory=dict)
     """By kernel signature."""
-    label: str = ""
-    """For people: the model's class and input shapes, say. Never a path."""
-    finished: bool = False
-    budget_s: float = 0.0
-    """The largest budget that it was tuned with."""
     eager_faster: bool = False
     tried: frozenset[str] = frozenset()
     """A digest of each set of choices that was timed."""
-    tuned_with: str = field(default_factory=library_versions)
-    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 Entry = KernelEntry | GraphEntry

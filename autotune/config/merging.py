@@ -2,32 +2,26 @@
 
 import json
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from autotune.config.codec import encode
 from autotune.config.entries import Entry, GraphEntry, KernelEntry, fastest
 
+E = TypeVar("E", KernelEntry, GraphEntry)
+
 _POOLED_FIELDS = ("best_us", "tried", "finished", "spent_s", "budget_s")
 
 
-def merge_kernels(first: KernelEntry, second: KernelEntry) -> KernelEntry:
-    return replace(
-        min(first, second, key=_rank),
-        best=fastest(first.best + second.best),
-        tried=first.tried | second.tried,
-        finished=first.finished or second.finished,
-        spent_s=max(first.spent_s, second.spent_s),
-        budget_s=max(first.budget_s, second.budget_s),
-    )
-
-
-def merge_graphs(first: GraphEntry, second: GraphEntry) -> GraphEntry:
-    # Options and picks were timed together, so they are never mixed.
-    return replace(
-        min(first, second, key=_rank),
-        tried=first.tried | second.tried,
-        finished=first.finished or second.finished,
-        budget_s=max(first.budget_s, second.budget_s),
-    )
+def merge(first: E, second: E) -> E:
+    """The faster one, with the progress of both. A graph's options and picks were timed together, and never mix."""
+    pooled: dict[str, Any] = {
+        "tried": first.tried | second.tried,
+        "finished": first.finished or second.finished,
+        "budget_s": max(first.budget_s, second.budget_s),
+    }
+    if isinstance(first, KernelEntry):
+        pooled |= {"best": fastest(first.best + second.best), "spent_s": max(first.spent_s, second.spent_s)}
+    return replace(min(first, second, key=_rank), **pooled)
 
 
 def _rank(entry: Entry) -> tuple[float, str]:

@@ -8,14 +8,13 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from autotune.config.codec import decode_graph, decode_kernel, encode
 from autotune.config.entries import DeviceKey, Entry, GraphEntry, KernelEntry
 from autotune.config.errors import EntryError, printable
-from autotune.config.merging import merge_graphs, merge_kernels
+from autotune.config.merging import E, merge
 
-E = TypeVar("E", KernelEntry, GraphEntry)
 Complain = Callable[[str], None]
 
 
@@ -26,10 +25,9 @@ def canonical(value: object) -> str:
 class Table(Generic[E]):
     """One device's kernel entries or graph entries."""
 
-    def __init__(self, id_field: str, decode: Callable[[object], E], merge: Callable[[E, E], E]) -> None:
+    def __init__(self, id_field: str, decode: Callable[[object], E]) -> None:
         self._id_field = id_field
         self._decode: Callable[[object], E] = decode
-        self._merge: Callable[[E, E], E] = merge
         self.raw: dict[str, list[Any]] = defaultdict(list)
         """By signature or graph key; those that have none are under ""."""
 
@@ -87,7 +85,7 @@ class Table(Generic[E]):
             else:
                 by_version[version_of(entry)].append(entry)
         newest_first = sorted(by_version, reverse=True)
-        return [functools.reduce(self._merge, by_version[version]) for version in newest_first], malformed
+        return [functools.reduce(merge, by_version[version]) for version in newest_first], malformed
 
 
 def name_of(entry: Entry) -> str:
@@ -102,8 +100,8 @@ def version_of(entry: Entry) -> int:
 class Section:
     """All that was tuned on one kind of device."""
 
-    kernels: Table[KernelEntry] = field(default_factory=lambda: Table("signature", decode_kernel, merge_kernels))
-    graphs: Table[GraphEntry] = field(default_factory=lambda: Table("key", decode_graph, merge_graphs))
+    kernels: Table[KernelEntry] = field(default_factory=lambda: Table("signature", decode_kernel))
+    graphs: Table[GraphEntry] = field(default_factory=lambda: Table("key", decode_graph))
     extra: dict[str, Any] = field(default_factory=dict)
 
     def table_for(self, entry: Entry) -> Table[Any]:
@@ -117,9 +115,7 @@ class TunedConfig:
     """Fields that a later release or a person added, carried along unread."""
 
     def section(self, device: DeviceKey) -> Section:
-        if device not in self.sections:
-            self.sections[device] = Section()
-        return self.sections[device]
+        return self.sections.setdefault(device, Section())
 
     def add(self, device: DeviceKey, entry: Entry) -> None:
         """Merge one entry in."""

@@ -43,8 +43,7 @@ def warn_of_malformed(path: Path, config: TunedConfig) -> None:
     problems: list[str] = []
     for section in config.sections.values():
         for table in (section.graphs, section.kernels):
-            for name in table.raw:
-                table.get(name, problems.append)
+            list(table.entries(problems.append))
     _warn(path, problems)
 
 
