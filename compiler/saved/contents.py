@@ -85,10 +85,10 @@ class Contents:
         return [place for place, node in enumerate(self.graph.inputs) if node.args["role"] in roles]
 
     def moved(self, device: str) -> Contents:
-        """The contents for another kind of device. The graph is changed in place."""
-        graphs.move(self.graph, device)
+        """The contents for another kind of device."""
+        graph = graphs.portable(self.graph, device)
         arguments = {name: values.moved(each, device) for name, each in self.arguments.items()}
-        return replace(self, arguments=arguments, result=values.moved(self.result, device))
+        return replace(self, graph=graph, arguments=arguments, result=values.moved(self.result, device))
 
     def tensors(self, stored: Mapping[str, Tensor], device: torch.device) -> list[Tensor | None]:
         """A new tensor for each stored input, laid out as the graph reads it."""

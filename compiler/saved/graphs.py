@@ -88,15 +88,10 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**62
 
 
-def move(graph: Graph, device: str) -> None:
-    """Moves a graph to one kind of device, in place."""
-
-    def moved(result: Any) -> Any:
-        return tuple(map(moved, result)) if isinstance(result, tuple) else result and replace(result, device=device)
-
-    for node in (*graph.inputs, *graph.nodes):
-        node.result = moved(node.result)
-        node.args |= {name: torch.device(device) for name, arg in node.args.items() if isinstance(arg, torch.device)}
+def portable(graph: Graph, device: str) -> Graph:
+    """A copy on one kind of device, without the ops that only one vendor has."""
+    graph = graph.moved(device)
+    for node in graph.nodes:
         if node.op in _PORTABLE_TWINS:
             node.op, further = _PORTABLE_TWINS[node.op]
             names = [parameter.name for parameter in parameters(node.op)]
@@ -108,6 +103,7 @@ def move(graph: Graph, device: str) -> None:
         cast.args = _arguments(cast)
         graph.nodes.insert(graph.nodes.index(node), cast)
         node.args |= {"self": cast, "half_to_float": False}
+    return graph
 
 
 def check_types(graph: Graph, inputs: Sequence[Tensor]) -> None:

@@ -135,10 +135,7 @@ def _in_file_order(
     for node in graph.inputs[count : len(weights)]:
         node.args["role"] = "weight"
     pool = [
-        *(
-            replace(each, source=moved[each.source]) if getattr(each, "of_input", 0) else each
-            for each in captured.results
-        ),
+        *(replace(each, source=moved[each.source]) if each.of_input else each for each in captured.results),
         *(Result(len(weights) + place, True, None) for place in range(arguments)),
         *(Result(places[id(each)], True, None) for each in wiring.kept),
     ]

@@ -16,7 +16,7 @@ from compiler.ir.graph import Graph, Node, TensorType, map_operands
 from compiler.ir.layout import allocate
 from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
 from compiler.lowering.ops.table import refusal
-from compiler.saved.graphs import move
+from compiler.saved.graphs import portable
 from compiler.saved.op_names import DIVISIONS, VALUE_CHECKED_OPS
 from compiler.support.draws import private_draws
 from compiler.support.errors import KernelError
@@ -91,7 +91,7 @@ def _made_up(graph: Graph, arguments: list[Node]) -> list[Tensor]:
             }
             part.inputs += others.values()
             part.nodes.append(node.with_operands((copies | others).__getitem__))
-    move(part, "cpu")
+    part = portable(part, "cpu")
     generator = torch.Generator().manual_seed(0)
     try:
         return make_operands(KernelSpec("aten", part, (), ()), generator)[: len(arguments)]
