@@ -62,40 +62,28 @@ def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
         raise UsageError(f"The model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not callable(model):
         raise UsageError(f"The model is of type {type(model).__name__}. Pass it uncalled: profile(model, inputs).")
-    subject = subject_of(model, *(example_of(inputs, kwargs) or ((), {})))
+    subject = Subject(model, *(example_of(inputs, kwargs) or ((), {})))
     if is_uninitialized(subject.reachable):
         raise UsageError("The model has lazy layers with no weights yet. Call it once, then profile it.")
-    return profile_single_call(subject)[0] if subject.obstacle else profile_repeats(subject)
+    recorder = recorder_for(subject, (), {})
+    return profile_single_call(subject, recorder)[0] if subject.obstacle else profile_repeats(subject, recorder)
 
 
-def subject_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject:
-    check_not_profiling()
-    return Subject(model, args, kwargs)
+def recorder_for(subject: Subject, outer: tuple[Line, ...], variables: Mapping[str, object]) -> Recorder:
+    """`outer` is the calling line; `variables` name the modules that a function uses."""
+    paths = ModulePaths(subject.owner, subject.reachable.roots, variables)
+    return Recorder(subject.device if subject.device.type == "cuda" else None, paths, outer)
 
 
-def profile_single_call(
-    subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
-) -> tuple[Profile, Any]:
+def profile_single_call(subject: Subject, recorder: Recorder) -> tuple[Profile, Any]:
     """Profile a call that cannot be repeated. Returns the profile and the call's result."""
-    results = []
-    paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
-    profile = _profile_once(
-        lambda: results.append(subject.model(*subject.args, **subject.kwargs)),
-        subject.name,
-        Recorder(subject.device if subject.device.type == "cuda" else None, paths, outer),
-    )
-    profile.notes.insert(0, _NOT_REPEATED.format(subject.obstacle))
-    return profile, results[0]
+    call = functools.partial(subject.model, *subject.args, **subject.kwargs)
+    return _profile_once(call, subject.name, recorder, _NOT_REPEATED.format(subject.obstacle))
 
 
-def profile_repeats(
-    subject: Subject, outer: tuple[Line, ...] = (), variables: Mapping[str, object] | None = None
-) -> Profile:
-    """Profile a repeatable call. `outer` is the calling line; `variables` name the modules that a function uses."""
-    would_compile, calls = subject.would_compile, subject.calls()
-    on_gpu = subject.device.type == "cuda"
-    paths = ModulePaths(subject.owner, subject.reachable.roots, variables or {})
-    recorder = Recorder(subject.device if on_gpu else None, paths, outer)
+def profile_repeats(subject: Subject, recorder: Recorder) -> Profile:
+    """Profile a repeatable call."""
+    would_compile, calls, on_gpu = subject.would_compile, subject.calls(), recorder.gpu is not None
     profiles, was_slowed = {}, on_gpu and has_profiled_gpu()
     with subject.repeating():
         with_gradients = any(tensor.grad_fn for tensor in tensors_in(subject.repeated(calls["eager"])()))
@@ -111,7 +99,7 @@ def profile_repeats(
                 real = record(stepwise=False)  # A CUDA graph's replay has the true times, but no lines.
                 recording, stepwise = (real, recording) if _replays(real) else (recording, None)
             circumstances = Circumstances(recording.call.on_gpu, name == "compiled", with_gradients, subject.frozen)
-            profiles[name] = _profile(subject.name, subject.device, ms, recording, stepwise, paths, circumstances)
+            profiles[name] = _profile(subject.name, recorder, ms, recording, stepwise, circumstances)
     result = profiles.get("compiled", profiles["eager"])
     result.eager = profiles["eager"] if result.compiled else None
     result.notes += [_NOT_COMPILED] * would_compile + [_NO_KERNELS] * (on_gpu and not recording.call.on_gpu)
@@ -121,23 +109,20 @@ def profile_repeats(
     return result
 
 
-def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, object]) -> Profile:
-    """Profile one run of code whose effects must happen exactly once."""
+def profile_once(run: Callable[[], object], name: str, variables: Mapping[str, object]) -> tuple[Profile, Any]:
+    """Profile one run of code whose effects must happen exactly once. Returns the profile and the run's result."""
     check_not_profiling()
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
-    profile = _profile_once(run, name, Recorder(gpu, ModulePaths(None, (), variables)))
-    profile.notes.insert(0, _ONE_RUN)
-    return profile
+    return _profile_once(run, name, Recorder(gpu, ModulePaths(None, (), variables)), _ONE_RUN)
 
 
-def _profile_once(run: Callable[[], object], name: str, recorder: Recorder) -> Profile:
-    gpu, paths = recorder.gpu, recorder.paths
-    recording = recorder.record(run, stepwise=gpu is None)
+def _profile_once(run: Callable[[], object], name: str, recorder: Recorder, why: str) -> tuple[Profile, Any]:
+    results = []
+    recording = recorder.record(lambda: results.append(run()), stepwise=recorder.gpu is None)
     ms = sum(stretch.us for stretch in recording.call.stretches) / 1e3
-    device = gpu or torch.device("cpu")
-    result = _profile(name, device, ms, recording, None, paths, Circumstances(recording.call.on_gpu))
-    result.notes += [_IN_GRAPH] * _replays(recording)
-    return result
+    profile = _profile(name, recorder, ms, recording, None, Circumstances(recording.call.on_gpu))
+    profile.notes = [why, *profile.notes, *[_IN_GRAPH] * _replays(recording)]
+    return profile, results[0]
 
 
 def _replays(recording: Recording) -> bool:
@@ -146,15 +131,14 @@ def _replays(recording: Recording) -> bool:
 
 def _profile(
     name: str,
-    device: torch.device,
+    recorder: Recorder,
     ms: float,
     recording: Recording,
     stepwise: Recording | None,
-    paths: ModulePaths,
     circumstances: Circumstances,
 ) -> Profile:
     call = recording.call
-    device = device if call.on_gpu else torch.device("cpu")
+    device = recorder.gpu if recorder.gpu and call.on_gpu else torch.device("cpu")
     parts = parts_of(call, 1e3 * ms, stepwise.call if stepwise else None)
     flops: Counter[str] = Counter()
     for part in parts:
@@ -170,7 +154,7 @@ def _profile(
         traced_ms=(call.end - call.start) / 1e3,
         peak_bytes=(stepwise or recording).call.peak_bytes,
         lines=lines,
-        modules=by_module(parts, paths.kinds),
+        modules=by_module(parts, recorder.paths.kinds),
         kernels=by_kernel(parts, peaks),
         roofline=by_size(parts),
         peaks=peaks,

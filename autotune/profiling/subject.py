@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autotune.profiling.recording import check_not_profiling
 from compiler.frontend import Controller, controller_of
 from compiler.frontend.key import is_trained
 from compiler.frontend.reachable import Reachable
@@ -22,6 +23,7 @@ from compiler.support.errors import UsageError
 
 class Subject:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        check_not_profiling()
         self.model, self.args, self.kwargs = model, args, kwargs
         holder: Any = model.__self__ if inspect.ismethod(model) else model
         self._controller = controller = _controller(holder)

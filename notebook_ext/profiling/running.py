@@ -13,8 +13,9 @@ from torch import nn
 
 import autotune.profiling
 from autotune.profiling import Profile
-from autotune.profiling.measuring import profile_once, profile_repeats, profile_single_call, subject_of
+from autotune.profiling.measuring import profile_once, profile_repeats, profile_single_call, recorder_for
 from autotune.profiling.places import Line
+from autotune.profiling.subject import Subject
 from compiler.support.errors import NbtuneError, UsageError, summarize
 from compiler.support.structure import tensors_in
 from notebook_ext.cell import hide_our_frames, not_python, register_code
@@ -37,7 +38,7 @@ def run_and_profile(shell: InteractiveShell, line: str, cell: str | None, scope:
     run = functools.partial(exec, code, shell.user_global_ns, scope)
     try:
         if call is None:
-            return profile_once(run, line or "Cell", variables)
+            return profile_once(run, line or "Cell", variables)[0]
         hook = scope[_HOOK] = _Hook(Line(filename, call.lineno), variables)
         run()
     except BaseException as error:
@@ -67,17 +68,17 @@ class _Hook:
     def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A function that takes no tensor is likelier to load or save something than to be a model.
         if not (isinstance(callee, nn.Module) or (runs_model(callee) and tensors_in((args, kwargs)))):
-            results = []
             name = getattr(callee, "__name__", type(callee).__name__)
-            self._outcome = profile_once(lambda: results.append(callee(*args, **kwargs)), name, self._variables)
-            return results[0]
-        subject = subject_of(callee, args, kwargs)
+            self._outcome, result = profile_once(functools.partial(callee, *args, **kwargs), name, self._variables)
+            return result
+        subject = Subject(callee, args, kwargs)
+        recorder = recorder_for(subject, (self._line,), self._variables)
         if subject.obstacle:
-            self._outcome, result = profile_single_call(subject, (self._line,), self._variables)
+            self._outcome, result = profile_single_call(subject, recorder)
             return result
         result = callee(*args, **kwargs)  # The user's own call comes first, so that any error is theirs.
         try:
-            self._outcome = profile_repeats(subject, (self._line,), self._variables)
+            self._outcome = profile_repeats(subject, recorder)
         except NbtuneError as error:
             self._outcome = error
         except Exception as error:
