@@ -20,11 +20,6 @@ def register_code(shell: InteractiveShell, body: str, is_cell: bool) -> tuple[st
     return source, shell.compile.cache(source, number)
 
 
-def not_python(error: SyntaxError) -> UsageError:
-    """A syntax error as a one-line message. IPython would show the error itself under our frames."""
-    return UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.")
-
-
 def run_and_find_call(
     shell: InteractiveShell, body: str, wanted: str | None, is_cell: bool = True
 ) -> tuple[ModelCall, Any]:
@@ -38,8 +33,6 @@ def run_and_find_call(
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
         value = _execute(shell, recorder.visit(tree), filename)
     except BaseException as error:
-        if isinstance(error, SyntaxError) and error.filename == filename:
-            raise not_python(error) from None
         hide_our_frames(shell, error, filename)
         raise
     finally:
@@ -64,6 +57,8 @@ def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
 
 def hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
     """Have IPython show the error's traceback from the user's cell on. The error still halts Run All."""
+    if isinstance(error, SyntaxError) and error.filename == filename:  # It has no frame of the cell's.
+        raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.") from None
     first: TracebackType | None = error.__traceback__
     while first is not None and first.tb_frame.f_code.co_filename != filename:
         first = first.tb_next

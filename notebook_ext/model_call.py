@@ -10,13 +10,14 @@ import ast
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from compiler.support.autocast import Autocast, autocasting, current_autocast
 from compiler.support.source_files import is_installed, is_standard_library
 from compiler.support.torch_private import pytree
 
@@ -37,15 +38,13 @@ class ModelCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     site: Site
-    autocast: dict[str, torch.dtype]
+    autocast: Autocast
     gradients: bool
 
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         """Re-enter the autocast and the gradient mode that the call ran under."""
-        with torch.set_grad_enabled(self.gradients), ExitStack() as stack:
-            for device, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype))
+        with torch.set_grad_enabled(self.gradients), autocasting(self.autocast):
             yield
 
     def variable(self, namespace: dict[str, Any]) -> str:
@@ -100,10 +99,7 @@ class Recorder(ast.NodeTransformer):
     def kwargs(self, index: int, /, **kwargs: Any) -> dict[str, Any]:
         model, args = _module_behind(self._callees.pop(index)), self._args.pop(index)
         if self._wanted or _could_be_model(model, args, kwargs):
-            autocast = {
-                kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-            }
-            call = ModelCall(model, args, kwargs, self._sites[index], autocast, torch.is_grad_enabled())
+            call = ModelCall(model, args, kwargs, self._sites[index], current_autocast(), torch.is_grad_enabled())
             if self.found is None or _displaces(call, self.found):
                 self.found = call
         return kwargs

@@ -18,7 +18,7 @@ from autotune.profiling.places import Line
 from autotune.profiling.subject import Subject
 from compiler.support.errors import NbtuneError, UsageError, summarize
 from compiler.support.structure import tensors_in
-from notebook_ext.cell import hide_our_frames, not_python, register_code
+from notebook_ext.cell import hide_our_frames, register_code
 from notebook_ext.profiling.lone_call import lone_call, runs_model
 
 _HOOK = "__nbtune_profiler__"
@@ -33,10 +33,7 @@ def run_and_profile(shell: InteractiveShell, line: str, cell: str | None, scope:
         if call := None if once else lone_call(tree, variables):
             call.func = ast.Call(ast.Name(_HOOK, ast.Load()), [call.func], [])
         code = shell.compile(ast.fix_missing_locations(tree), filename, "exec")
-    except SyntaxError as error:
-        raise not_python(error) from None
-    run = functools.partial(exec, code, shell.user_global_ns, scope)
-    try:
+        run = functools.partial(exec, code, shell.user_global_ns, scope)
         if call is None:
             return profile_once(run, line or "Cell", variables)[0]
         hook = scope[_HOOK] = _Hook(Line(filename, call.lineno), variables)
