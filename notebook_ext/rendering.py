@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from compiler.support.source_files import is_cell, with_short_paths
-from compiler.support.units import figure
+from compiler.support.units import counted, figure
 
 if TYPE_CHECKING:
     from compiler.ir.graph import Origin
@@ -57,10 +57,6 @@ def nearby(path: str) -> str:
     return path
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -70,5 +66,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(place=with_short_paths, figure=figure, counted=_counted, covered=_covered, nearby=nearby)
+    environment.filters.update(place=with_short_paths, figure=figure, counted=counted, covered=_covered, nearby=nearby)
     return environment

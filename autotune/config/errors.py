@@ -1,6 +1,6 @@
 """What can go wrong with a tuned-config file."""
 
-from compiler.support.errors import NbtuneError
+from compiler.support.errors import NbtuneError, escaped
 
 
 class ConfigError(NbtuneError, ValueError):
@@ -26,5 +26,4 @@ class ConfigWarning(UserWarning):
 def printable(text: object, limit: int = 200) -> str:
     """Someone else's text as one short line that a terminal will not act on."""
     whole = str(text)
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
-    return shown if len(whole) <= limit else shown + "..."
+    return escaped(whole[:limit]) + ("..." if len(whole) > limit else "")

@@ -15,7 +15,7 @@ from autotune.profiling.verdict import Verdict
 from autotune.report.views import find_view
 from compiler.support.errors import UsageError
 from compiler.support.file_kinds import PAGE, TRACE, FileKind
-from compiler.support.files import replace_atomically
+from compiler.support.files import as_path, replace_atomically
 from compiler.support.redaction import redacted
 from compiler.support.source_files import short_name
 from compiler.support.units import byte_size, duration
@@ -86,11 +86,11 @@ class Profile:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the traced call as JSON, which ui.perfetto.dev and chrome://tracing open."""
-        _write(_checked(path), zlib.decompress(self.packed_trace), TRACE)
+        _write(as_path(path, "trace.json"), zlib.decompress(self.packed_trace), TRACE)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs nothing else."""
-        if (file := _checked(path)).suffix.lower() not in (".html", ".htm"):
+        if (file := as_path(path, "profile.html")).suffix.lower() not in (".html", ".htm"):
             raise UsageError("A profile is saved as a page: end the name with .html. For a trace, use export_trace.")
         _write(file, find_view("profile")(self, page=True).encode(errors="replace"), PAGE)
 
@@ -137,12 +137,6 @@ class Profile:
             raise UsageError(f"by is {by!r}. Use 'line', 'module' or 'kernel'.")
         # What a row is comes before its figures.
         return [dict.fromkeys(row.__match_args__) | asdict(row) | {"share": row.ms / self.ms} for row in tables[by]]
-
-
-def _checked(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"The path is of type {type(path).__name__}. Give the name of a file.")
-    return Path(os.path.expanduser(path))
 
 
 def _write(path: Path, data: bytes, kind: FileKind) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,18 +17,11 @@ from torch import Tensor
 
 from compiler.ir.serialization import dtype_name
 from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
-from compiler.support.errors import UsageError
 from compiler.support.file_kinds import CONFIG, LFS_POINTER, MODEL, kind_of_file
 from compiler.support.files import replacing
 
 FORMAT = 2
 _FORMAT_KEY, _MODEL_KEY, _CHECKSUM_KEY = "nbtune_format", "nbtune_model", "nbtune_sha256"
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"The path is of type {type(path).__name__}. Give a file's name, such as 'net.nbt'.")
-    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:

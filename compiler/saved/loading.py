@@ -16,6 +16,7 @@ from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError
 from compiler.saved.model import LoadedModel
 from compiler.support.errors import NbtuneError, UsageError, summarize
+from compiler.support.files import as_path
 from compiler.support.phase_clock import PhaseClock
 
 
@@ -34,7 +35,7 @@ def load(
         strict: Make a kernel that fails an error, not a fallback.
         executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
     """
-    file, clock = container.as_path(path), PhaseClock()
+    file, clock = as_path(path, "net.nbt"), PhaseClock()
     clock.begin("read")
     settings = Settings(freeze=True, strict=strict, executor=executor, on_phase=clock.begin)
     try:

@@ -39,6 +39,7 @@ from compiler.saved.tracing import TracedModel, dense, trace_model
 from compiler.saved.values import digests_in
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
+from compiler.support.files import as_path
 from compiler.support.lock import compile_lock
 from compiler.support.quiet import silently
 from compiler.support.structure import flatten
@@ -49,7 +50,7 @@ _INSTEAD = "Change that, or save only its weights with torch.save(model.state_di
 
 
 def save(controller: Controller, path: str | os.PathLike[str]) -> None:
-    file = container.as_path(path)
+    file = as_path(path, "net.nbt")
     compilation = controller.compilation
     if compilation.example is None:
         refuse_breaks(controller.fallbacks)

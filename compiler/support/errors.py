@@ -29,6 +29,11 @@ class OutdatedError(Exception):
     """A weight has another shape, dtype or device than a graph was traced with."""
 
 
+def escaped(text: str) -> str:
+    """The text with nothing that a terminal would act on."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def summarize(error: BaseException, limit: int = 200) -> str:
     """Another library's error as one short line."""
     lines = str(error).strip().splitlines()

@@ -13,12 +13,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from compiler.support.errors import UsageError
 from compiler.support.file_kinds import FileKind, refuse_other_kind
 
 # Windows cannot replace a file while anyone reads it, as a virus scanner may for a moment.
 _READER_WAIT_S = 2.0 if sys.platform == "win32" else 0.0
 _DRAFT_FOLDER = ".nbtune-draft-"
 _STARTING_S = 60  # A folder this new with no draft in it may be that of a writer which has yet to lock it.
+
+
+def as_path(path: object, example: str) -> Path:
+    """A file's path as a user gave it."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"The path is of type {type(path).__name__}. Give a file's name, such as {example!r}.")
+    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 def replace_atomically(

@@ -1,6 +1,10 @@
-"""Formats times and sizes with three significant digits, or all the digits before the point."""
+"""Formats counts, times and sizes: the last two with three significant digits, or all the digits before the point."""
 
 from collections.abc import Sequence
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def figure(value: float) -> str:

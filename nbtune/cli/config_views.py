@@ -10,7 +10,8 @@ from typing import Any
 from autotune.config.entries import Entry, GraphEntry, KernelEntry, Pick
 from autotune.config.errors import printable
 from autotune.config.tables import Section, Table, TunedConfig, canonical, name_of, version_of
-from nbtune.cli.output import columns, complain, counted, say
+from compiler.support.units import counted
+from nbtune.cli.output import columns, complain, say
 
 USUAL_ROWS = 1000
 _LISTED_PROBLEMS = 10

@@ -16,8 +16,9 @@ import typer
 import nbtune
 from compiler.build import has_triton
 from compiler.support.errors import summarize
-from compiler.support.paths import cache_dir
-from nbtune.cli.output import columns, counted, say
+from compiler.support.paths import cache_dir, make_cache_dir
+from compiler.support.units import counted
+from nbtune.cli.output import columns, say
 
 _SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
 _OPTIONAL = {
@@ -133,8 +134,7 @@ def _c_compiler() -> Iterator[Finding]:
 def _cache() -> Iterator[Finding]:
     folder = cache_dir()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        with tempfile.TemporaryFile(dir=make_cache_dir(), buffering=0) as file:
             file.write(b"x")
     except OSError as error:
         yield Finding("problem", "cache", f"cannot write in {folder} ({error.strerror}). Set NBTUNE_CACHE_DIR.")
