@@ -51,12 +51,8 @@ class StoredChooser:
 
         return Choices(disabled, pick)
 
-    @property
-    def config_match(self) -> Match:
-        """How well the file matches all the graphs compiled so far."""
-        return self.match_of(self._matches)
-
     def match_of(self, graph_keys: Iterable[str]) -> Match:
+        """How well the file matches these graphs, as they were last compiled."""
         keys = list(graph_keys)
         found = {match for key in keys for match in self._matches.get(key, {"none"})}
         # A pick goes unused when the plan is not the tuned one: the user disabled a fusion, or an upgrade added one.

@@ -62,11 +62,11 @@ def choose(chooser, *stored, device=HERE):
     for item in stored:
         chooser.store.record(*item if isinstance(item, tuple) else (device, item))
     choices = chooser(GRAPH, device)
-    return choices.disabled, choices.pick(SPEC), chooser.config_match
+    return choices.disabled, choices.pick(SPEC), chooser.match_of([GRAPH])
 
 
 def test_an_empty_file_gives_defaults(chooser):
-    assert chooser.config_match == "none"
+    assert chooser.match_of([GRAPH]) == "none"
     assert choose(chooser) == (set(), None, "none")
 
 
@@ -171,8 +171,8 @@ def test_where_a_graphs_options_carry_over(chooser, here, there, key, used, matc
 
 def test_the_match_covers_every_graph_of_a_model(chooser):
     choose(chooser, graph(), device=CPU)
-    chooser("00000000-000000000000", CPU)
-    assert (chooser.config_match, chooser.match_of([GRAPH]), chooser.match_of([])) == ("partial", "exact", "none")
+    chooser(other := "00000000-000000000000", CPU)
+    assert tuple(map(chooser.match_of, ([GRAPH, other], [GRAPH], []))) == ("partial", "exact", "none")
 
 
 def test_the_nearest_of_100_000_is_found_quickly(chooser):

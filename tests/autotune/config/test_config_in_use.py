@@ -121,7 +121,7 @@ def test_real_candidates_survive_the_file_and_reach_a_near_shape(tmp_path):
     with pytest.warns(ConfigWarning, match=str(2**40)):
         assert chooser("any", gpu).pick(spec) == winner
     assert chooser("any", gpu).pick(near) == winner
-    assert chooser.config_match == "partial"
+    assert chooser.match_of(["any"]) == "partial"
 
 
 @pytest.mark.gpu
