@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,7 +121,7 @@ class Cluster:
         if "note" in message:
             self.notes.append(message["note"])
         elif answer := (self._waiting or {}).pop(message["number"], None):
-            _resolve(answer, message)
+            answer.set_result(message)
 
     def _fail_all(self) -> None:
         with self._lock:
@@ -129,12 +129,7 @@ class Cluster:
         last = last_line(self._log)
         cause = "the connection to the cluster ended" + (f" ({last})" if last else "")
         for answer in waiting.values():
-            _resolve(answer, {"lost": cause})
-
-
-def _resolve(answer: Future[dict[str, Any]], message: dict[str, Any]) -> None:
-    with contextlib.suppress(InvalidStateError):
-        answer.set_result(message)
+            answer.set_result({"lost": cause})
 
 
 def _failure(answer: Future[dict[str, Any]], seconds: float) -> str | None:
