@@ -22,6 +22,8 @@ from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 from compiler.support.memory import recover_memory
 
+_TRAINING = "The model is in train mode, and only its forward pass was timed. For inference, call .eval()."
+
 
 def compare(
     model: Any,
@@ -89,11 +91,8 @@ def _with_speedup(row: Row, eager: Row) -> Row:
 
 
 def _notes(subject: Subject) -> list[str]:
-    notes = [
-        "The model is in train mode, and only its forward pass was timed. For inference, call .eval()."
-        if subject.is_training
-        else None,
+    method = memory.GPU_METHOD if subject.device.type == "cuda" else memory.CPU_METHOD
+    return [_TRAINING] * subject.is_training + [
         subject.caveat or "Error is relative to a run in higher precision.",
-        memory.GPU_METHOD if subject.device.type == "cuda" else memory.CPU_METHOD,
+        method,
     ]
-    return [note for note in notes if note]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -63,13 +63,11 @@ def _eager(subject: Subject) -> Iterator[Contender]:
         yield Contender(subject.model)
 
 
-@contextmanager
-def _registered(subject: Subject, name: str) -> Iterator[Contender]:
+def _registered(subject: Subject, name: str) -> AbstractContextManager[Contender]:
     if name not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(dict.fromkeys([*DEFAULTS, *torch.compiler.list_backends()]))
         raise NoResultError("missing", f"No backend has this name. Import its package first, or choose from: {known}.")
-    with through_dynamo(subject, name) as contender:
-        yield contender
+    return through_dynamo(subject, name)
 
 
 @contextmanager
