@@ -25,7 +25,7 @@ _STARTING_S = 60  # A folder this new with no draft in it may be that of a write
 def as_path(path: object, example: str) -> Path:
     """A file's path as a user gave it."""
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"The path is of type {type(path).__name__}. Give a file's name, such as {example!r}.")
+        raise UsageError(f"The path is of type {type(path).__name__}. Give the name of a file, such as {example!r}.")
     return Path(os.path.expanduser(os.fsdecode(path)))
 
 
