@@ -99,13 +99,14 @@ def update_file(path: Path, change: Callable[[TunedConfig], None]) -> TunedConfi
         if target.exists() and not target.is_file():
             raise ConfigSaveError(f"{failure}: it is not a regular file. Give another path.")
         # Beside the file and writable by all, so that every user and machine that shares the file can take it.
-        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=LOCK_TIMEOUT_S, mode=0o666):
+        mode = 0o600 if is_default else 0o666
+        with filelock.FileLock(target.with_name(f".{target.name}.lock"), timeout=LOCK_TIMEOUT_S, mode=mode):
             config = read_config(target) if target.exists() else TunedConfig()
             change(config)
             data = render(config).encode()
             if len(data) > MAX_BYTES:
                 raise ConfigSaveError(f"{failure}: it would pass {MAX_BYTES // 10**6} MB. Start another file.")
-            replace_atomically(target, data, locked=True, mode=0o600 if is_default else 0o666)
+            replace_atomically(target, data, locked=True, mode=mode)
     except ConfigError as error:
         raise ConfigSaveError(f"Not saved, so as not to overwrite a file that cannot be read. {error}") from None
     except RecursionError:

@@ -62,10 +62,9 @@ class Racer:
         self._executables = {name: kept for name, kept in self._executables.items() if name in wanted}
         bench = self._bench(graph)
         for name in wanted.keys() - self._executables.keys():
+            choices = Choices.of(wanted[name]["disabled"], picks_from_json(wanted[name]["picks"]))
             try:
-                self._executables[name] = bench.assemble(
-                    Plan.from_json(wanted[name]["plan"]), _choices(wanted[name]), patience
-                )
+                self._executables[name] = bench.assemble(Plan.from_json(wanted[name]["plan"]), choices, patience)
             except TimeoutError:
                 return {"late": True}
         first, second = (self._executables[entrant["name"]] for entrant in entrants)
@@ -78,11 +77,6 @@ class Racer:
             inputs = [(type_from_json(tensor), role) for tensor, role in graph["inputs"]]
             self._graph = graph["name"], PlanBench(inputs, self._device)
         return self._graph[1]
-
-
-def _choices(entrant: dict[str, Any]) -> Choices:
-    picks = picks_from_json(entrant["picks"])
-    return Choices(frozenset(entrant["disabled"]), lambda spec: picks.get(spec.signature))
 
 
 def _outcome(executable: Executable, time: timing.Timing) -> dict[str, Any]:

@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from autotune.profiling.recording import check_not_profiling
-from compiler.frontend import Controller, controller_of
+from compiler.frontend import find_controller
 from compiler.frontend.key import is_trained
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.repeats import Repeats
 from compiler.frontend.validation import is_uninitialized
 from compiler.ir.device import main_device
-from compiler.support.errors import UsageError
 
 
 class Subject:
@@ -26,7 +25,7 @@ class Subject:
         check_not_profiling()
         self.model, self.args, self.kwargs = model, args, kwargs
         holder: Any = model.__self__ if inspect.ismethod(model) else model
-        self._controller = controller = _controller(holder)
+        self._controller = controller = find_controller(holder)
         self.frozen = controller is not None and controller.settings.freeze
         eager = original = controller.model if controller else holder
         if holder is not model:
@@ -81,9 +80,3 @@ class Subject:
 def _owner(function: Any) -> nn.Module | None:
     owner = getattr(function, "__self__", function)
     return owner if isinstance(owner, nn.Module) else None
-
-
-def _controller(model: Any) -> Controller | None:
-    with contextlib.suppress(UsageError):
-        return controller_of(model)
-    return None

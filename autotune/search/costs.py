@@ -42,13 +42,8 @@ def refined(costs: Costs, programs: Sequence[Program], budget: Budget, eager_sec
     began = time.monotonic()
     try:
         for program in dict.fromkeys(programs):
-            _assemble_again(program)
+            program.assemble(Choices.of(program.executable.disabled, program.executable.picks))
     except torch.OutOfMemoryError:
         return costs
     # New picks are also loaded, and checked one by one.
     return replace(costs, assemble=min(costs.assemble, 3 * (time.monotonic() - began) + _REFERENCE * eager_seconds))
-
-
-def _assemble_again(program: Program) -> None:
-    picks = program.executable.picks
-    program.assemble(Choices(program.executable.disabled, lambda spec: picks.get(spec.signature)))

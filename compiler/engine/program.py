@@ -19,7 +19,7 @@ from compiler.engine.planning import Planner
 from compiler.engine.settings import Settings
 from compiler.engine.verifying import Verifier
 from compiler.fusion.plan import Plan
-from compiler.ir.device import describe, target_device
+from compiler.ir.device import describe, main_device, target_device
 from compiler.kernels.candidate import Choices
 from compiler.passes.host_inputs import with_arguments_on
 from compiler.runtime.copying import copy_all
@@ -132,10 +132,10 @@ class Program:
 
 
 def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:
-    devices = [tensor.device for tensor in (*tensors, *captured.constants) if tensor.device.type != "cpu"]
-    if not devices and any(node.is_tensor and node.type.device == "cuda" for node in captured.graph.nodes):
+    device = main_device([*tensors, *captured.constants])
+    if device.type == "cpu" and any(node.is_tensor and node.type.device == "cuda" for node in captured.graph.nodes):
         return torch.device("cuda", torch.cuda.current_device())
-    return devices[0] if devices else torch.device("cpu")
+    return device
 
 
 def _machine(device: torch.device, settings: Settings) -> Machine:

@@ -20,7 +20,7 @@ from compiler.frontend.validation import check_model
 from compiler.support.errors import UsageError
 from compiler.support.torch_private import without_torch_compile
 
-__all__ = ["Controller", "compile_model", "controller_of"]
+__all__ = ["Controller", "compile_model", "controller_of", "find_controller"]
 
 
 def compile_model(model: Any, settings: Settings) -> Any:
@@ -33,13 +33,13 @@ def compile_model(model: Any, settings: Settings) -> Any:
 
 
 def controller_of(fast: Any) -> Controller:
-    controller = _find_controller(fast)
+    controller = find_controller(fast)
     if controller is None:
         raise UsageError(f"This {type(fast).__name__} was not made by nbtune.compile or nbtune.autotune.")
     return controller
 
 
-def _find_controller(value: Any) -> Controller | None:
+def find_controller(value: Any) -> Controller | None:
     # A wrapper may pass on the attributes of a compiled model that it holds.
     controller = getattr(value, CONTROLLER, None)
     is_own = CONTROLLER in vars(type(value)) or getattr(controller, "compiled", None) is value
@@ -49,7 +49,7 @@ def _find_controller(value: Any) -> Controller | None:
 def _original(model: Any) -> Any:
     """Compiling twice gains nothing."""
     model = without_torch_compile(model)
-    controller = _find_controller(model)
+    controller = find_controller(model)
     if controller is None or isinstance(model, DistributedDataParallel):
         return model
     return _original(controller.model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -54,6 +54,11 @@ class Choices:
     pick: Callable[[KernelSpec], Candidate | None] = lambda spec: None
     is_verified: bool = False
     """Whether these choices were already verified for this graph, these weights and this machine."""
+
+    @staticmethod
+    def of(disabled: Iterable[str], picks: Mapping[str, Candidate]) -> Choices:
+        """From picks by signature."""
+        return Choices(frozenset(disabled), lambda spec: picks.get(spec.signature))
 
 
 class Chooser(Protocol):

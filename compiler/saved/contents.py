@@ -40,7 +40,7 @@ class Tuning:
     def choices(self, device: Device) -> Choices:
         if device.is_gpu != (self.arch != "cpu"):
             return Choices()
-        return Choices(self.disabled, lambda spec: self.picks.get(spec.signature))
+        return Choices.of(self.disabled, self.picks)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -71,7 +71,8 @@ def judge_gradients(
     gets a rounding's room at `precision`, the graph's lowest. One activation that rounding tips over a ReLU's kink
     changes a gradient by a step, so one that misses also gets its `sensitivity`: how far rounding can move it in eager.
     """
-    rounding = torch.finfo(precision).eps * (16 if precision.itemsize >= 4 else 0.5)
+    epsilon = torch.finfo(precision).eps
+    rounding = epsilon * (16 if precision.itemsize >= 4 else 0.5)
     verdicts = [_judge_output(*tensors) for tensors in zip(ours, eager, reference, strict=True)]
     norms = [float(torch.linalg.vector_norm(exact.nan_to_num(0, 0, 0))) for exact in reference]
     total = math.hypot(*norms) or 1.0
@@ -80,10 +81,11 @@ def judge_gradients(
     eager_error = math.hypot(*theirs) / total
     for place, (got, verdict, norm) in enumerate(zip(ours, verdicts, norms, strict=True)):
         usual = max(theirs[place], eager_error * norm) if got.numel() < FEW_VALUES else theirs[place]
-        scale = max(norm, _NOISE * total)
         excess = 0.0 if verdict.right else distances[place] - 4 * usual
-        if excess > rounding * scale and (excess > _MOST_SENSITIVITY * scale or excess > 2 * sensitivity(place)):
-            return verdict
+        if excess > rounding * max(norm, _NOISE * total):
+            most = _MOST_SENSITIVITY * max(norm, max(_NOISE, epsilon) * total)
+            if excess > most or excess > 2 * sensitivity(place):
+                return verdict
     return Verdict(math.hypot(*distances) / total, eager_error)
 
 

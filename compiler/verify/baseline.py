@@ -167,8 +167,9 @@ class Baseline:
         moves = []
         try:
             for sign, seed in itertools.product((1, -1), range(2)):
+                trial = self._trial.nudged(sign * share, seed)
                 with Drawing():
-                    answers = self.run(self._eagerly, trial=self._trial.nudged(sign * share, seed))
+                    answers = self.run(self._eagerly, trial=trial)
                 moves.append(list(map(_distance, answers, self._eager)))
         except RuntimeError:  # Memory is short, or the graph asserts something of its inputs.
             return [math.inf] * len(self._eager)

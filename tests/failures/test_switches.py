@@ -63,8 +63,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
-    monkeypatch.setattr(groups, "_DEEP_PRODUCT", 0)
-    monkeypatch.setattr(groups, "_LARGE_PRODUCT", 0)
+    monkeypatch.setattr(groups, "_DEEP_GEMM", 0)
+    monkeypatch.setattr(groups, "_LARGE_GEMM", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     model, shape = CASES[name]()
     dtype = torch.float32 if name == "tf32" else torch.float16

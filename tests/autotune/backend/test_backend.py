@@ -70,7 +70,7 @@ def test_an_eval_model_without_no_grad_runs_kernels_and_has_gradients(device, ru
     (report,) = reports()
     assert report.triton_kernels > 0 and not report.fallbacks and not report.notes and report.error < 1e-6
     assert report.model == "Sequential (4x32 float32)" and len(runs) == 2  # The check, and the call.
-    assert len(runs[0]()._arguments) == 1  # Neither parameters nor buffers are copied in.
+    assert len(runs[0]().inputs.arguments) == 1  # Neither parameters nor buffers are copied in.
 
 
 def test_training_follows_eager(device):

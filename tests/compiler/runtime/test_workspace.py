@@ -28,7 +28,7 @@ def test_a_larger_plan_moves_the_others_into_its_block(monkeypatch):
     monkeypatch.setattr(CudaGraph, "_capture", capture_as_rerun)
     shared, graphs, inputs = Workspace(), [], [torch.randn(rows, 16) for rows in (16, 64, 32)]
     for x in inputs:
-        runner = Compiled(function, [x], "cpu").executable._runner
+        runner = Compiled(function, [x], "cpu").executable.runners[0]
         run = lambda block, side, runner=runner, x=x: runner({0: x}, None, block)  # noqa: E731
         graphs.append(CudaGraph(run, x.device, shared, runner.block_bytes))
     assert graphs[0].block is None and graphs[1].block is graphs[2].block

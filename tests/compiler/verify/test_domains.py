@@ -10,11 +10,11 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import run_graph
 from compiler.kernels import registry
 from compiler.verify.domains import make_operands
-from tests.compiler.lowering.cases import PRODUCTS, function_of, operands
+from tests.compiler.lowering.cases import GEMMS, function_of, operands
 from tests.plans import gpu_for, plan_of
 
 CASES = [
-    *PRODUCTS,
+    *GEMMS,
     "F.embedding(i + 2, x.t()) * 2",
     "F.embedding(i - 1, x)",
     "F.layer_norm(F.embedding((i != 1).cumsum(1) * (i != 1), x), [20])",
