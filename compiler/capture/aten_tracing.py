@@ -12,8 +12,6 @@ from torch.fx.traceback import preserve_node_meta
 
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.fused_layers import SPELLED_OUT
-from compiler.capture.fx_graphs import copied
-from compiler.capture.known_masks import drop_known_masks
 from compiler.capture.tracing_private import Functionalized, Joint, functionalize, trace_joint
 from compiler.support.errors import UnsupportedGraphError, summarize
 from compiler.support.lock import compile_lock
@@ -46,8 +44,6 @@ def lower(graph: fx.GraphModule, tensors: Sequence[Any]) -> Functionalized:
 def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
     """None if no gradient flows through the graph."""
     with _tracing(tensors), torch.enable_grad():
-        graph = copied(graph)  # The original stays what eager runs.
-        drop_known_masks(graph)
         return trace_joint(_Interpreted(graph), tensors, training_decompositions())
 
 

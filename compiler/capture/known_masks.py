@@ -10,15 +10,18 @@ import functools
 import torch
 from torch import Tensor, fx
 
+from compiler.capture.fx_graphs import copied
 from compiler.capture.fx_import import import_fx
 from compiler.capture.tracing_private import functionalize
+from compiler.ir.graph import post_order
 from compiler.passes.masks import Hidden, hidden_by
-from compiler.support.torch_private import was_written_to
+from compiler.support.torch_private import version_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def drop_known_masks(module: fx.GraphModule) -> None:
+def without_known_masks(module: fx.GraphModule) -> fx.GraphModule:
+    module = copied(module)
     judge = functools.cache(_hidden_by)  # All layers share one mask.
     for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
@@ -28,6 +31,7 @@ def drop_known_masks(module: fx.GraphModule) -> None:
         if hidden := judge(given["attn_mask"], query.size(-2), key.size(-2)):
             node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": hidden == "future"}
     module.recompile()
+    return module
 
 
 def _example(node: object) -> Tensor | None:
@@ -36,14 +40,12 @@ def _example(node: object) -> Tensor | None:
 
 
 def _hidden_by(mask: fx.Node, queries: int, keys: int) -> Hidden | None:
-    ancestors, pending = {mask}, [mask]
-    while pending:
-        node = pending.pop()
+    ancestors: set[fx.Node] = set()
+    for node in post_order(mask, lambda node: node.all_input_nodes, ancestors):
         example = _example(node)
-        if node.op not in ("call_function", "call_method") or example is None or was_written_to(example):
+        if node.op not in ("call_function", "call_method") or example is None or version_of(example):
             return None
-        pending += set(node.all_input_nodes) - ancestors
-        ancestors.update(node.all_input_nodes)
+        ancestors.add(node)
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in sorted(ancestors):
         copies[node] = graph.node_copy(node, copies.__getitem__)

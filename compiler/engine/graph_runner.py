@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from compiler.capture.aten_tracing import lower, lower_with_backward
 from compiler.capture.fx_graphs import dtypes_in, without_grad_switches
 from compiler.capture.fx_import import import_fx
+from compiler.capture.known_masks import without_known_masks
 from compiler.engine.autograd_function import Differentiable
 from compiler.engine.pipeline import compile_program, round_less
 from compiler.engine.program import Program
@@ -130,7 +131,9 @@ class GraphRunner:
 
     def _capture(self, tensors: Sequence[Tensor]) -> Program:
         self._run: Callable[[Sequence[Tensor], Run], Sequence[Any]]
-        if self.trains and (joint := lower_with_backward(self.graph, tensors)):
+        # The check runs this graph too, and must get the same backend for attention.
+        if self.trains and (joint := lower_with_backward(graph := without_known_masks(self.graph), tensors)):
+            self.graph = graph
             differentiable = Differentiable(joint, self.weights, tensors, self.settings)
             self.written, self._run = joint.mutated, lambda tensors, program: differentiable(tensors)
             self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]

@@ -23,7 +23,7 @@ from compiler.ir.device import describe, main_device, target_device
 from compiler.kernels.candidate import Choices
 from compiler.passes.host_inputs import with_arguments_on
 from compiler.runtime.copying import copy_all
-from compiler.runtime.cuda_graph import CudaGraph, Workspace
+from compiler.runtime.cuda_graph import Workspace
 from compiler.runtime.launch import Machine
 from compiler.runtime.watching import current_watcher
 from compiler.support.errors import UsageError
@@ -116,7 +116,8 @@ class Program:
                 self._in_users_graphs.append((executable, executable.constants()))
             else:
                 self._workspace.follow_last_stream(device)
-                graph = None if current_watcher() else executable.graph or self._cuda_graph()
+                if executable.uses_graph and not current_watcher():
+                    graph = executable.graph or next(iter(executable.passes().graphs), None)
         if graph is None:
             outputs = executable.run(inputs.without_copying(tensors))
         else:
@@ -126,9 +127,6 @@ class Program:
         if mutations := self._captured.mutations:
             copy_all([tensors[place] for place, _ in mutations], [outputs[number] for _, number in mutations])
         return [result_of(result, tensors, outputs) for result in self._captured.results]
-
-    def _cuda_graph(self) -> CudaGraph | None:
-        return next(iter(self.executable.passes().graphs), None) if self.executable.uses_graph else None
 
 
 def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
+from compiler.frontend.dynamo.dicts_private import guard_dicts
 from compiler.frontend.reachable import Reachable, contents_of
 from compiler.support.tensors import is_plain_tensor
 from compiler.support.torch_private import dict_version, hook_registries, version_of
@@ -41,8 +42,7 @@ class Watch:
             return not tensor.is_inference() and tensor.untyped_storage().data_ptr() not in own
 
         self._tensors = list(filter(is_plain_tensor, objects.tensors))
-        self._ids = set(map(id, self._tensors))
-        self._versioned = [each for each in weights if id(each) in self._ids and is_versioned(each)]
+        self._versioned, self._ids = list(filter(is_versioned, self._tensors)), set(map(id, self._tensors))
         self._addresses, self._versions = list(map(_address, self._tensors)), list(map(version_of, self._versioned))
         others = [each for each in weights if id(each) not in self._ids and is_versioned(each)]
         self._others = [(weakref.ref(each), version_of(each), _address(each)) for each in others]
@@ -79,6 +79,7 @@ class Objects:
         self._scopes = [scope for scope, _ in reachable.globals]
         self._names = [name for _, name in reachable.globals]
         self._versions, self._lengths = list(map(dict_version, self._dicts)), list(map(len, self._lists))
+        self._are_untouched = guard_dicts(self._dicts)
         self._entries, self._items = list(map(contents_of, self._dicts)), self._present_items()
 
     def are_unchanged(self) -> bool:
@@ -86,7 +87,7 @@ class Objects:
             if any(self._hooks):
                 return False
             self._hooks_made = RemovableHandle.next_id
-        if (versions := list(map(dict_version, self._dicts))) != self._versions:
+        if not self._are_untouched() and (versions := list(map(dict_version, self._dicts))) != self._versions:
             rows = zip(self._dicts, self._entries, versions, self._versions, strict=True)
             if not all(new == old or _are_same(contents_of(each), entries) for each, entries, new, old in rows):
                 return False

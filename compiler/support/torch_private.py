@@ -73,10 +73,6 @@ def spare_dynamo_import(mode: TorchDispatchMode) -> None:
         vars(mode)["__torch_dispatch__"] = inspect.unwrap(type(mode).__torch_dispatch__).__get__(mode)
 
 
-def was_written_to(tensor: torch.Tensor) -> bool:
-    return tensor._version > 0
-
-
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 

@@ -127,8 +127,11 @@ def test_special_values_give_eagers_results_and_gradients(pair, passes, device, 
     eager = [outcomes(twin, cases, inputs_of(cases, x, y, layout), gradient) for layout in (torch.clone, with_gaps)]
     if group != "bounds":  # As in the accuracy rule, a higher precision is right too. But it would move a bound.
         eager.append(outcomes(twin, cases, inputs_of(cases, x.double(), y.double()), gradient))
+    if device == "cuda" and group == "rows":  # There, the RMS norm of a short row with an infinity is all NaN.
+        on_cpu = outcomes(twin.cpu(), cases, inputs_of(cases, x.cpu(), y.cpu()), gradient.cpu())
+        eager.append({name: each.cuda() for name, each in on_cpu.items()})
     assert ours.keys() == eager[0].keys()
-    signed = group != "rows"  # The sign of a sum of zeros depends on how the sum is begun.
+    signed = group not in ("rows", "products")  # The sign of a sum of zeros depends on how the sum is begun.
     agreeing = {name: torch.stack([agree(ours[name], each[name], signed) for each in eager]) for name in ours}
     assert [name for name, found in agreeing.items() if not found.any(0).all()] == []
 
