@@ -101,6 +101,7 @@ class Session:
 
     def _on_prepared(self) -> None:
         report, controller, tuning = self._report, self._controller, self._tuning
+        settings, device = controller.settings, controller.torch_device
         self._clock.begin("measure")
         self._is_waiting, self._is_measuring = False, True  # The search tells its own progress.
         report.compile_seconds, report.phase_seconds = self._clock.total, self._clock.seconds
@@ -121,7 +122,8 @@ class Session:
         report.mode = reporting.mode_of(controller)  # A check that raises gives up the compiled model.
         if (comparison := subject.comparison) and controller.programs:
             reporting.add_times(report, comparison)
-            if comparison.favours_eager and (tuning or all(entry and entry.eager_faster for entry in stored)):
+            is_searched = tuning or all(entry and entry.eager_faster for entry in stored)
+            if (comparison.favours_eager and is_searched) or (not settings.strict and comparison.is_loss(device)):
                 reporting.prefer_eager(report, controller, comparison)
 
 

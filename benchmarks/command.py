@@ -11,6 +11,7 @@ import torch
 
 from autotune.search.budget import parse_seconds
 from benchmarks import summary
+from benchmarks.field import FIELD_WORKLOADS
 from benchmarks.job import Job
 from benchmarks.processes import Task, run_tasks
 from benchmarks.results import Results, add_run_options, provenance, short_name
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     device = describe(torch.device(options.device))
     stem = short_name(device)
     try:
-        jobs = _jobs(options, options.output / f"{stem}.tuned.json")
+        jobs = _jobs(options, options.output / f"{stem}{'-field' * options.field}.tuned.json")
         path = options.output / f"{stem}{_suffix(options)}.json"
         results = Results(path, device, provenance(options.commit) | {"frozen": options.freeze, "jobs": options.jobs})
     except (UsageError, OSError) as error:
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _suffix(options: argparse.Namespace) -> str:
     """The end of the results file's name, which differs for each kind of run."""
     other_mode = options.inductor not in (None, _INDUCTOR_MODES[0])
-    kinds = {"unfrozen": not options.freeze, "startup": options.startup, options.inductor: other_mode}
+    kinds = {"field": options.field, "unfrozen": not options.freeze, "startup": options.startup}
+    kinds[options.inductor] = other_mode
     return "".join(f"-{kind}" for kind, applies in kinds.items() if applies)
 
 
@@ -48,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time nbtune beside eager and Inductor.")
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME[=BUDGET]", help=f"MODULE:FUNCTION, or any of {', '.join(WORKLOADS)} (all)")
+    add("--field", action="store_true", help="the fourteen models of other families, with files of their own")
     add("--budget", default="60", help="time to tune each workload (60 s)")
     add("--no-tune", dest="tune", action="store_false", help="measure the default plan, and --config as it is")
     add("--config", type=Path, help="the tuned-config file (OUTPUT/<gpu>.tuned.json)")
@@ -72,7 +75,8 @@ def _jobs(options: argparse.Namespace, default_config: Path) -> list[Job]:
     if options.config and not options.tune and not options.config.is_file():
         raise UsageError(f"{options.config} does not exist. Leave out --no-tune to create it.")
     jobs = {}
-    for request in options.names or [*WORKLOADS, *(MEMORY_WORKLOADS if options.memory else ())]:
+    every = FIELD_WORKLOADS if options.field else WORKLOADS | (MEMORY_WORKLOADS if options.memory else {})
+    for request in options.names or every:
         name, _, own_budget = request.partition("=")
         find_workload(name)
         budget = parse_seconds(own_budget or options.budget) if options.tune else 0.0

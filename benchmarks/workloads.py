@@ -7,77 +7,15 @@
 Needs torchvision, timm, transformers, diffusers and spandrel (each imported only when used).
 """
 
-from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchmarks.building import Inputs, Workload, from_timm, from_torchvision, ready, text, vision
+from benchmarks.field import FIELD_WORKLOADS
 from compiler.support.errors import UsageError, summarize
-
-Inputs = Callable[[], tuple[torch.Tensor, ...]]
-Workload = Callable[[str], tuple[nn.Module, Inputs]]
-
-
-def _ready(model: nn.Module, device: str, dtype: torch.dtype) -> nn.Module:
-    """Replace all-zero parameters, which would hide a dropped bias or branch."""
-    model = model.to(device)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if not parameter.any():
-                parameter.normal_(0, 0.02)
-    return model.eval().to(dtype)
-
-
-def _calibrate(model: nn.Module, sample: torch.Tensor) -> nn.Module:
-    """Give batch norms real statistics, so that a wrong fold shows in the output."""
-    model = model.to(sample.device)
-    with torch.no_grad():
-        for norm in model.modules():
-            if isinstance(norm, nn.BatchNorm2d):
-                norm.momentum = 1.0
-                norm.weight.uniform_(0.3, 0.7)
-                norm.bias.normal_(0.3, 0.2)
-        model.train()(sample)
-    return model
-
-
-def _vision(build: Callable[[], nn.Module], shape: tuple[int, ...], dtype: torch.dtype) -> Workload:
-    def workload(device: str) -> tuple[nn.Module, Inputs]:
-        torch.manual_seed(0)
-        model = build()
-        if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
-            model = _calibrate(model, torch.randn(max(shape[0], 8), *shape[1:], device=device))
-        return _ready(model, device, dtype), lambda: (torch.randn(shape, device=device, dtype=dtype),)
-
-    return workload
-
-
-def _text(build: Callable[[], nn.Module], shape: tuple[int, int], dtype: torch.dtype) -> Workload:
-    def workload(device: str) -> tuple[nn.Module, Inputs]:
-        torch.manual_seed(0)
-        return _ready(build(), device, dtype), lambda: (torch.randint(1, 30000, shape, device=device),)
-
-    return workload
-
-
-def _torchvision(name: str) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import torchvision
-
-        return torchvision.models.get_model(name)
-
-    return build
-
-
-def _timm(name: str, **options: int) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import timm
-
-        return timm.create_model(name, **options)
-
-    return build
 
 
 def _swinir() -> nn.Module:
@@ -133,7 +71,7 @@ def _whisper(device: str) -> tuple[nn.Module, Inputs]:
     sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
     stacks = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
     model = Transcribe(WhisperModel(WhisperConfig(d_model=512, use_cache=False, **stacks)))
-    return _ready(model, device, torch.float16), lambda: (
+    return ready(model, device, torch.float16), lambda: (
         torch.randn(4, 80, 3000, device=device, dtype=torch.float16),
         torch.randint(1, 30000, (4, 64), device=device),
     )
@@ -178,7 +116,7 @@ def _denoise_step(device: str) -> tuple[nn.Module, Inputs]:
     with torch.device(device):
         model = DenoiseStep()
     half: dict[str, Any] = {"device": device, "dtype": torch.float16}
-    return _ready(model, device, torch.float16), lambda: (
+    return ready(model, device, torch.float16), lambda: (
         torch.randn(2, 4, 93, 128, **half),
         torch.randint(1, 1000, (), device=device),
         torch.randn(2, 77, 768, **half),
@@ -187,36 +125,36 @@ def _denoise_step(device: str) -> tuple[nn.Module, Inputs]:
 
 
 WORKLOADS: dict[str, Workload] = {
-    "resnet18-b1": _vision(_torchvision("resnet18"), (1, 3, 224, 224), torch.float16),
-    "resnet50-b32": _vision(_torchvision("resnet50"), (32, 3, 224, 224), torch.float16),
-    "resnext101-7px": _vision(_timm("resnext101_32x8d", num_classes=2), (64, 3, 7, 7), torch.float32),
-    "swin-t-b8": _vision(_torchvision("swin_t"), (8, 3, 224, 224), torch.float16),
-    "swinir-x4": _vision(_swinir, (1, 3, 128, 128), torch.float16),
-    "vit-b-b32": _vision(_timm("vit_base_patch16_224"), (32, 3, 224, 224), torch.bfloat16),
-    "bert-b1": _text(_bert, (1, 128), torch.float16),
-    "bert-b32": _text(_bert, (32, 128), torch.float16),
-    "llama135m-b1": _text(_llama, (1, 128), torch.bfloat16),
+    "resnet18-b1": vision(from_torchvision("resnet18"), (1, 3, 224, 224), torch.float16),
+    "resnet50-b32": vision(from_torchvision("resnet50"), (32, 3, 224, 224), torch.float16),
+    "resnext101-7px": vision(from_timm("resnext101_32x8d", num_classes=2), (64, 3, 7, 7), torch.float32),
+    "swin-t-b8": vision(from_torchvision("swin_t"), (8, 3, 224, 224), torch.float16),
+    "swinir-x4": vision(_swinir, (1, 3, 128, 128), torch.float16),
+    "vit-b-b32": vision(from_timm("vit_base_patch16_224"), (32, 3, 224, 224), torch.bfloat16),
+    "bert-b1": text(_bert, (1, 128), torch.float16),
+    "bert-b32": text(_bert, (32, 128), torch.float16),
+    "llama135m-b1": text(_llama, (1, 128), torch.bfloat16),
     "sd15-controlnet": _denoise_step,
 }
 
 MEMORY_WORKLOADS: dict[str, Workload] = {
-    "swin-b-512px": _vision(_torchvision("swin_b"), (8, 3, 512, 512), torch.float32),
+    "swin-b-512px": vision(from_torchvision("swin_b"), (8, 3, 512, 512), torch.float32),
 }
 """Cases with large activations, which join the others when memory is measured."""
 
 OTHER_WORKLOADS: dict[str, Workload] = {
-    "gpt2-b4": _text(_gpt2, (4, 256), torch.bfloat16),
+    "gpt2-b4": text(_gpt2, (4, 256), torch.bfloat16),
     "whisper-base-b4": _whisper,
-    "efficientnet-b0-b32": _vision(_torchvision("efficientnet_b0"), (32, 3, 224, 224), torch.float16),
-    "convnext-t-b16": _vision(_torchvision("convnext_tiny"), (16, 3, 224, 224), torch.float16),
-    "resnet101-b32": _vision(_torchvision("resnet101"), (32, 3, 224, 224), torch.float16),
+    "efficientnet-b0-b32": vision(from_torchvision("efficientnet_b0"), (32, 3, 224, 224), torch.float16),
+    "convnext-t-b16": vision(from_torchvision("convnext_tiny"), (16, 3, 224, 224), torch.float16),
+    "resnet101-b32": vision(from_torchvision("resnet101"), (32, 3, 224, 224), torch.float16),
 }
 """These run only when named. The compiler's heuristics were not fitted to the first three."""
 
 
 def find_workload(name: str) -> Workload:
     """One of those above, or the user's own as `MODULE:FUNCTION`."""
-    known = WORKLOADS | MEMORY_WORKLOADS | OTHER_WORKLOADS
+    known = WORKLOADS | MEMORY_WORKLOADS | OTHER_WORKLOADS | FIELD_WORKLOADS
     if name in known:
         return known[name]
     if ":" not in name:

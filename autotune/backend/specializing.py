@@ -19,7 +19,7 @@ from autotune.report import reporting
 from autotune.report.report import Report
 from compiler.capture.fx_graphs import without_grad_switches
 from compiler.engine.graph_runner import Declined, GraphRunner
-from compiler.engine.settings import Fallback
+from compiler.engine.settings import Fallback, RaceAllowance
 from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.graph_compiler import refuse_own_gradients
@@ -39,6 +39,7 @@ def specialize(
     """
     began, chooser = time.perf_counter(), StoredChooser(options.store)
     settings = replace(options.settings, chooser=chooser, freeze=options.settings.freeze and not traced.trains)
+    settings = replace(settings, allowance=RaceAllowance())
     record, graph = Record(settings, fallbacks=list(traced.fallbacks)), traced.specialized(values)
     try:
         if any(node.op == "call_module" for node in graph.graph.nodes):  # Its weights would pass for constants.

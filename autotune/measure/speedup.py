@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from autotune.measure import memory, timing
 
 if TYPE_CHECKING:
+    import torch
+
     from compiler.frontend import Controller
 
 BRIEF_SECONDS = 0.15  # Where no search rests on it, and the user is waiting for a first answer.
@@ -15,6 +17,7 @@ QUICK_SECONDS = 0.3
 QUICK_GRACE = 0.5
 FULL_SECONDS = 0.7
 _LIKELY_GAIN = 1.05
+_CALL_MS = {"cuda": 0.1}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class Comparison:
     @property
     def speedup(self) -> float | None:
         return timing.gain(self.eager, self.compiled)
+
+    @property
+    def slowdown(self) -> float | None:
+        return timing.gain(self.compiled, self.eager)
+
+    def is_loss(self, device: torch.device) -> bool:
+        """Whether the plan itself is slower. A compiled call's fixed cost can be all of a tiny model's time."""
+        return self.slowdown is not None and self.compiled.ms - self.eager.ms > _CALL_MS.get(device.type, 1.0)
 
     @property
     def favours_eager(self) -> bool:

@@ -17,6 +17,7 @@ PHASES = {
     "capture": "Capturing the model",
     "plan": "Planning kernels",
     "build": "Building kernels",
+    "race": "Timing the best candidates",
     "check": "Checking against eager",
     "cluster": "Starting the cluster's workers",
     "kernels": "Tuning kernels",

@@ -75,6 +75,8 @@ class Report:
     """Over eager under `no_grad`. None where there is no measurable gain."""
     speedup_range: tuple[float, float] | None = None
     """The least and the greatest ratio among the rounds."""
+    slowdown: float | None = None
+    """How many times slower than eager the compiled call was. None unless that was measurable."""
     untuned_ms: float | None = None
     """The call before this search."""
     tuning_gain: float | None = None
@@ -109,7 +111,7 @@ class Report:
     """Why the results could not be written to the config."""
     compile_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
-    """The parts of `compile_seconds`: eager, capture, plan, build and check."""
+    """The parts of `compile_seconds`: eager, capture, plan, build, check and race."""
     builds: int = 0
     """Kernels that were built, for the plan or the search, because no cache held them."""
     search_seconds: float = 0.0
@@ -131,10 +133,13 @@ class Report:
         if self.mode == "interpreter":
             return "runs in Triton's interpreter, which checks kernels and says nothing of speed"
         if self.mode == "eager":
-            return "runs eagerly" + (f", {_ms(self.eager_ms)} a call" if self.eager_ms else "")
+            why = f", since compiled it was {self.slowdown:.2f}x slower" if self.slowdown else ""
+            return "runs eagerly" + (f", {_ms(self.eager_ms)} a call" if self.eager_ms else "") + why
         if self.eager_ms is None or self.compiled_ms is None:
             return "compiled, not timed"
         times = f"{_ms(self.eager_ms)} eager, {_ms(self.compiled_ms)} compiled"
+        if self.slowdown:
+            return f"{self.slowdown:.2f}x slower than eager ({times})"
         return f"{self.speedup:.2f}x faster than eager ({times})" if self.speedup else f"no measurable gain ({times})"
 
     @property

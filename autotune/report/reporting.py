@@ -111,13 +111,15 @@ def add_plan(report: Report, controller: Compiled, chooser: StoredChooser, defau
 def add_times(report: Report, comparison: Comparison) -> None:
     report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
     report.speedup, report.eager_bytes = comparison.speedup, comparison.eager_bytes
+    report.slowdown = comparison.slowdown
     report.notes += [comparison.note] if comparison.note and comparison.note not in report.notes else []
     report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
 
 
 def prefer_eager(report: Report, controller: Controller, comparison: Comparison) -> None:
     times = f"{figure(comparison.compiled.ms)} ms against {figure(comparison.eager.ms)} ms"
-    controller.prefer_eager(f"{_NO_GAIN} ({times}), so the model runs eagerly.")
+    how = f"ours was {comparison.slowdown:.2f}x slower: " if comparison.slowdown else ""
+    controller.prefer_eager(f"{_NO_GAIN} ({how}{times}), so the model runs eagerly.")
     report.mode, report.triton_kernels, report.library_calls = "eager", 0, 0
     report.compiled_ms = report.compiled_bytes = report.tuning_gain = None
 

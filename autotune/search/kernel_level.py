@@ -11,9 +11,9 @@ from autotune.config import KernelEntry, StoredChooser
 from autotune.search.kernel_search import TunedKernel
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
-from autotune.search.stake import floor_us
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
+from compiler.kernels.roofline import floor_us
 
 _STORED_SEEDS = 3
 

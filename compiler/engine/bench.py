@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,18 +39,14 @@ def bench_machine(device: torch.device, disabled: frozenset[str] = frozenset()) 
 class Bench:
     def __init__(self, spec: KernelSpec, device: torch.device) -> None:
         self._spec, self._machine = spec, bench_machine(device)
-        device, on_gpu = self._machine.torch_device, not self._machine.interprets
+        device = self._machine.torch_device
         self._outputs: list[Tensor] | None = None
         generator = torch.Generator(device).manual_seed(0)
         self._inputs = make_operands(spec, generator)
         with _tf32(spec.tf32):
             self._expectation = Expectation(spec.graph, self._inputs, device, spec.tf32)
-        self._weights = _streamed_weights(spec)
-        weight_bytes = sum(spec.graph.inputs[place].type.nbytes for place in self._weights)
-        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
-        copies = math.ceil(_PAST_THE_CACHE * cache_bytes / weight_bytes) if weight_bytes else 1
-        self.period = copies if 1 < copies <= _MOST_COPIES else 1
-        """Launches take turns with this many copies of the weights, which in a model come from memory too."""
+        self._operand_sets = operand_sets(spec, self._inputs, device)
+        self.period = len(self._operand_sets)
 
     def load(self, candidate: Candidate) -> Callable[[], None]:
         """A launch on the current stream. Raises `KernelError` unless the candidate gives the right answer."""
@@ -61,7 +57,7 @@ class Bench:
             outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
         self._expectation.check(outputs)
         self._outputs = None if kernel.allocates else list(outputs)
-        return functools.partial(self._launch, kernel, itertools.cycle(self._operand_sets()), self._outputs)
+        return functools.partial(self._launch, kernel, itertools.cycle(self._operand_sets), self._outputs)
 
     def check_again(self) -> None:
         """After many launches back to back, a race that one launch hid has had its chance to show."""
@@ -69,16 +65,21 @@ class Bench:
         if outputs:
             self._expectation.check(outputs)
 
-    def _operand_sets(self) -> list[list[Tensor]]:
-        sets = [list(self._inputs) for _ in range(self.period)]
-        for operands, place in itertools.product(sets[1:], self._weights):
-            copy = allocate(self._spec.graph.inputs[place].type, self._machine.torch_device)
-            operands[place] = copy.copy_(operands[place])
-        return sets
-
     def _launch(self, kernel: Kernel, operand_sets: Iterator[list[Tensor]], outputs: list[Tensor] | None) -> None:
         with _tf32(self._spec.tf32):
             kernel(next(operand_sets), outputs)
+
+
+def operand_sets(spec: KernelSpec, inputs: Sequence[Tensor], device: torch.device) -> list[list[Tensor]]:
+    """For launches to take turns with. They have enough copies of the weights to miss the L2 cache, as in a model."""
+    weights = _streamed_weights(spec)
+    weight_bytes = sum(spec.graph.inputs[place].type.nbytes for place in weights)
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
+    copies = math.ceil(_PAST_THE_CACHE * cache_bytes / weight_bytes) if weight_bytes else 1
+    sets = [list(inputs) for _ in range(copies if 1 < copies <= _MOST_COPIES else 1)]
+    for operands, place in itertools.product(sets[1:], weights):
+        operands[place] = allocate(spec.graph.inputs[place].type, device).copy_(operands[place])
+    return sets
 
 
 def _streamed_weights(spec: KernelSpec) -> list[int]:

@@ -50,14 +50,19 @@ class Builds:
     def __init__(self, picks: Picks, machine: Machine) -> None:
         self.picks, self.machine = picks, machine
         self._futures: dict[tuple[KernelSpec, Candidate], list[Future[Any]]] = {}
-        self.pending = [future for spec, pick in picks.items() for future in self._of(spec, pick)]
+        self.pending = [future for spec, pick in picks.items() for future in self.start(spec, pick)]
 
     def wait_for(self, spec: KernelSpec, candidate: Candidate) -> None:
         """Raises the build's error. A candidate that was not picked is built now."""
-        for future in self._of(spec, candidate):
+        for future in self.start(spec, candidate):
             future.result()
 
-    def _of(self, spec: KernelSpec, candidate: Candidate) -> list[Future[Any]]:
+    def is_ready(self, spec: KernelSpec, candidate: Candidate) -> bool:
+        return all(
+            each.done() and not each.cancelled() and not each.exception() for each in self.start(spec, candidate)
+        )
+
+    def start(self, spec: KernelSpec, candidate: Candidate) -> list[Future[Any]]:
         if (spec, candidate) not in self._futures and not self.machine.interprets:
             self._futures[spec, candidate] = start_builds(spec, candidate, self.machine.device)
         return self._futures.get((spec, candidate), [])

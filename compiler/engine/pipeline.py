@@ -14,6 +14,7 @@ from compiler.engine.choosing import Builds, choose
 from compiler.engine.executable import Executable
 from compiler.engine.inputs import default_modes
 from compiler.engine.planning import LAUNCH_OPTIONS
+from compiler.engine.racing import Race
 from compiler.engine.settings import Fallback
 from compiler.engine.verifying import RoundsTooMuch, Verified, rounding_option
 from compiler.ir.device import target_device
@@ -36,10 +37,11 @@ def pipeline(capture: Callable[[], Program], choices: Choices | None) -> Executa
         tell("plan")
         graph = program.planner.simplify(disabled)
         plan = program.planner.fuse(graph)
-        picks = choose(plan, choices, machine)
+        race = Race(plan, choices, machine, program.settings)
+        picks = choose(plan, race.choices, machine)
         tell("build")
         builds = Builds(picks, machine)
-        verified = program.verifier.verify(plan, builds, choices.is_verified)
+        verified = program.verifier.verify(plan, builds, race, choices.is_verified)
         return _record(verified, program, disabled)
 
 
@@ -70,7 +72,7 @@ def compile_accurately(capture: Callable[[], Program], choices: Choices | None =
 def round_less(program: Program, problem: str) -> bool:
     """After the whole model has missed the accuracy rule. False if the plan in use has no option that rounds."""
     if option := rounding_option(program.executable.plan):
-        choices = Choices(program.executable.disabled, program.stored_choices.pick)
+        choices = replace(program.stored_choices, disabled=program.executable.disabled, is_verified=False)
         program.install(_without(option, problem, program, choices))
     return option is not None
 

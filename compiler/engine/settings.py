@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -18,6 +20,25 @@ if TYPE_CHECKING:
 
     from compiler.runtime.cuda_graph import Workspace
 
+_LONGEST_RACE_S = 15.0
+
+
+class RaceAllowance:
+    """What timing the defaults may add to a compilation that begins now: 3 s, or 30% of the rest."""
+
+    def __init__(self) -> None:
+        self._began, self._spent = time.monotonic(), 0.0
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[float]:
+        """Gives the seconds that are left, less a margin for work that cannot be stopped halfway."""
+        now = time.monotonic()
+        allowed = min(max(3.0, 0.3 * (now - self._began - self._spent)), _LONGEST_RACE_S)
+        try:
+            yield max(0.85 * allowed - self._spent, 0.0)
+        finally:
+            self._spent += time.monotonic() - now
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,9 +51,10 @@ class Settings:
     max_plans: int = 16
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
-    """Told `eager`, `capture`, `plan`, `build` or `check` as each begins."""
+    """Told `eager`, `capture`, `plan`, `build`, `check` or `race` as each begins."""
     workspaces: dict[torch.device, Workspace] = field(default_factory=dict, compare=False, repr=False)
     """What all programs of the model share."""
+    allowance: RaceAllowance = field(default_factory=RaceAllowance, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.executor not in ("auto", "interpreter"):

@@ -12,6 +12,7 @@ from torch import Tensor
 from compiler.engine.choosing import Builds, build_for_target, defaults, kernel_failure
 from compiler.engine.inputs import Inputs
 from compiler.engine.planning import Planner
+from compiler.engine.racing import Race
 from compiler.engine.settings import Fallback, Settings
 from compiler.fusion.plan import Plan, Step
 from compiler.fusion.spec import KernelSpec
@@ -62,9 +63,10 @@ class Verifier:
         self._right_plans: set[int] = set()
         self._known: KnownKernels = set()
 
-    def verify(self, plan: Plan, builds: Builds, is_known_right: bool) -> Verified:
+    def verify(self, plan: Plan, builds: Builds, race: Race, is_known_right: bool) -> Verified:
         """Raises `RoundsTooMuch`, or a `KernelError` if the plan as a whole is plainly wrong."""
         inputs, picks, settings = self._inputs, builds.picks, self._settings
+        race.start(builds)
         key = None if is_known_right else self._cache_keys.of(plan, picks, builds.machine)
         if is_known_right or verified_cache.has_plan(key):
             self._right_plans.add(id(plan))
@@ -83,6 +85,11 @@ class Verifier:
         if near_miss and (option := rounding_option(plan)):
             raise RoundsTooMuch(option, near_miss)
         self._right_plans.add(id(plan))
+        del expectation, outputs
+        if winners := race.finish(verified, inputs.tensors, builds):
+            picks = {**picks, **winners}
+            key = self._cache_keys.of(plan, picks, builds.machine)
+            self._known.update((spec.signature, pick) for spec, pick in winners.items())
         went_as_picked = all(verified.kernels[spec].candidate == pick for spec, pick in picks.items())
         if key and went_as_picked and not (near_miss or verified.notes or verified.fallbacks or self._proves_nothing()):
             verified_cache.record(key, True)

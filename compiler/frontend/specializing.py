@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from compiler.capture.places import definition_of
-from compiler.engine.settings import Fallback, Settings
+from compiler.engine.settings import Fallback, RaceAllowance, Settings
 from compiler.frontend.dynamo.capture import Forward, Peek
 from compiler.frontend.dynamo.effects import find_effects
 from compiler.frontend.example import Example
@@ -29,7 +29,7 @@ def specialize(
     """The flag tells whether the call is one graph. If not, a first call compiles each. May raise `BadInputs`."""
     settings.on_phase("capture")
     # A training call's weights change with every step, whatever was promised.
-    settings = replace(settings, freeze=settings.freeze and not example.trains)
+    settings = replace(settings, freeze=settings.freeze and not example.trains, allowance=RaceAllowance())
     device = main_device([*tensors_in((example.args, example.kwargs)), *Reachable(forward).tensors])
     for is_literal in (False, True):
         with example.modes():

@@ -54,6 +54,8 @@ class Choices:
     pick: Callable[[KernelSpec], Candidate | None] = lambda spec: None
     is_verified: bool = False
     """Whether these choices were already verified for this graph, these weights and this machine."""
+    may_race: bool = False
+    """Whether the defaults are timed against their rivals."""
 
 
 class Chooser(Protocol):

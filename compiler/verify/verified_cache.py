@@ -45,6 +45,11 @@ def file_key(checksum: str, device: torch.device, executor: str) -> str:
     return _key(device, checksum, executor, _own_source())
 
 
+def race_key(machine: Machine, signatures: Sequence[str]) -> str:
+    """For the winners among those kernels' candidates."""
+    return _key(machine.torch_device, "race", signatures, repr(machine), _own_source())
+
+
 class PlanKeys:
     """For one graph, with the weights that `inputs` holds at the time."""
 
