@@ -5,11 +5,35 @@ from __future__ import annotations
 import platform
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from compiler.support.errors import UsageError
+
+
+class Speed(NamedTuple):
+    """One SM's throughput as a share of an H100's. These are rough figures from data sheets, for cost models."""
+
+    tensor_cores: float
+    float32: float
+    memory: float
+    """Its share of the memory's bandwidth."""
+    cache: float
+    """Its loads from the L2 cache."""
+
+
+# Each row serves the architectures up to the next. Above sm90, workstation chips have numbers of their own.
+_SPEEDS = {
+    0: Speed(0.16, 0.35, 0.3, 0.35),
+    80: Speed(0.45, 0.36, 0.65, 0.6),
+    86: Speed(0.2, 0.7, 0.38, 0.4),
+    89: Speed(0.25, 0.85, 0.26, 0.5),
+    90: Speed(1.0, 1.0, 1.0, 1.0),
+    100: Speed(2.0, 1.0, 2.1, 1.3),
+    120: Speed(0.27, 1.0, 0.42, 0.55),
+}
+_AMD_SPEED = Speed(0.45, 0.7, 0.7, 0.6)
 
 
 @dataclass(frozen=True)
@@ -34,6 +58,12 @@ class Device:
     def has_tensor_cores(self) -> bool:
         """Whether Triton's `dot` uses tensor cores. On Turing it does not."""
         return self.capability >= 80 or self.arch.startswith("gfx")
+
+    @property
+    def speed(self) -> Speed:
+        if self.arch.startswith("gfx"):
+            return _AMD_SPEED
+        return _SPEEDS[max(first for first in _SPEEDS if first <= self.capability)]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from compiler.kernels.anchors.gemm_problem import GemmProblem
+from compiler.kernels.anchors.gemm_problem import GemmProblem, is_large_gemm
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
 from compiler.lowering.index import Position, along
@@ -79,21 +79,42 @@ class Gemm(Variant):
             return "it has more stages than steps"
         return None
 
+    def mean_steps(self, knobs: Knobs) -> float:
+        """The steps that a tile takes on average, where some are skipped."""
+        return self.steps(knobs)
+
+    def load_us(self, knobs: Knobs) -> float:
+        return self.stage_bytes(knobs) / (_LOAD_BYTES_PER_US * self.device.speed.cache)
+
+    def dot_us(self, knobs: Knobs, slowdown: float) -> float:
+        """One step's arithmetic, if it takes `slowdown` times as long as on an H100's tensor cores in 16 bits."""
+        lacks_wgmma = self.device.capability >= 90 and (knobs["block_m"] < 64 or knobs["warps"] < 4)
+        return 2 * self.accumulators(knobs) * knobs["block_k"] * slowdown * (2 if lacks_wgmma else 1) / _FLOPS_PER_US
+
+    def arithmetic_us(self, knobs: Knobs) -> float:
+        if self.problem.dtype in HALVES or knobs.get("tf32"):
+            return self.dot_us(knobs, (2.5 if knobs.get("tf32") else 1) / self.device.speed.tensor_cores)
+        return self.dot_us(knobs, 24 / self.device.speed.float32)
+
+    def handicap(self, knobs: Knobs) -> float:
+        """A factor on the cost, for what the model of a step leaves out."""
+        if is_large_gemm(self.spec):  # Our main loop does not keep up its best rate, and these tiles come nearest.
+            return 1.15 if (knobs["block_m"], knobs["block_k"]) == (128, 64) else 1.22
+        # Without tensor cores, a plain loop sums less accurately than the library does.
+        return 2 if self.problem.dtype == torch.float32 and not self.spec.tf32 else 1
+
     def cost(self, knobs: Knobs) -> float:
-        area, split, steps = self.accumulators(knobs), knobs.get("split", 1), self.steps(knobs)
-        rate = _FLOPS_PER_US / (1 if self.problem.dtype in HALVES else 2.5 if knobs.get("tf32") else 24)
-        uses_wgmma = knobs["block_m"] >= 64 and knobs["warps"] >= 4
-        arithmetic = 2 * area * knobs["block_k"] / (rate if uses_wgmma else rate / 2)
-        busy = max(arithmetic, self.stage_bytes(knobs) / _LOAD_BYTES_PER_US) + 0.02
+        area, split, steps = self.accumulators(knobs), knobs.get("split", 1), self.mean_steps(knobs)
+        busy = max(self.arithmetic_us(knobs), self.load_us(knobs)) + 0.02
         queue = ceil_div(self.tiles(knobs) * split, self.device.processors)
         occupancy = max(1, min(queue, self.device.shared_bytes // self.shared_bytes(knobs), MOST_ACCUMULATORS // area))
         # Programs that share an SM hide each other's latency.
-        first_load = self.stage_bytes(knobs) / _LOAD_BYTES_PER_US * (not knobs.get("resident"))
+        first_load = self.load_us(knobs) * (not knobs.get("resident"))
         waits = 0.6 + first_load + steps * max(0.0, _SHORTEST_STEP_US - busy) + area / 16_384 * 1.2
         work = steps * busy + area / 16_384 * (0.3 + 0.05 * len(self.spec.graph.nodes))
         split_k_us = 1.2 + split * area / 16_384 if split > 1 else 0
         total = max(queue * (work + waits / occupancy), self.memory_us + 0.1 * queue * work)
-        return (LAUNCH_US + total + split_k_us) * (1.5 if knobs["stages"] < min(3, steps) else 1)
+        return (LAUNCH_US + total + split_k_us) * (1.5 if knobs["stages"] < min(3, steps) else 1) * self.handicap(knobs)
 
     def locate(self, writer: Writer, knobs: Knobs) -> Tile:
         """The tile whose number is in the kernel's variable `tile`."""

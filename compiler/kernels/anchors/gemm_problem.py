@@ -10,7 +10,14 @@ from compiler.ir.layout import memory_order
 from compiler.lowering.index import Index, Position, along, unflatten, weighted_sum
 from compiler.lowering.memory import Guards
 from compiler.lowering.ops.windows import tap_guards
-from compiler.lowering.value import Axis
+from compiler.lowering.value import HALVES, Axis
+
+_LARGE_GEMM_FLOPS = 2e10
+
+
+def is_large_gemm(spec: KernelSpec) -> bool:
+    """Whether it is a 16-bit matmul so long that only the main loop's rate matters. There cuBLAS is at its best."""
+    return spec.kind == "matmul" and spec.anchors[0].dtype in HALVES and spec.flops >= _LARGE_GEMM_FLOPS
 
 
 @dataclass(frozen=True)

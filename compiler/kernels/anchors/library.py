@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import torch
-
 from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import ALIGNMENT, channels_last, dense_strides, memory_order, same_layout
+from compiler.kernels.anchors.gemm_problem import is_large_gemm
 from compiler.kernels.anchors.pointwise import Flat, Tiled
-from compiler.kernels.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US, Knobs, Variant
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.lowering.ops.table import ATTENTION, kind_of
@@ -20,13 +19,33 @@ from compiler.passes.builder import without_dead_nodes
 
 _LIBRARY_FLOPS_PER_US = {"matmul": 660e6, "convolution": 520e6, "attention": 480e6}
 _LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "attention": 6.0}
+_LARGE_GEMM_FLOPS_PER_US = 740e6
+_FLOAT32_FLOPS_PER_US = 50e6
+_GROUPED_SLOWDOWN = 4  # cuDNN has fast kernels for few shapes of groups. On a long filter it is far slower still.
 
 
-def _library_us(spec: KernelSpec) -> float:
-    slowdown = 1 if spec.anchors[-1].dtype.itemsize == 2 else 2.5 if spec.tf32 else 12
+def _arithmetic_us(variant: Variant) -> float:
+    spec, speed = variant.spec, variant.device.speed
+    rate = _LARGE_GEMM_FLOPS_PER_US if is_large_gemm(spec) else _LIBRARY_FLOPS_PER_US[spec.kind]
+    if spec.anchors[-1].dtype.itemsize == 2:
+        rate *= speed.tensor_cores
+    elif spec.tf32 and variant.device.has_tensor_cores:
+        rate *= speed.tensor_cores / 2.5
+    else:
+        rate *= speed.float32 * _FLOAT32_FLOPS_PER_US / _LIBRARY_FLOPS_PER_US["matmul"]
+    if spec.kind == "convolution" and spec.sizes["n"] > 1:
+        # Its tiles are at least 64 channels wide.
+        rate /= _GROUPED_SLOWDOWN if spec.anchors[0].args["groups"] > 1 else min(2, max(1, 64 / spec.sizes["n"]))
+    return spec.flops / (rate * variant.scale)
+
+
+def _library_us(variant: Variant) -> float:
+    spec = variant.spec
     is_aligned = spec.sizes["k"] % 8 == 0 and (spec.kind == "attention" or spec.sizes["n"] % 8 == 0)
-    arithmetic = spec.flops * slowdown / _LIBRARY_FLOPS_PER_US[spec.kind]
-    return _LIBRARY_START_US[spec.kind] + max(arithmetic, spec.nbytes / MEMORY_BYTES_PER_US) * (1 if is_aligned else 3)
+    busy = max(_arithmetic_us(variant), variant.memory_us) * (1 if is_aligned else 3)
+    # torch makes a 1-D convolution's operands channels-first, and cuDNN transposes them back.
+    is_copied = spec.kind == "convolution" and len(spec.anchors[0].shape) == 3
+    return _LIBRARY_START_US[spec.kind] + busy + (2 * (LAUNCH_US + variant.memory_us) if is_copied else 0)
 
 
 class Library(Variant):
@@ -66,11 +85,8 @@ class Library(Variant):
         return {}
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
-        traffic = 2 * self.result_type.nbytes * len(self.spec.anchors) / MEMORY_BYTES_PER_US
-        cost = _library_us(self.spec) + (LAUNCH_US + traffic if self.epilogue else 0)
-        # Without tensor cores, a plain loop sums less accurately than the library does.
-        is_exact = self.result_type.dtype == torch.float32 and not self.spec.tf32
-        yield cost * (0.5 if is_exact else 1), {}
+        traffic = 2 * self.result_type.nbytes * len(self.spec.anchors) / self.bytes_per_us
+        yield _library_us(self) + (LAUNCH_US + traffic if self.epilogue else 0), {}
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         if self.epilogue is None:
@@ -90,7 +106,7 @@ class Aten(Variant):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         ops = [node for node in self.spec.graph.nodes if kind_of(node) != "view"]
         if self.spec.kind == "attention" and self.spec.anchors[0].op == ATTENTION:
-            yield _library_us(self.spec) + (len(ops) - 1) * (2 * LAUNCH_US + self.memory_us), {}
+            yield _library_us(self) + (len(ops) - 1) * (2 * LAUNCH_US + self.memory_us), {}
         else:
             yield 1e9, {}  # The last resort.
 

@@ -12,9 +12,11 @@ from compiler.kernels.source import KernelSource
 
 Knobs = Mapping[str, int]
 
-# Costs are microseconds on a data-centre GPU. They only have to rank candidates: the tuner measures.
+# Costs are microseconds. They only have to rank candidates: the tuner measures.
+# Rates are an H100's, and `Device.speed` scales them.
 LAUNCH_US = 1.3  # An empty kernel in a CUDA graph.
 MEMORY_BYTES_PER_US = 2.5e6
+_H100_PROCESSORS = 132
 _LARGEST_TILE = 32_768
 
 
@@ -47,8 +49,17 @@ class Variant(ABC):
         return "most threads would be idle" if warps > 1 and elements < 32 * warps else None
 
     @property
+    def scale(self) -> float:
+        """The device's SMs as a share of an H100's."""
+        return self.device.processors / _H100_PROCESSORS
+
+    @property
+    def bytes_per_us(self) -> float:
+        return MEMORY_BYTES_PER_US * self.scale * self.device.speed.memory
+
+    @property
     def memory_us(self) -> float:
-        return self.spec.nbytes / MEMORY_BYTES_PER_US
+        return self.spec.nbytes / self.bytes_per_us
 
 
 def ceil_div(total: int, part: int) -> int:
