@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from compiler.kernels.anchors.gemm_problem import GemmProblem, is_large_gemm
+from compiler.kernels.anchors.gemm_problem import Access, GemmProblem, is_large_gemm
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
-from compiler.lowering.index import Position, along
+from compiler.lowering.index import Index, Position, along
+from compiler.lowering.memory import Guard, load
 from compiler.lowering.value import HALVES, Axis, Value, apply, variable
 
 MOST_ACCUMULATORS = 32_768
@@ -63,6 +64,11 @@ class Gemm(Variant):
 
     def accumulators(self, knobs: Knobs) -> int:
         return knobs["block_m"] * knobs["block_n"] * len(self.spec.anchors)
+
+    def warps_for(self, knobs: Knobs) -> int:
+        """The warps to propose for a tile."""
+        area = self.accumulators(knobs)
+        return 8 if area >= 16_384 else 4 if area >= 512 else 2
 
     def shared_bytes(self, knobs: Knobs) -> int:
         return self.stage_bytes(knobs) * knobs["stages"]
@@ -120,12 +126,15 @@ class Gemm(Variant):
         """The tile whose number is in the kernel's variable `tile`."""
         problem, block_n = self.problem, knobs["block_n"]
         down, across = self.row_tiles(knobs), ceil_div(problem.n, block_n)
+        within, which = "tile", f"tile // {down * across}"
+        if problem.shares_left:
+            within, which = f"tile // {problem.batch}", f"tile % {problem.batch}"
         # Neighbouring programs share a tile of the larger operand, so that it comes from memory once.
         if problem.m >= problem.n:
-            writer.line(f"row_tile, n_start = tile // {across} % {down}, tile % {across} * {block_n}")
+            writer.line(f"row_tile, n_start = {within} // {across} % {down}, {within} % {across} * {block_n}")
         else:
-            writer.line(f"row_tile, n_start = tile % {down}, tile // {down} % {across} * {block_n}")
-        batch = writer.scalar_axis("batch", problem.batch, f"tile // {down * across}")
+            writer.line(f"row_tile, n_start = {within} % {down}, {within} // {down} % {across} * {block_n}")
+        batch = writer.scalar_axis("batch", problem.batch, which)
         columns = Side(writer.block_axis("n", problem.n, block_n, "n_start", ROW), "n_start", block_n)
         return self.locate_rows(writer, knobs, batch, columns)
 
@@ -148,6 +157,14 @@ class Gemm(Variant):
     def start_totals(self, writer: Writer, knobs: Knobs) -> None:
         for number in range(len(self.spec.anchors)):
             writer.line(f"total{number} = tl.zeros(({knobs['block_m']}, {knobs['block_n']}), tl.float32)")
+
+    def read(self, writer: Writer, access: Access, k: Index, *cover: Axis) -> Value:
+        """Loads part of a matrix by pointer, with zeros past its end along k."""
+        pointer, guards = writer.evaluator.pointers[access.operand], (*access.guards, Guard(k, self.problem.k))
+        return load(pointer, self.problem.dtype, access.offset, guards, cover)
+
+    def finish_totals(self, writer: Writer, knobs: Knobs, tile: Tile) -> None:
+        """Emits what must come between the whole sum and the epilogue."""
 
     def accumulate(self, writer: Writer, knobs: Knobs, left: Value, rights: list[Value]) -> None:
         precision = "" if left.dtype in HALVES else f', input_precision="{"tf32" if knobs.get("tf32") else "ieee"}"'

@@ -8,15 +8,16 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from compiler.ir.layout import dense_strides
 from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Gemm
-from compiler.kernels.anchors.gemm_problem import Access
+from compiler.kernels.anchors.gemm_problem import TransposedConvolution
 from compiler.kernels.anchors.variant import Knobs, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer
+from compiler.lowering import functions as fn
 from compiler.lowering.index import Index, along
-from compiler.lowering.memory import Guard, load
-from compiler.lowering.value import Axis, Value
+from compiler.lowering.value import Axis
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 24, 32)
 
@@ -49,14 +50,15 @@ class Pointers(Gemm):
             area, tiles = self.accumulators(knobs), self.tiles(knobs)
             if area > MOST_ACCUMULATORS or (tiles > 16 * processors and area < min(4096, 64 * problem.n)):
                 continue
-            knobs |= {"warps": 8 if area >= 16_384 else 4 if area >= 512 else 2, "early_loads": int(area <= 4096)}
+            knobs |= {"warps": self.warps_for(knobs), "early_loads": int(area <= 4096)}
             knobs |= {"tf32": 1} if "tf32" in space else {}
             # A step that spans two taps of a filter computes each column's address separately.
             straddles = problem.run_length < problem.k and problem.run_length % knobs["block_k"]
             for split in (split for split in space["split"] if split == 1 or tiles * split <= 2 * processors):
                 knobs = knobs | {"split": split}
                 wanted = 6 if tiles * split <= processors else 4 if area <= 8192 else 3
-                fitting = self.device.shared_bytes // self.stage_bytes(knobs)
+                spare = self.device.shared_bytes - self.shared_bytes(knobs | {"stages": 0})
+                fitting = spare // self.stage_bytes(knobs)
                 knobs["stages"] = max(1, min(wanted, self.steps(knobs) + 1, fitting))
                 yield self.cost(knobs) * (1.25 if straddles else 1), knobs
 
@@ -70,7 +72,7 @@ class Pointers(Gemm):
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         writer, problem = Writer(self.spec, self.device), self.problem
-        split, steps, block_k = knobs["split"], self.steps(knobs), knobs["block_k"]
+        split, block_k = knobs["split"], knobs["block_k"]
         writer.line(f"tile, part = program // {split}, program % {split}" if split > 1 else "tile = program")
         tile = self.locate(writer, knobs)
         batch, m, n = along(tile.batch), tile.rows[0].axis, tile.columns.axis
@@ -81,22 +83,42 @@ class Pointers(Gemm):
         writer.pdl_wait()
         if knobs["early_loads"]:
             writer.emit_loads(stores)
-
-        def read(access: Access, k: Index, *cover: Axis) -> Value:
-            pointer = writer.evaluator.pointers[access.operand]
-            return load(pointer, problem.dtype, access.offset, (*access.guards, Guard(k, problem.k)), cover)
-
-        with writer.block(f"for turn in range({steps}):"):
-            step = writer.scalar_axis("step", steps * split, f"part * {steps} + turn" if split > 1 else "turn")
+        with self._main_loop(writer, knobs, batch) as step:
             across, down = (along(step) * block_k + along(lane) for lane in (k_left, k_right))
-            left = read(problem.left(batch, along(m), across), across, m, k_left)
-            rights = [read(problem.right(node, batch, down, along(n)), down, k_right, n) for node in self.spec.anchors]
-            self.accumulate(writer, knobs, left, rights)
+            left = self.read(writer, problem.left(batch, along(m), across), across, m, k_left)
+            rights = [problem.right(node, batch, down, along(n)) for node in self.spec.anchors]
+            self.accumulate(writer, knobs, left, [self.read(writer, right, down, k_right, n) for right in rights])
         writer.pdl_trigger()
         with self._split_k_reduction(writer, knobs) if split > 1 else nullcontext():
+            self.finish_totals(writer, knobs, tile)
             for store in stores:
                 writer.emit(store)
         return [writer.finish(self.tiles(knobs) * split, knobs["warps"], knobs["stages"])]
+
+    def _skipping(self, knobs: Knobs) -> TransposedConvolution | None:
+        """The problem, if its phases differ in their taps and the main loop can leave out those that one lacks."""
+        problem = self.problem
+        if isinstance(problem, TransposedConvolution) and problem.live_share < 1:
+            return problem if knobs["split"] == 1 and problem.run_length % knobs["block_k"] == 0 else None
+        return None
+
+    def mean_steps(self, knobs: Knobs) -> float:
+        return self.steps(knobs) * (problem.live_share if (problem := self._skipping(knobs)) else 1)
+
+    @contextmanager
+    def _main_loop(self, writer: Writer, knobs: Knobs, batch: Index) -> Iterator[Axis]:
+        """Gives the number of each step along k."""
+        split, steps = knobs["split"], self.steps(knobs)
+        turns, step = str(steps), f"part * {steps} + turn" if split > 1 else "turn"
+        if problem := self._skipping(knobs):
+            # A phase with no taps takes one step, all masked.
+            counts = [writer.emit(fn.maximum(taps.value(), 1)) for taps in problem.live_taps(batch)]
+            counts.append(str(channel_steps := problem.run_length // knobs["block_k"]))
+            places = [" // ".join(["turn", *counts[:dim:-1]]) + f" % {count}" for dim, count in enumerate(counts)]
+            strides = dense_strides([*problem.window, channel_steps])
+            turns, step = " * ".join(counts), " + ".join(map("{} * {}".format, places, strides))
+        with writer.block(f"for turn in range({turns}):"):
+            yield writer.scalar_axis("step", steps * split, step)
 
     @contextmanager
     def _split_k_reduction(self, writer: Writer, knobs: Knobs) -> Iterator[None]:

@@ -32,6 +32,7 @@ class Descriptors(Gemm):
     """With `resident` > 0 the kernel is persistent: that many programs on each SM loop over the tiles."""
 
     name = "descriptors"
+    dtypes: tuple[torch.dtype, ...] = HALVES
 
     def operands(self) -> list[Node]:
         rights = [self.problem.right(anchor, ZERO, ZERO, ZERO) for anchor in self.spec.anchors]
@@ -42,7 +43,7 @@ class Descriptors(Gemm):
 
     def space(self) -> Space | None:
         problem = self.problem
-        if self.device.capability < 90 or problem.dtype not in HALVES or self.spec.index_type != torch.int32:
+        if self.device.capability < 90 or problem.dtype not in self.dtypes or self.spec.index_type != torch.int32:
             return None
         is_aligned = all(operand.args["alignment"] == ALIGNMENT for operand in self.operands())
         if problem.batch > 1 or min(problem.m, problem.k) < 32 or not is_aligned or not self.can_describe_operands():
@@ -84,10 +85,10 @@ class Descriptors(Gemm):
         space = self.space()
         assert space is not None
         depths = [depth for depth in space["block_k"] if depth in (64, 128)] or space["block_k"]
-        for values in itertools.product(space["block_m"], space["block_n"], depths, (0, 1, 2)):
+        for values in itertools.product(space["block_m"], space["block_n"], depths, space["resident"][:3]):
             knobs = dict(zip(("block_m", "block_n", "block_k", "resident"), values, strict=True))
             area, is_one_wave = self.accumulators(knobs), self.tiles(knobs) <= self.device.processors
-            knobs |= {"warps": 8 if area >= 16_384 else 4, "early_loads": int(area <= 4096 and not knobs["resident"])}
+            knobs |= {"warps": self.warps_for(knobs), "early_loads": int(area <= 4096 and not knobs["resident"])}
             for stages in (6, 5, 4, 3, 2) if is_one_wave else (4, 3, 2) if knobs["resident"] else (3, 2):
                 if not self.objection(knobs := knobs | {"stages": stages}):
                     yield self.cost(knobs) * (0.88 if knobs["resident"] else 0.97), knobs
@@ -108,6 +109,7 @@ class Descriptors(Gemm):
             self.multiply(writer, knobs, tile)
             if not is_persistent:
                 writer.pdl_trigger()
+            self.finish_totals(writer, knobs, tile)
             for store in stores:
                 writer.emit(store)
         return [writer.finish(programs, knobs["warps"], knobs["stages"])]
