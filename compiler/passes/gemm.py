@@ -6,6 +6,7 @@ from compiler.ir.graph import Node
 from compiler.lowering.ops.table import CONVOLUTION
 from compiler.lowering.ops.windows import DEPTHWISE, MOST_TAPS
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.contractions import sum_as_gemm
 
 
 def _general_addmm(build: Builder, node: Node) -> Node | None:
@@ -59,5 +60,6 @@ def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
 
 GEMM_REWRITES: dict[str, list[Rewrite]] = {
     "aten.addmm.default": [_general_addmm],
+    "aten.sum.dim_IntList": [sum_as_gemm],
     CONVOLUTION: [_spell_out_geometry, _drop_dead_taps, _depthwise, _bias_to_epilogue],
 }
