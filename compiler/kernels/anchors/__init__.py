@@ -5,6 +5,8 @@
 | pointwise           | `pointwise`, and `strips` for depthwise convolutions                                |
 | reduction           | `reduction`                                                                         |
 | matmul, convolution | `pointers` (split-K), `tma` and `patches`, which share `gemm` and `gemm_problem`    |
+|                     | `tf32x3` runs the first two on float32 operands, split in two                       |
+| grouped             | `grouped`                                                                           |
 | attention           | `attention`                                                                         |
 
 `library` has the two that call torch. `compiler.kernels.registry` lists them all.

@@ -17,8 +17,8 @@ from compiler.kernels.source import KernelSource
 from compiler.lowering.ops.table import ATTENTION, kind_of
 from compiler.passes.builder import without_dead_nodes
 
-_LIBRARY_FLOPS_PER_US = {"matmul": 660e6, "convolution": 520e6, "attention": 480e6}
-_LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "attention": 6.0}
+_LIBRARY_FLOPS_PER_US = {"matmul": 660e6, "convolution": 520e6, "grouped": 520e6, "attention": 480e6}
+_LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "grouped": 8.0, "attention": 6.0}
 _LARGE_GEMM_FLOPS_PER_US = 740e6
 _FLOAT32_FLOPS_PER_US = 50e6
 _GROUPED_SLOWDOWN = 4  # cuDNN has fast kernels for few shapes of groups. On a long filter it is far slower still.
@@ -81,7 +81,7 @@ class Library(Variant):
         order = tuple(memory_order(result.strides))
         return KernelSpec("pointwise", graph, tuple(gemms.values()), spec.outputs, order)
 
-    def space(self) -> Space:
+    def space(self) -> Space | None:
         return {}
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
