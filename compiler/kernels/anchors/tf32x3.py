@@ -30,7 +30,8 @@ class Tf32x3(Gemm):
 
     def narrowed(self, space: Space | None) -> Space | None:
         problem = self.problem
-        if space is None or self.device.capability < 80 or problem.dtype != torch.float32 or self.spec.tf32:
+        # From sm100 on, Triton 3.6 fails to build it.
+        if space is None or not 80 <= self.device.capability < 100 or problem.dtype != torch.float32 or self.spec.tf32:
             return None
         if min(problem.m, problem.n, problem.k) < 16 or self.spec.flops < _FEWEST_FLOPS:
             return None

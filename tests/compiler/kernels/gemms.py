@@ -33,6 +33,8 @@ def run_with(function, inputs, variant, **knobs):
     gpu = replace(gpu_for(place.type), processors=3)  # So that a small problem can have a persistent kernel.
     if gpu.capability < (80 if variant.startswith("pointers") else 90) and variant != "library":
         pytest.skip(f"this GPU has no {variant}")
+    if gpu.capability >= 100 and variant.endswith("tf32x3"):
+        pytest.skip("float32 is split only up to Hopper")
     machine = Machine(place, gpu, interprets=place.type == "cpu", uses_pdl=gpu.capability >= 90)
     plan, texts = plan_of(function, inputs, range(1, len(inputs))), []
 

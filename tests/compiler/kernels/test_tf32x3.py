@@ -100,7 +100,7 @@ def test_it_is_the_default_only_where_it_should_win():
     spec = gemm_spec(F.linear, (4096, 1024), (1024, 1024), dtype=torch.float32)
     first = {arch: registry.suggestions(spec, gpu)[0].variant for arch, gpu in TARGETS.items()}
     assert (first["sm90"], first["sm80"]) == ("descriptors_tf32x3", "pointers_tf32x3")
-    assert first["sm75"] == first["sm89"] == first["gfx942"] == "library"
+    assert first["sm75"] == first["sm89"] == first["sm100"] == first["gfx942"] == "library"
     assert not any("tf32x3" in name for name in registry.spaces(replace(spec, tf32=True), TARGETS["sm90"]))
 
 
