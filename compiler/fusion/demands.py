@@ -42,6 +42,9 @@ def demands_of(kind: str, anchor: Node, natural: Strides | None, switches: Switc
     if kind == "matmul":
         for operand in anchor.operands[-2:]:
             yield _matrix(operand, operand is anchor.operands[-1], switches)
+    elif kind == "grouped":
+        rows, matrices, ends = anchor.operands
+        yield from (exactly(rows, dense_strides(rows.shape)), _matrix(matrices, True, switches), exactly(ends, (1,)))
     elif kind == "convolution":
         is_last = anchor.source.shape[1] >= _FEW_CHANNELS and switches.use("channels_last")
         for operand in anchor.operands:

@@ -21,6 +21,7 @@ from compiler.ir.serialization import (
     type_to_json,
 )
 from compiler.lowering.ops.table import kind_of, row_dims
+from compiler.lowering.ops.transposed import transposed_sizes
 
 TEMPLATE_VERSION = 1
 """Raise it when a change to an anchor makes stored timings stale."""
@@ -73,9 +74,14 @@ class KernelSpec:
         if self.kind == "matmul":
             m, n = first.shape[-2:]
             return {"batch": math.prod(first.shape[:-2]), "m": m, "n": n, "k": first.operands[-1].shape[-2]}
+        if self.kind == "convolution" and first.args["transposed"]:
+            return transposed_sizes(first)
         if self.kind == "convolution":
             groups, (channels, *window) = first.args["groups"], first.args["weight"].shape
             return {"batch": groups, "m": first.type.numel // channels, "n": channels // groups, "k": math.prod(window)}
+        if self.kind == "grouped":
+            groups, k, n = first.args["mat2"].shape
+            return {"batch": 1, "m": first.shape[0], "n": n, "k": k, "groups": groups}
         if self.kind == "attention":
             keys = first.args["key"].shape[-2] if first is last else first.shape[-1]
             batch, (queries, width) = math.prod(last.shape[:-2]), last.shape[-2:]

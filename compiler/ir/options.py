@@ -11,6 +11,7 @@ OPTIONS = {
     "rotary": "Compute the keys of a short attention, such as their rotary embedding, inside it.",
     "merge_projections": "Run the linear layers that share an input as one GEMM.",
     "gated_activation": "Compute both GEMMs of a gated activation, and the gate, in one kernel.",
+    "sum_as_gemm": "Run a sum over a broadcast product as a GEMM.",
     "residual_in_norm": "Leave a residual sum to the norm after it, so that a large GEMM needs no epilogue.",
     "aligned_rows": "Pad the rows of a GEMM's operands in memory, where their size is unaligned.",
     "aligned_heads": "Widen attention heads of an unaligned size with zeros, in their projections' weights.",

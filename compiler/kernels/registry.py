@@ -8,12 +8,14 @@ from functools import lru_cache
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash
+from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
 from compiler.kernels.anchors.pointwise import Flat, Tiled
 from compiler.kernels.anchors.reduction import Rows
 from compiler.kernels.anchors.strips import Strips
+from compiler.kernels.anchors.tf32x3 import DescriptorsTf32x3, PointersTf32x3
 from compiler.kernels.anchors.tma import Descriptors
 from compiler.kernels.anchors.variant import Variant
 from compiler.kernels.candidate import Candidate, Space
@@ -22,8 +24,9 @@ from compiler.kernels.source import KernelSource
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled, Strips),
     "reduction": (Rows,),
-    "matmul": (Pointers, Descriptors, Library),
-    "convolution": (Pointers, Descriptors, Patches, Library),
+    "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
+    "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
+    "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash,),
     "aten": (),
 }

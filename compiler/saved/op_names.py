@@ -66,7 +66,7 @@ _ALGEBRA = """
     _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_forward _scaled_mm _trilinear addbmm addmm addmv addr baddbmm
     bmm cholesky_inverse cholesky_solve dot geqrf linalg_cholesky_ex linalg_cross linalg_eig linalg_householder_product
     linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
-    linalg_solve_triangular lu_unpack mm mv ormqr triangular_solve vdot
+    linalg_solve_triangular lu_unpack mm mv ormqr triangular_solve vdot _grouped_mm
 """
 _CHECKS = "_assert_async _linalg_check_errors"
 
@@ -80,7 +80,7 @@ VALUE_CHECKED_OPS = frozenset(
     f"""{_LOOKUPS} {_LOSSES} {_CHECKS}
     _linalg_eigh _linalg_svd bernoulli cholesky_inverse fake_quantize_per_channel_affine_cachemask histc histogram
     linalg_eig linalg_lu_solve linalg_pinv lu_unpack max_unpool2d max_unpool3d multinomial mvlgamma normal poisson
-    triangular_solve
+    triangular_solve _grouped_mm
     """.split()
 )
 """Those that raise on some values of their tensors. `DIVISIONS` do so on integers."""

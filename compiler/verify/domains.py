@@ -36,6 +36,9 @@ def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
         if (attempt := next(attempts, None)) is None:
             raise KernelError("no valid indices could be made up for it")
         operands |= {node: _make_up(node, domain, generator) for node, domain in zip(integers, attempt, strict=True)}
+    if spec.kind == "grouped":  # The ends of its groups must rise, and cover all rows.
+        ends = operands[spec.anchors[0].args["offs"]]
+        ends.copy_(torch.arange(1, len(ends) + 1) * spec.sizes["m"] // len(ends))
     return list(operands.values())
 
 

@@ -3,11 +3,13 @@
 import torch
 
 from compiler.ir.graph import Node
+from compiler.lowering.ops.grouped import GROUPED
 from compiler.lowering.ops.lookups import LOOKUPS
 from compiler.lowering.ops.maps import MAPS
 from compiler.lowering.ops.pointwise import POINTWISE
 from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
+from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
 
@@ -18,7 +20,7 @@ LARGEST_HEAD = 256
 def _gemm_refusal(node: Node) -> str | None:
     if node.dtype not in (*HALVES, torch.float32):
         return f"GEMMs in {node.dtype} are left to the library"
-    return "transposed convolutions are left to the library" if node.args.get("transposed") else None
+    return transposed_refusal(node) if node.args.get("transposed") else None
 
 
 def _attention_refusal(node: Node) -> str | None:
@@ -36,6 +38,7 @@ LOWERINGS: dict[str, Lowering] = {
     **LOOKUPS,
     **WINDOWS,
     **REDUCTIONS,
+    **GROUPED,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.addmm.default": Lowering("matmul", refusal=_gemm_refusal),

@@ -102,6 +102,7 @@ WINDOWS = _cases("""
 """)
 GEMMS = _cases("""
     (d @ d.t()).relu(); F.linear(d, d[:5], d[0, :5]).relu(); (image @ image.mT).relu()
+    torch._grouped_mm((d[:4, :8] + 1).bfloat16(), d[:4, :8].repeat(1, 2, 1).bfloat16(), d.new_full([1], 4).int())
     F.conv2d(image, d[:5, :16].reshape(5, 4, 2, 2), d[0, :5], 2, 1).relu()
     F.scaled_dot_product_attention(image, image * 0.5, image, is_causal=True)
 """)
