@@ -4,7 +4,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
 OLDEST := .venv/oldest
 OLDEST_RELEASES := torch==2.11.0 triton==3.6.0 torchvision==0.26.0
 
-.PHONY: demo test test-oldest lint lab opinfo browser
+.PHONY: demo test test-oldest lint lab opinfo zoo browser
 
 demo: .venv/has-demo  ## Tune ResNet-18, or without a GPU show and check its kernels.
 	$(BIN)/nbtune demo
@@ -26,6 +26,9 @@ lab: .venv/has-lab  ## Open the example notebooks.
 
 opinfo: .venv/has-test  ## Run every lowered op on torch's own samples. Slow.
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+zoo: .venv/has-test  ## Compile one small model of each family, and compare it with eager. Slow without many cores.
+	$(BIN)/python -m benchmarks.zoo $(ARGS)
 
 browser:  ## Install Chromium for the JupyterLab tests where that takes no password, or else say how.
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
