@@ -15,6 +15,7 @@ from compiler.capture.fused_layers import SPELLED_OUT
 from compiler.capture.fx_graphs import copied
 from compiler.capture.known_masks import drop_known_masks
 from compiler.capture.tracing_private import Functionalized, Joint, functionalize, trace_joint
+from compiler.capture.writing_ops import call_twin, objection, writing_overload
 from compiler.support.errors import UnsupportedGraphError, summarize
 from compiler.support.lock import compile_lock
 from compiler.support.quiet import quietly
@@ -22,6 +23,12 @@ from compiler.support.quiet import quietly
 
 class _SpellingOut(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op := writing_overload(target):
+            return (
+                target(*args, **kwargs)
+                if objection(target, args, kwargs, torch.is_grad_enabled())
+                else call_twin(op, args, kwargs)
+            )
         return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
 

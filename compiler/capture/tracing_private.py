@@ -18,6 +18,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import config as _aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops import effects as _effects
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -164,5 +165,18 @@ def _fake_inputs(tensors: Sequence[torch.Tensor], differentiable: bool = False) 
                 leaf = fakes[place].requires_grad_()
                 may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
                 fakes[place] = leaf.clone() if may_be_written else leaf
-    with tracing(TracingContext(mode)), sparing_generators():
+    with tracing(TracingContext(mode)), sparing_generators(), _keeping_plain_ops():
         yield fakes
+
+
+@contextlib.contextmanager
+def _keeping_plain_ops() -> Iterator[None]:
+    """Torch would make higher-order ops of a factorization's check for errors, and of a custom op's Triton kernels."""
+    thread, has_effects = threading.get_ident(), _effects.has_effects
+
+    def needs_token(op: Any) -> bool:
+        is_check = op is torch.ops.aten._linalg_check_errors.default and threading.get_ident() == thread
+        return not is_check and has_effects(op)
+
+    with mock.patch.object(_effects, "has_effects", needs_token), _aot_config.patch(decompose_custom_triton_ops=False):
+        yield

@@ -119,7 +119,11 @@ class Controller:
         with compile_lock, example.modes():
             with contextlib.suppress(BadInputs):
                 peek = found.run.capture.peek(*call) if isinstance(found.run, TracedCall) else None
-                if peek and (runner := peek.graph.runner) and not peek.graph.trace.asks_if_compiling:
+                if (
+                    peek
+                    and (runner := peek.graph.runner)
+                    and not (peek.graph.trace.asks_if_compiling or peek.graph.trace.logs)
+                ):
                     written = [peek.tensors[place] for place in runner.written]
                     return Effects(None, peek.graph.trace.changed, written, runner.program.executable.draws)
             return find_effects(*call)

@@ -83,12 +83,18 @@ class GraphCall:
         self._flags = flags_of(trace.inputs) if forward and runner else None
         self.has_gradients = _is_grad_enabled()
         """Whether it was traced with them enabled."""
+        self.note_if_repeated: str | None = None
+        """For a graph that was taken to be a first call's set-up."""
+        self._has_run = False
         self._recomputation = Recomputation(self.graph) if self.has_gradients else None
         self._ends_in_no_grad = self.has_gradients and not final_grad_mode(self.graph.graph, True)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
         if (runner := self.runner) is None:
             return self._eagerly(tensors)
+        if self.note_if_repeated:
+            self._record.add_note(self.note_if_repeated if self._has_run else None)
+            self._has_run = True
         if self.trace.conversions:
             tensors = self.trace.converted(tensors)
         try:
@@ -115,14 +121,15 @@ class GraphCall:
         try:
             for warn in self.trace.warnings:
                 warn()
-            if not _is_grad_enabled():
-                return run(tensors)
-            outputs = run(tensors) if runner.trains else self._with_recomputation(tensors, run)
+            needs_recomputation = _is_grad_enabled() and not runner.trains
+            outputs = self._with_recomputation(tensors, run) if needs_recomputation else run(tensors)
         except Exception as error:
             if self._forward is None or isinstance(error, NbtuneError | OutdatedError):
                 raise
             raise RunEagerly(None if self.trace.catches else error) from None
-        if self._ends_in_no_grad:
+        for log in self.trace.logs:  # Only now, since a call that fails is made again as Python.
+            log()
+        if self._ends_in_no_grad and _is_grad_enabled():
             torch.set_grad_enabled(False)
         return outputs
 

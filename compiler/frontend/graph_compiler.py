@@ -30,6 +30,7 @@ from compiler.support.torch_private import sets_grad_mode
 
 _NAMED_TENSORS = (nn.Module.named_parameters, nn.Module.named_buffers)
 NOT_FROZEN = "Though frozen, the model reads its weights anew in every call, because {}."
+_CHANGES_ITSELF = "it changes its own attributes"
 
 
 class ReadsGradMode(Exception):
@@ -41,6 +42,7 @@ class GraphCompiler:
         self._where, self._record, self._trains = definition_of(forward), record, trains
         self._held = {id(each) for each in Reachable(forward).tensors}
         self._shared: dict[Hashable, GraphRunner] = {}
+        self._set_up: GraphRunner | None = None
         self.needs_any_grad_mode = False
         """Set while tracing with gradients enabled for the sake of calls without."""
 
@@ -54,13 +56,20 @@ class GraphCompiler:
             if place not in trace.arguments or isinstance(each, nn.Parameter)
         ]
         settings = self._record.settings
-        if settings.freeze and not trace.conversions and any(each in reachable for each in trace.changed):
-            settings = self._unfrozen("it changes its own attributes")
+        changes_itself = settings.freeze and not trace.conversions and any(each in reachable for each in trace.changed)
+        is_set_up = changes_itself and trace.only_fills and not self._record.compiled
+        if changes_itself:
+            settings = replace(settings, freeze=False) if is_set_up else self._unfrozen(_CHANGES_ITSELF)
         elif settings.freeze and any(isinstance(tensors[i], Tensor) and tensors[i].is_inference() for i in weights):
             settings = self._unfrozen("they were made under inference_mode, where torch sees no change to them")
         is_plain = not trace.changed or trace.conversions
         order = input_order(trace, reachable, flatten(arguments)[1]) if settings.freeze and is_plain else None
-        return GraphCall(trace, self._runner(trace, tensors, weights, settings, order), self._record, forward)
+        call = GraphCall(trace, self._runner(trace, tensors, weights, settings, order), self._record, forward)
+        if is_set_up:
+            call.note_if_repeated, self._set_up = NOT_FROZEN.format(_CHANGES_ITSELF), call.runner
+        elif call.runner and not changes_itself and self._record.first_call == [self._set_up]:
+            self._record.first_call = [call.runner]  # From now on, this is what the example runs.
+        return call
 
     def compile_fragment(self, trace: Trace) -> Callable[[Sequence[Tensor]], Sequence[Any]] | None:
         """After a graph break, like layers share a graph. A program is tied to its weights, so each gets its own."""

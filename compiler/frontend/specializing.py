@@ -63,7 +63,7 @@ def _compare_with_python(found: Specialization, forward: Forward, example: Examp
     """A graph that differs is given up. False asks for a literal trace instead."""
     runner, trace = found.runners[0], peek.graph.trace
     is_literal = not (trace.asks_if_compiling or trace.uses_numpy)
-    if peek.outputs is None:
+    if peek.outputs is None or trace.logs:
         return is_literal
     if trace.asks_if_compiling:
         effects = find_effects(forward, example.args, example.kwargs)

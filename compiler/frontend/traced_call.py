@@ -64,7 +64,7 @@ class TracedCall:
         record.first_call, record.compiled = [], []
         self.compiler = GraphCompiler(forward, record, self._trains)
         rules = functools.partial(Rules, not is_literal, not is_literal, not self._trains, not record.settings.freeze)
-        self.capture = DynamoCapture(self.compiler, rules)
+        self.capture = DynamoCapture(self.compiler, rules, self._trains)
         self._shortcuts: dict[Hashable, Shortcut | None] = {}
         self._is_modal, self._calls, self._loss = False, 0, 0
 

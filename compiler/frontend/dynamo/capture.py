@@ -18,11 +18,13 @@ from compiler.capture.tracing_private import set_frame_callback
 from compiler.frontend.dynamo import frames_private as dynamo
 from compiler.frontend.dynamo.rules_private import OPTIMIZERS, FragmentRules, Rules
 from compiler.frontend.dynamo.trace import Assumptions, GraphBreak, Trace
+from compiler.frontend.libraries import is_triton_launch
 from compiler.support.lock import compile_lock_if_free
 
 MAX_VERSIONS = 8
 """How often one function is traced again for one input shape, when values that it reads keep changing."""
 _MAX_LAYERS = 64
+_MAX_LOOP_BREAKS = 16  # Each costs a trace, and nests a frame that keeps its tensors alive.
 
 Graph = TypeVar("Graph", bound=Callable[[Sequence[Tensor]], Sequence[Any]])
 Graph_co = TypeVar("Graph_co", covariant=True)
@@ -112,17 +114,17 @@ def trace_only(callback: Any, enter: Forward, *call: Any) -> Peek[Any] | None:
 class DynamoCapture(Generic[Graph]):
     """The model for one kind of call: one graph if it can be, and else fragments with Python between them."""
 
-    def __init__(self, compiler: Compiler[Graph], whole_rules: Callable[[], Rules]) -> None:
+    def __init__(self, compiler: Compiler[Graph], whole_rules: Callable[[], Rules], trains: bool = False) -> None:
         """`whole_rules` makes those for each trace of the whole call."""
         while _abandoned:  # Here, since a finalizer could run in the middle of one of Dynamo's lookups.
             dynamo.forget_if_abandoned(_abandoned.pop())
-        self._compiler, self._whole_rules = compiler, whole_rules
+        self._compiler, self._whole_rules, self._trains = compiler, whole_rules, trains
         self._enter = entry_point()
         self._accepted: list[_Version] = []
         self._counts: defaultdict[int, float] = defaultdict(float)
         self._skipped: set[int] = set()
         """Dynamo would skip these for good, and so hide their graph breaks from the next model."""
-        self._is_warm = False
+        self._is_warm, self._loop_breaks = False, 0
         self._codes: list[CodeType] = []
         on_frame = weakref.WeakMethod(self._on_frame)
         self._callback = dynamo.frame_callback(lambda frame: on_frame()(frame), on_frame)  # type: ignore[misc]
@@ -134,6 +136,8 @@ class DynamoCapture(Generic[Graph]):
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """May raise `RunEagerly`."""
+        if self._skipped:
+            dynamo.offer_sequentials()
         prior = set_frame_callback(self._callback)
         try:
             return self._enter(forward, args, kwargs)
@@ -152,7 +156,7 @@ class DynamoCapture(Generic[Graph]):
         code, is_whole = frame.code, frame.code is self._enter.__code__
         if id(code) in self._skipped:
             return dynamo.SKIP_FRAME
-        if code.co_filename.startswith(OPTIMIZERS):
+        if code.co_filename.startswith(OPTIMIZERS) or is_triton_launch(code):
             return dynamo.SKIP_WITH_CALLEES
         with compile_lock_if_free() as is_held:  # If not, a later call compiles.
             if not is_held or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
@@ -160,8 +164,9 @@ class DynamoCapture(Generic[Graph]):
             if self._counts[id(code)] >= MAX_VERSIONS:
                 self._compiler.on_too_many_versions(None if is_whole else code)
                 return dynamo.SKIP_WITH_CALLEES
-            # Within the first call, each of a model's like layers may need a version of its own.
-            self._counts[id(code)] += 1 if self._is_warm else MAX_VERSIONS / _MAX_LAYERS
+            # Within the first call, each of a model's like layers may need a version of its own. So does
+            # each step of a loop, whenever its branch is first taken.
+            self._counts[id(code)] += 1 if self._is_warm and not frame.is_within_loop else MAX_VERSIONS / _MAX_LAYERS
             self._codes.append(code)
             peeks, _thread.peeks = _thread.peeks, None
             try:
@@ -172,8 +177,9 @@ class DynamoCapture(Generic[Graph]):
     def _compile(self, frame: dynamo.Frame, is_whole: bool) -> Any:
         version = _Version()
         weak = weakref.ref(version)
-        rules = self._whole_rules() if is_whole else FragmentRules()
+        rules = self._whole_rules() if is_whole else FragmentRules(self._loop_breaks < _MAX_LOOP_BREAKS, self._trains)
         trace = frame.trace(rules, lambda *tensors: _run(weak(), tensors))
+        self._loop_breaks += trace.resumes_loop
         for found in trace.breaks:
             self._compiler.on_break(found)
         try:

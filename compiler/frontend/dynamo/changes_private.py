@@ -26,6 +26,8 @@ class Changes:
         self.objects: list[Any] = [object()] * bool(books.tensor_hooks)
         self.conversions: dict[int, tuple[torch.dtype, torch.device]] = {}
         """By the id of the tensor that is replaced."""
+        self.only_fills = not books.tensor_hooks
+        """Whether each store is to an attribute or a key that was missing, None or False."""
         for item in list(books.keepalive):
             variable = books.id_to_variable.get(id(item))
             is_old = isinstance(
@@ -37,23 +39,30 @@ class Changes:
     def _differs(self, item: Any, variable: Any) -> bool:
         if isinstance(item, set | list):
             with contextlib.suppress(Exception):
-                return not all(type(each) in (str, int) for each in item) or variable.as_python_constant() != item
+                if all(type(each) in (str, int) for each in item) and variable.as_python_constant() == item:
+                    return False
+        if (pairs := self._stores(item, variable)) is None:
+            self.only_fills = False
             return True
+        replaced = [old for old, new in pairs if old is _MISSING or not self._keeps(old, new)]
+        self.only_fills &= all(old is _MISSING or old is None or old is False for old in replaced)
+        return bool(replaced)
+
+    def _stores(self, item: Any, variable: Any) -> list[tuple[Any, Any]] | None:
+        """Each value that is stored, after the one that it replaces. None for any other change."""
+        if isinstance(item, set | list):
+            return None
         if isinstance(item, dict):
             entries = getattr(variable, "items", None)
             if not isinstance(entries, dict) or not all(key.vt.is_python_constant() for key in entries):
-                return True
+                return None
             stored = {key.vt.as_python_constant(): value for key, value in entries.items()}
-            if list(stored) != list(item):
-                return True
-            pairs = [(item[key], value) for key, value in stored.items()]
-        else:
-            stored = self._books.store_attr_mutations.get(variable)
-            attributes = {"cell_contents": item.cell_contents} if _is_full_cell(item) else getattr(item, "__dict__", {})
-            if not stored:
-                return True
-            pairs = [(attributes.get(name, _MISSING), value) for name, value in stored.items()]
-        return not all([self._keeps(old, new) for old, new in pairs])  # noqa: C419 (each may be a conversion)
+            if list(stored)[: len(item)] != list(item):
+                return None
+            return [(dict.get(item, key, _MISSING), value) for key, value in stored.items()]
+        stored = self._books.store_attr_mutations.get(variable)
+        attributes = {"cell_contents": item.cell_contents} if _is_full_cell(item) else getattr(item, "__dict__", {})
+        return [(attributes.get(name, _MISSING), value) for name, value in stored.items()] if stored else None
 
     def _keeps(self, old: Any, new: Any) -> bool:
         if type(new) is variables.LazyVariableTracker and not new.is_realized():

@@ -38,6 +38,8 @@ class EffectRules(Rules):
         "rewrite_assert_with_torch_assert": False,
     }
 
+    defers_logs = False  # A handler may do anything.
+
     def __init__(self) -> None:
         super().__init__(traces_numpy=True)
         self.written: list[Tensor] = []
@@ -87,6 +89,9 @@ class EffectRules(Rules):
         if "triton" in str(getattr(target, "__name__", "")):
             leave_to_python("Triton kernel", "What a Triton kernel writes to is not known.")
         super().check_op(target, is_variable=False)
+
+    def check_writing_op(self, target: Any, args: Any = (), kwargs: Any = None) -> None:
+        """Its schema says what it writes to."""
 
     def add_node(self, original: Callable[..., Any], tracer: Any, *args: Any, **kwargs: Any) -> Any:
         node = super().add_node(original, tracer, *args, **kwargs)

@@ -9,14 +9,17 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from torch import fx
+import torch
+from torch import fx, nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, utils
 from torch._dynamo.exc import InternalTorchDynamoError
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.utils._python_dispatch import _disable_current_modes
 
 from compiler.capture.tracing_private import sparing_generators
+from compiler.frontend.dynamo.loops_private import TUPLE_ITERATOR
 from compiler.frontend.dynamo.rules_private import Rules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.support.errors import summarize
@@ -26,6 +29,8 @@ SKIP_FRAME = ConvertFrameReturn(apply_to_code=False)
 """Run this call of the frame as Python. The functions that it calls are still offered."""
 SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
+_SEQUENTIAL = nn.Sequential.forward.__code__
+_OFFERED = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
 _SETTINGS = {
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": False,
@@ -76,6 +81,11 @@ class Frame:
         return trace
 
     @property
+    def is_within_loop(self) -> bool:
+        """Whether it is the rest of a loop that had a graph break."""
+        return any(type(each) is TUPLE_ITERATOR for each in self.variables.values())
+
+    @property
     def has_bytecode(self) -> bool:
         return self._result is not None and self._result.guarded_code is not None
 
@@ -120,12 +130,28 @@ class _Converter:
 
 
 class _Callback(convert_frame.CatchErrorsWrapper):
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
         try:
-            return super().__call__(*args)
+            if not _is_of_sequential(frame.f_code):
+                return super().__call__(frame, cache_entry, frame_state)
+            if config.disable or torch._C._len_torch_dispatch_stack():
+                return SKIP_FRAME
+            with convert_frame.compile_lock, _disable_current_modes():
+                return self._torchdynamo_orig_backend(frame, cache_entry, self.hooks, frame_state, skip=1)
         finally:
             if _REWINDS_AFTER_CALLBACK:
                 _skip_next_rewind()
+
+
+def _is_of_sequential(code: CodeType) -> bool:
+    """Dynamo starts in none of torch's files, and so would leave a whole `Sequential` to Python for one layer."""
+    is_resumed = code.co_filename == _SEQUENTIAL.co_filename and code.co_name.startswith("torch_dynamo_resume_in")
+    return code is _SEQUENTIAL or is_resumed
+
+
+def offer_sequentials() -> None:
+    """A `torch.compile` that meets one marks it as not to be offered again. It will only mark it anew."""
+    eval_frame.set_code_exec_strategy(_SEQUENTIAL, _OFFERED)
 
 
 def _skip_next_rewind() -> None:

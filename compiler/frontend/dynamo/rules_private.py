@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import variables
-from torch._dynamo.exc import unimplemented
+from torch._dynamo.exc import RestartAnalysis, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import AttrSource, GlobalSource
@@ -27,10 +27,12 @@ from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.origins import is_users
+from compiler.capture.writing_ops import objection, writing_overload
+from compiler.frontend.dynamo import logs, loops_private
 from compiler.frontend.dynamo.caches import MISS, cached_result
 from compiler.frontend.dynamo.changes_private import Changes
 from compiler.frontend.dynamo.trace import Trace
-from compiler.frontend.libraries import is_pure_method
+from compiler.frontend.libraries import is_pure_method, is_triton_kernel, is_triton_launch, set_up_test
 from compiler.support.source_files import is_installed
 from compiler.support.writes import no_effects
 
@@ -44,7 +46,6 @@ _AUTOGRAD_STATE = frozenset(
     requires_grad_ grad_fn grad is_leaf needs_input_grad retain_grad register_hook""".split()  # noqa: SIM905
 )
 _FUSED_LAYERS = (nn.MultiheadAttention.forward.__code__, nn.TransformerEncoderLayer.forward.__code__)
-_LOG_LEVELS = {name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error", "critical")}
 
 
 def leave_to_python(what: str, reason: str) -> NoReturn:
@@ -75,7 +76,7 @@ class Rules:
     """
 
     settings: dict[str, Any] = {}  # noqa: RUF012 (never changed)
-    defers_warnings = True
+    defers_warnings = defers_logs = True
 
     def __init__(
         self,
@@ -86,6 +87,7 @@ class Rules:
     ) -> None:
         self.trace = Trace()
         self._tells_compiling, self._traces_numpy, self._fast_paths = tells_compiling, traces_numpy, fast_paths
+        self._trains = not any_grad_mode and torch.is_grad_enabled()
         self._any_grad_mode = any_grad_mode and torch.is_grad_enabled()
         self._functions: dict[FunctionType, None] = {}
         self._variable_nodes: set[fx.Node] = set()
@@ -98,6 +100,7 @@ class Rules:
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             (InstructionTranslatorBase, "step", self.step),
             (InstructionTranslatorBase, "call_function", self.call),
+            (InstructionTranslatorBase, "maybe_has_backedge", self.is_held_by_loop),
             (VariableBuilder, "__call__", self.wrap),
             (SubgraphTracer, "create_node", self.add_node),
             (OutputGraph, "compile_subgraph", self.finish),
@@ -118,6 +121,7 @@ class Rules:
         if tx.instruction_pointer == 0:
             if tx.parent is None:  # Dynamo may start over.
                 self.trace.warnings.clear()
+                self.trace.logs.clear()
             self._enter_function(tx)
         if tx.instruction_pointer is not None:
             name = tx.instructions[tx.instruction_pointer].argval
@@ -133,12 +137,18 @@ class Rules:
             and (result := self._call_pure_method(tx, fn, args, kwargs))
         ):
             return tx.push(result)
+        if (is_done := set_up_test(function)) and len(args) == 1:
+            _set_up(tx, function, args[0], is_done)
         if method_name(fn) in ("register_hook", "retain_grad"):
             leave_to_python("Gradient hook", "Autograd must see this tensor, so the graph ends at it.")
         if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
             leave_to_python("Reentrant checkpoint", "It has its own rules for gradients. Pass use_reentrant=False.")
         answer = self.answer(tx, function, args, kwargs)
         return original(tx, fn, args, kwargs) if answer is MISS else tx.push(_known(tx, answer))
+
+    def is_held_by_loop(self, original: Callable[..., Any], tx: Any) -> bool:
+        """Whether a graph break here leaves the whole frame to Python."""
+        return original(tx)
 
     def answer(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that Dynamo is not to trace, or `MISS`."""
@@ -155,6 +165,11 @@ class Rules:
         if function is warnings.warn and self.defers_warnings and (warning := _warning(tx, args, kwargs)):
             self.trace.warnings.append(warning)
             return None
+        if any(function is each for each in logs.ROOT_FUNCTIONS) and (logging.root.handlers or self.defers_logs):
+            answer = self._logger_answer(tx, logging.root, function.__name__, args, kwargs)
+            if answer is not MISS and not logging.root.handlers:
+                self.trace.logs.insert(0, logging.basicConfig)
+            return answer
         if function is logging.getLogger and not kwargs:
             return function(*map(_cache_key, args))
         if function is os.getenv and args and args[0].is_python_constant():
@@ -174,6 +189,7 @@ class Rules:
         is_protected = issubclass(type(value), torch.optim.Optimizer) or (
             type(value) is numpy.ndarray and not value.flags.writeable
         )
+        is_protected |= is_triton_kernel(value)  # It would put the launch into the graph.
         if is_protected and value not in builder.tx.output.side_effects:
             return builder.wrap_user_defined(value)
         return original(builder, value)
@@ -185,6 +201,8 @@ class Rules:
         if op != "placeholder":
             self.check_op(target, is_variable)
             self.trace.catches |= op.startswith("call") and _is_within_except(tracer.output_graph.current_tx)
+        if writing_overload(target):
+            self.check_writing_op(target, *fx.node.map_arg(rest[:2], example_value))
         if getattr(target, "__name__", "") == "autograd_function_apply":
             _check_custom_function(tracer.output_graph.nn_modules[operands[0].target])
         node = original(tracer, op, target, *rest, **more)
@@ -202,9 +220,14 @@ class Rules:
         if "c10d" in str(getattr(target, "__module__", "")):
             leave_to_python("Collective", "A collective must run exactly once on every rank.")
 
+    def check_writing_op(self, target: Any, args: Any = (), kwargs: Any = None) -> None:
+        if reason := objection(target, args, dict(kwargs or {}), self._trains):
+            leave_to_python(str(target), f"This custom op writes to its arguments, and {reason}.")
+
     def finish(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         changes = Changes(output)
         self.trace.changed, self._conversions = changes.objects, changes.conversions
+        self.trace.only_fills = changes.only_fills
         self._assume_definitions(output.side_effects.keepalive)
         if self._any_grad_mode and not self.trace.reads_grad_mode:
             # A call's key has the rest of torch's global state.
@@ -213,6 +236,8 @@ class Rules:
         return original(output, *args, **kwargs)
 
     def _enter_function(self, tx: Any) -> None:
+        if is_triton_launch(tx.f_code):
+            leave_to_python("Triton kernel", "A Triton kernel of the model's own is launched by Python.")
         if isinstance(function := getattr(getattr(tx, "funcvar", None), "fn", None), FunctionType):
             self._functions[function] = None
         if tx.f_code is type(os.environ).__getitem__.__code__ and tx.symbolic_locals["key"].is_python_constant():
@@ -274,21 +299,84 @@ class Rules:
         return _known(tx, result)
 
     def _log(self, original: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """A message that no one would see, or that is logged only once, needs no graph break."""
-        logger, method = variable.value, getattr(variable.value, name, None)
-        if name in _LOG_LEVELS and not logger.isEnabledFor(level := _LOG_LEVELS[name]):
-            self.trace.assumptions.add_test(lambda: not logger.isEnabledFor(level))
-        elif method is not None and hasattr(method, "cache_info") and not kwargs:
+        """A message that is logged only once is logged now."""
+        method = getattr(variable.value, name, None)
+        if method is not None and hasattr(method, "cache_info") and not kwargs:
             method(*map(_cache_key, args))
-        else:
-            return original(variable, tx, name, args, kwargs)
-        return ConstantVariable.create(None)
+            return ConstantVariable.create(None)
+        answer = self._logger_answer(tx, variable.value, name, args, kwargs)
+        return original(variable, tx, name, args, kwargs) if answer is MISS else ConstantVariable.create(answer)
+
+    def _logger_answer(self, tx: Any, logger: logging.Logger, name: str, args: Any, kwargs: Any) -> Any:
+        """A message that no one would see, or that holds only constants, needs no graph break. Else `MISS`."""
+        level = logs.LEVELS.get(name)
+        if name in ("log", "isEnabledFor") and args and args[0].is_python_constant():
+            level, args = args[0].as_python_constant(), args[1:]
+        if type(level) is not int:
+            return MISS
+        is_enabled = logger.isEnabledFor(level)
+        if name == "isEnabledFor" or not is_enabled:
+            self.trace.assumptions.add_test(lambda: logger.isEnabledFor(level) == is_enabled)
+            return is_enabled if name == "isEnabledFor" else None
+        if kwargs or not (self.defers_logs and args and logs.is_standard(logger, name) and all(map(_is_literal, args))):
+            return MISS
+        values = [each.as_python_constant() for each in args]
+        self.trace.logs.append(logs.emitter(logger, level, values, tx.f_code, tx.lineno))
+        return None
 
 
 class FragmentRules(Rules):
-    defers_warnings = False
+    """With `resumes_loops`, a graph break within a loop over layers ends the graph, and not the tracing."""
+
+    defers_warnings = defers_logs = False
     # Torch 2.11 would not check a parameter again. A whole call's graph does that itself, which is quicker.
     settings = {"skip_tensor_guards_with_matching_dict_tags": False}  # noqa: RUF012
+
+    def __init__(self, resumes_loops: bool, trains: bool) -> None:
+        super().__init__()
+        self._resumes_loops, self._loops = resumes_loops, loops_private.Loops()
+        self._trains &= trains
+
+    def step(self, original: Callable[..., Any], tx: Any) -> Any:
+        is_fixed = self._resumes_loops and tx.parent is None and self._loops.starts_fixed_loop(tx)
+        goes_on = super().step(original, tx)
+        if is_fixed and goes_on:
+            tx.stack[-1] = loops_private.as_tuple_iterator(tx, tx.stack[-1])
+        return goes_on
+
+    def call(self, original: Callable[..., Any], tx: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        super().call(original, tx, fn, args, kwargs)
+        if tx.parent is None:
+            self._loops.after_call(tx, callee(fn), args)
+
+    def is_held_by_loop(self, original: Callable[..., Any], tx: Any) -> bool:
+        if not original(tx):
+            return False
+        self.trace.resumes_loop = self._resumes_loops and tx.parent is None and loops_private.can_resume(tx)
+        return not self.trace.resumes_loop
+
+    def finish(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().finish(original, output, *args, **kwargs)
+        self.trace.changed = [each for each in self.trace.changed if type(each) is not loops_private.TUPLE_ITERATOR]
+        return result
+
+
+def _set_up(tx: Any, function: Callable[[Any], None], module: Any, is_done: Callable[[Any], bool]) -> None:
+    """Do it for real, as a cache is filled. What was traced so far saw the module as it was, so start over."""
+    if module.source and isinstance(real := getattr(module.realize(), "value", None), nn.Module) and not is_done(real):
+        function(real)
+        if is_done(real):
+            tx.speculation_log.clear()
+            raise RestartAnalysis(restart_reason="one-time set-up")
+
+
+def _is_literal(variable: Any) -> bool:
+    """Whether it would be printed alike in every call."""
+    if not variable.is_python_constant():
+        return False
+    return ConstantVariable.is_literal(value := variable.as_python_constant()) or isinstance(
+        value, torch.dtype | torch.device
+    )
 
 
 def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,11 +56,17 @@ class Trace:
     """Why there is no bytecode for the frame."""
     changed: list[Any] = field(default_factory=list)
     """The Python objects that existed before, and that the frame changes."""
+    only_fills: bool = False
+    """Whether those changes only fill what was empty, as one-time set-up does."""
     conversions: dict[int, tuple[torch.dtype, torch.device]] = field(default_factory=dict)
     """The inputs that it replaces with a converted copy, as `self.mean = self.mean.type_as(x)` does."""
     assumptions: Assumptions = field(default_factory=Assumptions)
     warnings: list[Callable[[], None]] = field(default_factory=list)
     """Each issues a warning of the model's that the new bytecode leaves out."""
+    logs: list[Callable[[], None]] = field(default_factory=list)
+    """The same for its logging calls."""
+    resumes_loop: bool = False
+    """Whether it ends at a graph break within a loop, whose rest is another frame."""
     reads_grad_mode: bool = False
     """Whether the Python looks at autograd's state, and so may take another branch without gradients."""
     asks_if_compiling: bool = False
