@@ -24,7 +24,7 @@ def writing_overload(target: Any) -> Any:
         return None
     overloads = [target] if hasattr(target, "overloadpacket") else [getattr(target, n) for n in target.overloads()]
     writing = (op for op in overloads if op.namespace not in ("aten", "prims") and schema_of(op).is_mutable)
-    return next(writing, None)
+    return next((op for op in writing if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Functionalize)), None)
 
 
 def objection(target: Any, args: Sequence[Any], kwargs: dict[str, Any], trains: bool) -> str | None:

@@ -27,7 +27,7 @@ class Changes:
         self.conversions: dict[int, tuple[torch.dtype, torch.device]] = {}
         """By the id of the tensor that is replaced."""
         self.only_fills = not books.tensor_hooks
-        """Whether each store is to an attribute or a key that was missing, None or False."""
+        """Whether each store is to an attribute or a key that held nothing yet."""
         for item in list(books.keepalive):
             variable = books.id_to_variable.get(id(item))
             is_old = isinstance(
@@ -44,8 +44,8 @@ class Changes:
         if (pairs := self._stores(item, variable)) is None:
             self.only_fills = False
             return True
-        replaced = [old for old, new in pairs if old is _MISSING or not self._keeps(old, new)]
-        self.only_fills &= all(old is _MISSING or old is None or old is False for old in replaced)
+        replaced = [(old, new) for old, new in pairs if old is _MISSING or not self._keeps(old, new)]
+        self.only_fills &= all(self._fills(old, new) for old, new in replaced)
         return bool(replaced)
 
     def _stores(self, item: Any, variable: Any) -> list[tuple[Any, Any]] | None:
@@ -63,6 +63,13 @@ class Changes:
         stored = self._books.store_attr_mutations.get(variable)
         attributes = {"cell_contents": item.cell_contents} if _is_full_cell(item) else getattr(item, "__dict__", {})
         return [(attributes.get(name, _MISSING), value) for name, value in stored.items()] if stored else None
+
+    def _fills(self, old: Any, new: Any) -> bool:
+        """A tensor of another shape, whose values the graph does not read, only kept the place."""
+        if isinstance(old, Tensor) and isinstance(new := new.realize(), variables.TensorVariable):
+            is_read = any(real is old and node.users for node, real in self._real.items())
+            return not is_read and example_value(new.as_proxy().node).shape != old.shape
+        return old is _MISSING or old is None or old is False
 
     def _keeps(self, old: Any, new: Any) -> bool:
         if type(new) is variables.LazyVariableTracker and not new.is_realized():

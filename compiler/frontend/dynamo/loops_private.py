@@ -49,7 +49,7 @@ class Loops:
                 variable.is_python_constant() and len(variable.as_python_constant()[: _MOST_STEPS + 1]) <= _MOST_STEPS
             )
         if isinstance(variable, variables.ListVariable):
-            return all(issubclass(each.python_type(), nn.Module) for each in variable.items)
+            return all(isinstance(getattr(each.realize(), "value", None), nn.Module) for each in variable.items)
         if isinstance(stack := getattr(variable, "value", None), _STACKS):
             return type(stack).__iter__ in _STACK_ITERATORS
         return isinstance(variable, variables.TupleVariable) or any(variable is each for each in self._fixed)

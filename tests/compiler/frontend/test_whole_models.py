@@ -47,13 +47,16 @@ class Lazy(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
         self.table, self.masks, self.is_ready = None, {}, False
+        self.register_buffer("rows", torch.zeros(0))
 
     def forward(self, x):
         if not self.is_ready:
             self.table, self.is_ready = torch.arange(4.0).cos(), True
         if len(x) not in self.masks:
             self.masks[len(x)] = torch.ones(len(x), 4).tril()
-        return super().forward(x) * self.table * self.masks[len(x)]
+        if len(self.rows) != len(x):
+            self.rows = torch.arange(len(x))[:, None]
+        return super().forward(x + self.rows) * self.table * self.masks[len(x)]
 
 
 def test_caches_that_a_first_call_fills(assert_frozen):
