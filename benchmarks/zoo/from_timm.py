@@ -25,7 +25,7 @@ FAMILIES: dict[str, tuple[int, dict[str, Any]]] = {
     "densenet121": (64, {"block_config": (2, 2)}),
     "ecaresnet26t": (64, _LAYERS | {"channels": (16, 16, 32, 32)}),
     "edgenext_xx_small": (64, {}),
-    "efficientvit_b0": (64, {}),
+    "efficientvit_b0": (160, {}),  # With fewer tokens, its linear attention divides by almost nothing.
     "ese_vovnet19b_dw": (64, {}),
     "eva02_tiny_patch14_224": (56, _FLAT | {"img_size": 56}),
     "fasternet_t0": (64, _STAGES),
@@ -51,7 +51,7 @@ FAMILIES: dict[str, tuple[int, dict[str, Any]]] = {
     "res2net50_26w_4s": (64, _LAYERS | {"channels": (32, 32, 32, 32)}),
     "resmlp_12_224": (64, _MIXER),
     "resnest14d": (64, {"channels": (32, 32, 32, 32)}),
-    "resnetv2_50x1_bit": (64, {"channels": (64, 64, 128, 128)}),
+    "resnetv2_50x1_bit": (64, {"channels": (128, 128, 128, 128)}),
     "sequencer2d_s": (56, {"layers": (1, 1, 1, 1)}),
     "skresnet18": (64, _LAYERS | {"channels": (32, 32, 64, 64)}),
     "starnet_s050": (64, {}),

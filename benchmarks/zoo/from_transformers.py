@@ -30,7 +30,7 @@ _PLAIN = """albert bart bert biogpt blenderbot bloom clip cohere convbert ctrl d
 dinov2 dinov3_vit distilbert electra ernie falcon gemma gpt2 gpt_bigcode gpt_neox gptj granite granitemoe ijepa
 layoutlm llama m2m_100 mamba marian mistral mixtral mpnet mpt nystromformer olmo2 olmoe opt pegasus persimmon phi phi3
 qwen2 qwen2_moe qwen3 qwen3_moe roberta roformer siglip stablelm starcoder2 t5 umt5 vit xglm xlnet
-arcee bitnet esm glm4 helium imagegpt luke megatron-bert nemotron rembert smollm3 splinter xlm"""
+arcee bitnet glm4 helium imagegpt luke megatron-bert rembert smollm3 splinter xlm"""
 
 FAMILIES: dict[str, dict[str, Any]] = {name: {} for name in _PLAIN.split()} | {
     "audio-spectrogram-transformer": {"max_length": 64, "num_mel_bins": 32},
@@ -38,6 +38,7 @@ FAMILIES: dict[str, dict[str, Any]] = {name: {} for name in _PLAIN.split()} | {
     "convnext": {"num_stages": 2, "hidden_sizes": [32, 64], "depths": [1, 1], "patch_size": 4},
     "deepseek_v3": _LATENT
     | {"first_k_dense_replace": 0, "n_group": 2, "topk_group": 1, "num_key_value_heads": 2, "head_dim": 16},
+    "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 1},
     "gemma2": _TWO_LAYERS,
     "gemma3_text": _TWO_LAYERS | {"layer_types": ["sliding_attention", "full_attention"]},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 8},
@@ -46,6 +47,7 @@ FAMILIES: dict[str, dict[str, Any]] = {name: {} for name in _PLAIN.split()} | {
     "longformer": {"attention_window": 8},
     "mobilebert": {"intra_bottleneck_size": 32, "embedding_size": 32, "num_feedforward_networks": 2},
     "modernbert": _TWO_LAYERS | {"local_attention": 8},
+    "nemotron": {"num_key_value_heads": 1},
     "segformer": {"num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [32, 64], "num_labels": 8},
     "squeezebert": {},
     "swinv2": {"embed_dim": 32, "depths": [2], "num_heads": [2], "patch_size": 4, "window_size": 8},
@@ -78,6 +80,7 @@ def _inputs(model: Any, config: Any) -> dict[str, Any]:
     inputs: dict[str, Any] = {
         "input_ids": integers(3, _VOCABULARY, _LENGTH),
         "decoder_input_ids": integers(3, _VOCABULARY, _LENGTH // 2),
+        "decoder_attention_mask": padding_mask(_LENGTH // 2),  # Without one, UMT5's eager decoder is not causal.
         "pixel_values": noise(3, _SIDE, _SIDE),
         "input_features": noise(16, 64),
         "input_values": noise(64, 32) if hasattr(config, "num_mel_bins") else noise(800),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,6 +14,7 @@ from benchmarks.zoo import from_diffusers, from_timm, from_torchvision, from_tra
 from benchmarks.zoo.specimen import Specimen
 from compiler.support.errors import UsageError
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # The slowest come first, so that the workers end together.
 _LIBRARIES: dict[str, Any] = {
     "diffusers": from_diffusers,
@@ -44,20 +46,21 @@ def build(name: str, device: str, dtype: torch.dtype) -> Specimen:
     for parameter in model.parameters():
         if not parameter.any():  # Zeros would hide a dropped bias or branch.
             parameter.normal_(0, 0.02)
-    norms = [each for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)]
-    if norms:
-        _calibrate(specimen, norms)
+    if any(isinstance(each, _BATCH_NORMS) for each in model.modules()):
+        _calibrate(specimen)
     nn.Module.to(model.eval(), device, dtype)
     return specimen
 
 
-def _calibrate(specimen: Specimen, norms: list[Any]) -> None:
+def _calibrate(specimen: Specimen) -> None:
     """Real statistics keep activations within float16's range, and make a wrong fold show."""
-    specimen.model.eval()
+    scout = copy.deepcopy(specimen.model).eval()  # The model's own first call is left for the compiler.
+    norms = [each for each in scout.modules() if isinstance(each, _BATCH_NORMS)]
     for norm in norms:
         norm.train().momentum = 1.0
     args, kwargs = specimen.inputs("cpu", torch.float32)
-    specimen.model(*args, **kwargs)
+    scout(*args, **kwargs)
     for norm in norms:
         if norm.running_var is not None:  # So small a batch can have next to none.
             norm.running_var += norm.running_var.mean() + 1e-3
+    specimen.model.load_state_dict(scout.state_dict())

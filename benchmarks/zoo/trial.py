@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -92,8 +93,11 @@ def _compare(fast: Any, specimen: Specimen, conditions: Conditions) -> Verdict:
         return list(tensors_in(model(*args, **kwargs)))
 
     ours, eager = answers(fast), answers(specimen.model)
-    with Upcasting(reference_dtype([conditions.dtype])):
-        reference = answers(specimen.model)
+    wide, model = reference_dtype([conditions.dtype]), specimen.model
+    if any(isinstance(each, torch.nn.RNNBase) for each in model.modules()):  # Its Python compares dtypes.
+        model = copy.deepcopy(model).to(wide)
+    with Upcasting(wide):
+        reference = answers(model)
     return judge(ours, eager, reference)
 
 

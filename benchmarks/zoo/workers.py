@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import multiprocessing
 import os
 import time
@@ -12,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 import psutil
 import torch
@@ -32,10 +34,13 @@ def run_all(trial: Trial, names: Sequence[str], jobs: int, timeout: float) -> It
                 if worker.name is None and pending:
                     worker.begin(pending.popleft())
             if not (busy := [worker for worker in workers if worker.name is not None]):
-                return
+                break
             soonest = min(worker.began for worker in busy) + timeout
             wait([worker.connection for worker in busy], max(soonest - time.monotonic(), 0.0))
             yield from filter(None, (worker.outcome(timeout) for worker in busy))
+        leaving = [process for worker in workers if (process := worker.dismiss())]
+        for process in leaving:
+            process.join(timeout=5)
     finally:
         for worker in workers:
             worker.stop()
@@ -55,7 +60,7 @@ class _Worker:
 
     def __init__(self, trial: Trial, cores: set[int]) -> None:
         self._trial, self._cores = trial, cores
-        self._process: multiprocessing.process.BaseProcess | None = None
+        self._process: BaseProcess | None = None
         self.name: str | None = None
         self.began = 0.0
 
@@ -89,6 +94,11 @@ class _Worker:
         self.name, outcome.seconds = None, round(seconds, 1)
         return outcome
 
+    def dismiss(self) -> BaseProcess | None:
+        """Lets the process end by itself, and so clean up."""
+        self.connection.close()
+        return self._process
+
     def stop(self) -> None:
         """End the process, with its build pool."""
         process, self._process = self._process, None
@@ -111,7 +121,7 @@ def _serve(trial: Trial, connection: Connection, cores: set[int]) -> None:
     torch.set_num_threads(1)
     gc.disable()  # Tracing makes so many objects that Python would walk all the libraries' several times a model.
     with suppress(EOFError):
-        for count in range(1 << 30):
+        for count in itertools.count(1):
             name = connection.recv()
             try:
                 connection.send(trial(name))
