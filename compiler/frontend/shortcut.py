@@ -71,6 +71,7 @@ class Shortcut:
         self._weights = [each for each in wiring.inputs if each is not None] if is_modal else []
         self._flags = flags_of(self._weights)
         self._is_harmless = not (is_modal or call.runner.written or call.runner.program.executable.draws)
+        self._is_harmless &= not (call.trace.logs or call.trace.warnings)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         """The result, or `STALE`, in which case nothing has changed."""
