@@ -1,10 +1,15 @@
-"""Pads attention heads to an aligned size with zeros. Doing so in the projections' weights makes it free."""
+"""Rewrites attention's heads: shares grouped keys that the model repeated, and pads heads to an aligned size.
+
+The padding is zeros in the projections' weights, which makes it free.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import resized, round_up
 from compiler.ir.options import Switches
@@ -19,6 +24,29 @@ _GRAIN = 8  # Elements of 16 bits in one aligned load.
 
 Widen = Callable[[Builder], Node]
 """Rebuilds a tensor with each head padded with zeros."""
+
+
+def _unrepeated(heads: Node) -> Node | None:
+    """The source of `repeat_kv` or `repeat_interleave`, which has a dimension of size 1 after its heads."""
+    if heads.op != RESHAPE or heads.source.op != "aten.expand.default" or len(heads.shape) < 3:
+        return None
+    wide, source = heads.source.shape, heads.source.source
+    merges_repeats = wide[:-4] + wide[-2:] == heads.shape[:-3] + heads.shape[-2:] and len(wide) == len(heads.shape) + 1
+    return source if merges_repeats and source.shape == (*wide[:-3], 1, *wide[-2:]) else None
+
+
+def _share_grouped_keys(build: Builder, node: Node) -> Node | None:
+    """Our kernels read through the repeat anyway, but on a long sequence the library may win, and it would copy."""
+    key, value = _unrepeated(node.args["key"]), _unrepeated(node.args["value"])
+    if not key or not value or key.shape[:-1] != value.shape[:-1] or key.shape[-2] <= SHORT_SEQUENCE:
+        return None
+    if len(node.source.shape) != len(key.shape) - 1 or node.source.shape[-3] != node.shape[-3]:
+        return None
+    key, value = (build.reshape(each, (*each.shape[:-3], *each.shape[-2:])) for each in (key, value))
+    return build.add(replace(node, args=node.args | {"key": key, "value": value}))
+
+
+HEAD_REWRITES: dict[str, list[Rewrite]] = {ATTENTION: [_share_grouped_keys]}
 
 
 def align_heads(graph: Graph, switches: Switches) -> dict[Node, Rewrite]:
