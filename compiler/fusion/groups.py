@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from compiler.fusion.attention import match_attention
+from compiler.fusion.attention import match_attention, normed_keys, unstored_score_terms
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import propagate, symbolic_position
@@ -66,6 +66,9 @@ class Grouping:
         matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
+        self.unstored = unstored_score_terms(graph.nodes, self._attention.values(), device)
+        """The ops of a bias or mask that each kernel computes for itself."""
+        self._kept_deferred = self.unstored | normed_keys(graph.nodes)
         for node in graph.nodes:
             self._place(node)
 
@@ -181,6 +184,7 @@ class Grouping:
             self._work[node] = {node: lowering.cost + sum(work.values())}
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
         is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
+        is_costly = is_costly and node not in self._kept_deferred
         if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))
 

@@ -94,6 +94,7 @@ class Storage:
             for operand in (operand for operand in member.operands if operand not in group and operand.shape):
                 base = view_base(operand)
                 is_prepared = self._grouping.phase[operand] < group.phase and base.op != "input"
+                is_prepared = is_prepared and base not in self._grouping.unstored
                 if is_prepared and base.type.numel == operand.type.numel and self._grouping.cost(base) > _CHEAP:
                     self._in_memory(Demand(operand, dense_strides(operand.shape), lambda strides, _: strides[-1] == 1))
 
@@ -205,7 +206,7 @@ class Storage:
             return True
         cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
         same_phase = self._grouping.phase[node] == reader.phase
-        return (cheap or (once and same_phase)) and self._switches.use("pointwise")
+        return (cheap or (once and same_phase) or node in self._grouping.unstored) and self._switches.use("pointwise")
 
     def _store_for_reading(self, node: Node) -> None:
         """Stores a group's member, or better an earlier one from which its reader can recompute it cheaply."""

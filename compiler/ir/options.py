@@ -9,6 +9,7 @@ OPTIONS = {
     "pointwise": "Compute a chain of pointwise ops inside the kernel that reads it.",
     "attention": "Run hand-written softmax(QK)V as one kernel.",
     "rotary": "Compute the keys of a short attention, such as their rotary embedding, inside it.",
+    "masked_tiles": "Sort the tiles of a long attention's mask on the device, and skip those that it hides.",
     "merge_projections": "Run the linear layers that share an input as one GEMM.",
     "gated_activation": "Compute both GEMMs of a gated activation, and the gate, in one kernel.",
     "residual_in_norm": "Leave a residual sum to the norm after it, so that a large GEMM needs no epilogue.",

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
-from compiler.kernels.anchors.attention import Flash
+from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
@@ -24,7 +24,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, Library),
     "convolution": (Pointers, Descriptors, Patches, Library),
-    "attention": (Flash,),
+    "attention": (Flash, FlashTma, FlashTf32x3),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32

@@ -12,7 +12,8 @@ from compiler.lowering.ops.table import refusal
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
-from compiler.passes.heads import align_heads
+from compiler.passes.heads import HEAD_REWRITES, align_heads
+from compiler.passes.mask_tiles import sort_mask_tiles
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.parts import PART_REWRITES
 from compiler.passes.projections import regroup_projections
@@ -26,7 +27,7 @@ def _merged(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
     return {op: [rewrite for table in tables for rewrite in table.get(op, ())] for op in set().union(*tables)}
 
 
-REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, GEMM_REWRITES, MASK_REWRITES)
+REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, GEMM_REWRITES, MASK_REWRITES, HEAD_REWRITES)
 _TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 
@@ -40,6 +41,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
+        graph = rewritten(graph, sort_mask_tiles(graph, device, switches))
     graph.verify()
     return graph
 

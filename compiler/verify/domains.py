@@ -12,6 +12,7 @@ from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
 from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
 from compiler.support.errors import KernelError
+from compiler.verify.mask_operands import match_tile_order
 
 _NEEDS_POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
 _DIVIDES = ("div", "floor_divide", "remainder", "fmod")
@@ -36,6 +37,8 @@ def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
         if (attempt := next(attempts, None)) is None:
             raise KernelError("no valid indices could be made up for it")
         operands |= {node: _make_up(node, domain, generator) for node, domain in zip(integers, attempt, strict=True)}
+    if spec.kind == "attention" and "tile_order" in spec.anchors[-1].args:
+        match_tile_order(spec.anchors[-1], operands)
     return list(operands.values())
 
 

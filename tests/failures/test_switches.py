@@ -40,11 +40,16 @@ def attend_in_heads(x, project, merge):
     return merge(functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
 
+def attend_to_some(x):
+    return functional.scaled_dot_product_attention(x[:, :, :65], x, x, x[:1, :1, None, :, 0] > 0)
+
+
 CASES = {
     "epilogue": lambda: linears(lambda x, layer: layer(x).relu(), 1),
     "pointwise": lambda: linears(lambda x: (x.sin() * 2).softmax(-1), 0),
     "attention": lambda: linears(lambda x: (x @ x.mT / 32).softmax(-1) @ x, 0),
     "rotary": lambda: linears(lambda x: functional.scaled_dot_product_attention(x / 8, rotate(x), x), 0),
+    "masked_tiles": lambda: (Weighted(attend_to_some), (1, 1, 260, 16)),
     "merge_projections": lambda: linears(lambda x, query, key: query(x) @ key(x).mT),
     "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
     "residual_in_norm": lambda: linears(lambda x, layer: functional.layer_norm(x + layer(x), [32]), 1),

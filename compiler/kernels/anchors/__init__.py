@@ -5,7 +5,7 @@
 | pointwise           | `pointwise`, and `strips` for depthwise convolutions                                |
 | reduction           | `reduction`                                                                         |
 | matmul, convolution | `pointers` (split-K), `tma` and `patches`, which share `gemm` and `gemm_problem`    |
-| attention           | `attention`                                                                         |
+| attention           | `attention`, whose source `flash_kernel` and `flash_tiles` write                    |
 
 `library` has the two that call torch. `compiler.kernels.registry` lists them all.
 """

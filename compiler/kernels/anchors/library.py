@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from compiler.fusion.spec import KernelSpec, operand_node
+from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import ALIGNMENT, channels_last, dense_strides, memory_order, same_layout
 from compiler.kernels.anchors.pointwise import Flat, Tiled
@@ -24,6 +25,10 @@ _LIBRARY_START_US = {"matmul": 3.0, "convolution": 5.0, "attention": 6.0}
 
 def _library_us(spec: KernelSpec) -> float:
     slowdown = 1 if spec.anchors[-1].dtype.itemsize == 2 else 2.5 if spec.tf32 else 12
+    if spec.kind == "attention" and spec.sizes["n"] > SHORT_SEQUENCE:
+        args = spec.anchors[-1].args
+        slowdown *= 0.55 if args["is_causal"] else 1.9 if args["mask"] else 1
+        slowdown *= 4 if spec.sizes["k"] > 256 and spec.anchors[-1].dtype.itemsize == 2 else 1  # Too wide for cuDNN.
     is_aligned = spec.sizes["k"] % 8 == 0 and (spec.kind == "attention" or spec.sizes["n"] % 8 == 0)
     arithmetic = spec.flops * slowdown / _LIBRARY_FLOPS_PER_US[spec.kind]
     return _LIBRARY_START_US[spec.kind] + max(arithmetic, spec.nbytes / MEMORY_BYTES_PER_US) * (1 if is_aligned else 3)

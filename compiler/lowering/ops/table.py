@@ -12,7 +12,7 @@ from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
 
 ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 
 
 def _gemm_refusal(node: Node) -> str | None:
