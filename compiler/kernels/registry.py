@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
-from compiler.kernels.anchors.attention import Flash
+from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
 from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
@@ -27,7 +27,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
     "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
-    "attention": (Flash,),
+    "attention": (Flash, FlashTma, FlashTf32x3),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32

@@ -12,6 +12,7 @@ from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
 from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
 from compiler.support.errors import KernelError
+from compiler.verify.mask_operands import match_tile_order
 
 _NEEDS_POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
 _DIVIDES = ("div", "floor_divide", "remainder", "fmod")
@@ -39,6 +40,8 @@ def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
     if spec.kind == "grouped":  # The ends of its groups must rise, and cover all rows.
         ends = operands[spec.anchors[0].args["offs"]]
         ends.copy_(torch.arange(1, len(ends) + 1) * spec.sizes["m"] // len(ends))
+    if spec.kind == "attention" and "tile_order" in spec.anchors[-1].args:
+        match_tile_order(spec.anchors[-1], operands)
     return list(operands.values())
 
 

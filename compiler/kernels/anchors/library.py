@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from compiler.fusion.spec import KernelSpec, operand_node
+from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import ALIGNMENT, channels_last, dense_strides, memory_order, same_layout
 from compiler.kernels.anchors.gemm_problem import is_large_gemm
@@ -36,6 +37,10 @@ def _arithmetic_us(variant: Variant) -> float:
     if spec.kind == "convolution" and spec.sizes["n"] > 1:
         # Its tiles are at least 64 channels wide.
         rate /= _GROUPED_SLOWDOWN if spec.anchors[0].args["groups"] > 1 else min(2, max(1, 64 / spec.sizes["n"]))
+    if spec.kind == "attention" and spec.sizes["n"] > SHORT_SEQUENCE:
+        args = spec.anchors[-1].args
+        rate /= 0.55 if args["is_causal"] else 1.9 if args["mask"] else 1
+        rate /= 4 if spec.sizes["k"] > 256 and spec.anchors[-1].dtype.itemsize == 2 else 1  # Too wide for cuDNN.
     return spec.flops / (rate * variant.scale)
 
 
