@@ -1,20 +1,17 @@
-"""Canonicalises reductions and global pooling, and splits reductions that would leave the GPU idle."""
+"""Canonicalises reductions and global pooling, and splits those over a batch or a group into even pieces."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
 
 from compiler.ir.graph import Node
 from compiler.ir.layout import size_along
 from compiler.lowering.ops.reductions import degrees_of_freedom, may_cancel
 from compiler.lowering.ops.table import refusal, row_dims
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.long_rows import ENOUGH_ROWS, LONG_ROW, MEAN, SUM, VARIANCE
 
-SUM, MEAN, VARIANCE = "aten.sum.dim_IntList", "aten.mean.dim", "aten.var.correction"
-_LONG_ROW, _LONG_BATCH = 16_384, 256
-_ENOUGH_ROWS = 512
+_LONG_BATCH, _MOST_PIECES = 256, 4096
 _PIECE, _SHORTEST_BATCH_PIECE = 128, 16
 
 
@@ -81,27 +78,26 @@ def batch_split(build: Builder, shape: Sequence[int], dims: Sequence[int]) -> Sp
     return Split(dims, cut, piece, [dim for dim in dims if dim > cut])
 
 
-def _split_long_rows(build: Builder, node: Node) -> Node | None:
-    """Splits a reduction of a few long rows along its longest dimension."""
+def _split_groups(build: Builder, node: Node) -> Node | None:
+    """A group norm's statistics, where its pixels divide evenly into a few pieces. They then need no padding."""
     shape, dims = node.source.shape, row_dims(node)
     length = size_along(shape, dims)
-    if length < _LONG_ROW or node.type.numel >= _ENOUGH_ROWS or refusal(node, build.device):
+    if length < LONG_ROW or node.type.numel >= ENOUGH_ROWS or dims != [2, 3] or refusal(node, build.device):
         return None
-    longest = max(dims, key=shape.__getitem__)
-    split = Split(dims, longest, _largest_divisor(shape[longest], _PIECE if len(dims) > 1 else math.isqrt(length) * 2))
-    if split.piece < 8 or node.source.dtype != node.dtype or not node.dtype.is_floating_point:
+    split = Split(dims, 3, _largest_divisor(shape[3], _PIECE))
+    is_even = split.piece >= _PIECE // 2 and length // split.piece <= _MOST_PIECES and shape[2] < min(_PIECE, shape[3])
+    if not is_even or node.source.dtype != node.dtype or not node.dtype.is_floating_point or may_cancel(node):
         return None
     if not build.switches.use("split_reduction"):
         return None
-    cancels = node.op in (MEAN, SUM) and may_cancel(node)
-    x = build.cast(node.source, torch.float64) if cancels else build.widen(node.source)
+    x = build.widen(node.source)
     if node.op == VARIANCE:
         # The law of total variance: the variance of the pieces' means plus the mean of their variances.
         result = build.binary("add", *split.reduce(build, (x, MEAN, VARIANCE), (x, VARIANCE, MEAN)))
         if (freedom := degrees_of_freedom(node, length)) != length:
             result = build.binary("mul", result, length / freedom if freedom else math.inf)
     else:
-        [result] = split.reduce(build, (x, node.op, node.op))
+        [result] = split.reduce(build, (x, MEAN, MEAN))
     return build.reshape(build.cast(result, node.dtype), node.shape)
 
 
@@ -125,6 +121,6 @@ REDUCTION_REWRITES: dict[str, list[Rewrite]] = {
     "aten._adaptive_avg_pool2d.default": [_global_pool],
     "aten._softmax.default": [_plain_softmax],
     "aten._log_softmax.default": [_plain_softmax],
-    **{op: [_split_long_rows] for op in (SUM, VARIANCE, "aten.amax.default", "aten.amin.default")},
-    MEAN: [_split_long_rows, _drop_mean_of_one],
+    VARIANCE: [_split_groups],
+    MEAN: [_split_groups, _drop_mean_of_one],
 }

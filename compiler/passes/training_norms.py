@@ -12,8 +12,10 @@ from compiler.ir.layout import collapsed, size_along
 from compiler.lowering.ops.reductions import normalized_dims
 from compiler.lowering.ops.table import row_dims
 from compiler.passes.builder import Builder, Rewrite
-from compiler.passes.parts import PartRewrite, batch_dims, grouped_input, inverse_std, moments, normalize
-from compiler.passes.reductions import MEAN, SUM, VARIANCE, batch_split
+from compiler.passes.long_rows import MEAN, SUM, VARIANCE
+from compiler.passes.norms import unmerged
+from compiler.passes.parts import PartRewrite, grouped_input, inverse_std, moments, normalize
+from compiler.passes.reductions import batch_split
 
 
 def _batch_sums(build: Builder, tensors: Sequence[Node], dims: Sequence[int]) -> list[Node]:
@@ -43,15 +45,16 @@ def _unrounded(build: Builder, statistic: Node, shape: Sequence[int]) -> Node:
 
 def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
     """Its outputs are the result, the batch's mean and rstd, and the new running mean and variance."""
-    x, args, index = norm.source, norm.args, part.args["index"]
+    (x, dims), args, index = unmerged(norm.source), norm.args, part.args["index"]
     if not args["training"]:
         return None
-    mean, variance = _batch_moments(build, x, batch_dims(x))
+    mean, variance = _batch_moments(build, x, dims)
     if index == 0:
-        return normalize(build, x, mean, variance, list(mean.shape[1:]), args)
+        shape = list(mean.shape[1:] if 0 in dims else mean.shape)
+        return build.reshape(normalize(build, x, mean, variance, shape, args), part.shape)
     if index < 3:
         return _as_part(build, mean if index == 1 else inverse_std(build, variance, args["eps"]), part)
-    count, momentum = size_along(x.shape, batch_dims(x)), args["momentum"]
+    count, momentum = size_along(x.shape, dims), args["momentum"]
     name, new, weight = (
         ("running_mean", mean, momentum) if index == 3 else ("running_var", variance, momentum * count / (count - 1))
     )
@@ -61,8 +64,8 @@ def _batch_norm(build: Builder, norm: Node, part: Node) -> Node | None:
 
 def _batch_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
     """Its parts, as those of a layer norm's, are the gradients of the input, the weight and the bias."""
-    args = norm.args
-    gradient, x, dims = build.widen(args["grad_out"]), build.widen(args["input"]), batch_dims(args["input"])
+    args, (x, dims) = norm.args, unmerged(norm.args["input"])
+    gradient, x = build.widen(build.reshape(args["grad_out"], x.shape)), build.widen(x)
     shape, count = collapsed(x.shape, dims), size_along(x.shape, dims)
     if args["train"]:
         mean, rstd = (_unrounded(build, args[name], shape) for name in ("save_mean", "save_invstd"))
@@ -78,7 +81,7 @@ def _batch_norm_backward(build: Builder, norm: Node, part: Node) -> Node:
         trend = build.binary("mul", build.binary("rsub", x, mean), slope)
         gradient = build.binary("add", gradient, build.binary("sub", trend, total), alpha=1 / count)
     scale = rstd if args["weight"] is None else build.binary("mul", rstd, build.reshape(args["weight"], shape))
-    return _as_part(build, build.binary("mul", gradient, scale), part)
+    return build.reshape(build.cast(build.binary("mul", gradient, scale), part.dtype), part.shape)
 
 
 def _row_statistic(build: Builder, x: Node, dims: list[int], eps: float, part: Node) -> Node:

@@ -92,6 +92,11 @@ def _constant_pad(site: Site) -> Value:
     source = site.node.source
     position = _unpadded(site, site.node.args["pad"])
     guards = [Guard(index, size) for index, size in zip(position, source.shape, strict=True)]
+    if source.op == "aten.reshape.default":  # An index past the end would carry into the dimension before it.
+        position = tuple(
+            site.index(index.value(), size) if index.low >= 0 and index.high >= size else index
+            for index, size in zip(position, source.shape, strict=True)
+        )
     return site.read_or(source, position, guards, site.node.args["value"])
 
 
@@ -107,14 +112,27 @@ def _edge_pad(fold: Callable[[Value, int], Value]) -> Lowering:
     return Lowering("map", emit)
 
 
+def _scales(node: Node) -> list[float | None]:
+    return [scale for name, scale in node.args.items() if name.startswith("scales")]
+
+
+def _exact_ratio(node: Node, dim: int) -> int | None:
+    """The factor by which a dimension is stretched, if that is a power of two."""
+    ratio, left = divmod(node.shape[dim], node.source.shape[dim])
+    return ratio if not left and ratio & (ratio - 1) == 0 and _scales(node)[dim - 2] in (None, ratio) else None
+
+
+def resizes_unevenly(node: Node) -> bool:
+    """Whether it is a nearest resize that computes its source's coordinates in floats."""
+    return "upsample_nearest" in node.op and not all(_exact_ratio(node, dim) for dim in range(2, len(node.shape)))
+
+
 def _nearest(centre: float) -> Lowering:
     def emit(site: Site) -> Value:
         node, position = site.node, list(site.position)
-        scales = [scale for name, scale in node.args.items() if name.startswith("scales")]
-        for dim, scale in enumerate(scales, start=2):
+        for dim, scale in enumerate(_scales(node), start=2):
             size, stretched = node.source.shape[dim], node.shape[dim]
-            ratio, left = divmod(stretched, size)
-            if not left and ratio & (ratio - 1) == 0 and scale in (None, ratio):
+            if ratio := _exact_ratio(node, dim):
                 position[dim] //= ratio
             else:  # In float32, as eager does it: an exact ratio picks another pixel on a border.
                 step = 1 / scale if scale else size / stretched
