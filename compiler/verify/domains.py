@@ -10,7 +10,7 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import call
 from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
-from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
+from compiler.lowering.ops.lookups import EMBEDDING_BAG, LOOKUPS, SCATTERS, indices_of
 from compiler.support.errors import KernelError
 
 _NEEDS_POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
@@ -24,6 +24,8 @@ class Domain(NamedTuple):
     high: float
     in_order: bool = False
     """Integers count up, so that neighbours differ."""
+    are_offsets: bool = False
+    """Integers rise evenly over the whole range."""
 
 
 def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
@@ -54,6 +56,8 @@ def _make_up(node: Node, domain: Domain, generator: torch.Generator) -> Tensor:
     memory = torch.empty(lead + node.type.extent, dtype=node.dtype, device=generator.device)
     if domain.in_order:
         memory.copy_(torch.arange(len(memory), device=memory.device) % int(domain.high - domain.low) + int(domain.low))
+    elif domain.are_offsets:
+        memory[lead:] = torch.arange(node.type.extent) * int(domain.high - 1) // max(node.type.extent - 1, 1)
     elif not node.dtype.is_floating_point:
         memory.random_(int(domain.low), int(domain.high), generator=generator)
     elif domain.low > 0:
@@ -81,6 +85,11 @@ def _suits(spec: KernelSpec, operands: dict[Node, Tensor]) -> bool:
             along = dim if found.dim() > 1 else 0
             if node.op in SCATTERS and not (found % size).sort(along).values.diff(dim=along).all():
                 return False  # Which of two writes to one place wins is not defined.
+        if node.op == EMBEDDING_BAG:
+            offsets, count = value(node.args["offsets"]), node.args["indices"].type.numel
+            ends_right = offsets[-1] == count if node.args["include_last_offset"] else offsets[-1] <= count
+            if offsets[0] or not ends_right or (offsets.diff() < 0).any():
+                return False
         divisor = node.args.get("other") if _name(node) in _DIVIDES and not node.dtype.is_floating_point else None
         if isinstance(divisor, Node) and not value(divisor).all():
             return False
@@ -102,7 +111,8 @@ def _domains_of(spec: KernelSpec) -> dict[Node, Domain]:
             inherited = demands.get(node) if alike else None
             found = [domain for domain in (demands.get(operand), own.get(operand, inherited)) if domain]
             if found:
-                demands[operand] = Domain(max(domain.low for domain in found), min(domain.high for domain in found))
+                low, high = max(domain.low for domain in found), min(domain.high for domain in found)
+                demands[operand] = Domain(low, high, are_offsets=any(domain.are_offsets for domain in found))
     return {node: _valid(demands.get(node), node.dtype) for node in spec.graph.inputs}
 
 
@@ -113,12 +123,15 @@ def _valid(domain: Domain | None, dtype: torch.dtype) -> Domain:
         return Domain(domain.low, max(domain.high, 2 * domain.low)) if domain else Domain(0, 1)
     if domain is None:
         return Domain(0, 4)
-    return Domain(min(domain.low, domain.high - 1), min(domain.high, torch.iinfo(dtype).max))
+    return domain._replace(low=min(domain.low, domain.high - 1), high=min(domain.high, torch.iinfo(dtype).max))
 
 
 def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:
     name, args = _name(node), node.args
     positive = Domain(1, 3)
+    if node.op == EMBEDDING_BAG:
+        offsets = Domain(0, args["indices"].type.numel + 1, are_offsets=True)
+        return {args["indices"]: Domain(0, node.source.shape[0]), args["offsets"]: offsets}
     if node.op in LOOKUPS:
         return {indices: Domain(0, node.source.shape[dim]) for indices, dim in indices_of(node)}
     if name == "normalize" and args["variance"].op == "input":

@@ -15,13 +15,14 @@ from compiler.lowering.value import Value, constant, where
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
+EMBEDDING_BAG = "nbtune.embedding_bag"
 _COST = 8
 _MOST_WRITES = 16  # Each element is compared with every index of a scatter.
 
 
 def indices_of(node: Node) -> list[tuple[Node, int]]:
     """A lookup's tensors of indices, each with the dimension of the source that it indexes."""
-    if node.op == "aten.embedding.default":
+    if node.op in ("aten.embedding.default", EMBEDDING_BAG):
         return [(node.args["indices"], 0)]
     if "index" in node.args:
         return [(node.args["index"], node.args["dim"])]
@@ -101,6 +102,7 @@ SCATTERS = ("aten.index_copy.default", "aten.index_put.default", "aten.scatter.s
 
 LOOKUPS: dict[str, Lowering] = {
     "aten.embedding.default": Lowering("map", _embedding, cost=_COST),
+    EMBEDDING_BAG: Lowering("bags"),
     "aten.gather.default": Lowering("map", _gather, _needs_dimensions, cost=_COST),
     "aten.index_select.default": Lowering("map", _gather, _needs_dimensions, cost=_COST),
     "aten.index.Tensor": Lowering("map", _index, _no_masks, cost=_COST),
