@@ -6,15 +6,19 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
+from compiler.ir.graph import Node
 from compiler.ir.layout import ALIGNMENT, memory_order, size_along
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
-from compiler.lowering.index import Position, along, unflatten
+from compiler.lowering import functions as fn
+from compiler.lowering.index import Position, along, from_value, unflatten
+from compiler.lowering.ops.maps import resizes_unevenly
+from compiler.lowering.ops.sampling import GRID_SAMPLE
 from compiler.lowering.ops.table import kind_of
 
-_MOST_PER_THREAD = 64
+_MOST_PER_THREAD, _MOST_UNROLLED = 64, 8
 
 
 class _Pointwise(Variant):
@@ -32,6 +36,15 @@ class _Pointwise(Variant):
         """Enough for one 16-byte access to the narrowest tensor."""
         tensors = [*(node.type for node in self.spec.graph.inputs), *self.spec.outputs]
         return min(8, ALIGNMENT // min(tensor.dtype.itemsize for tensor in tensors))
+
+    @cached_property
+    def windows(self) -> list[Node]:
+        """The ops that compute where in an image they read."""
+        return [node for node in self.spec.graph.nodes if kind_of(node) == "window" or resizes_unevenly(node)]
+
+    def runs_along_pixels(self, node: Node) -> bool:
+        """Whether neighbours in memory are pixels of one of this image's channels."""
+        return node.shape == self.shape and len(self.shape) > 2 and max(self.dims[-1:], default=0) > 1
 
     def finish(self, writer: Writer, position: Position, programs: int, warps: int) -> list[KernelSource]:
         writer.pdl_wait()
@@ -52,11 +65,13 @@ class Flat(_Pointwise):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         elements = math.prod(self.shape)
         # Wide loads where there is work for every SM, and more programs where there is not.
-        ideal = max(256, min(128 * self.per_thread, next_power_of_two(elements // (2 * self.device.processors))))
-        counts = self.per_thread, self.per_thread // 2 or 1
+        # A window's loads along pixels are scalar, and coalesce only if a thread has few neighbours.
+        per_thread = 2 if any(map(self.runs_along_pixels, self.windows)) else self.per_thread
+        ideal = max(256, min(128 * per_thread, next_power_of_two(elements // (2 * self.device.processors))))
+        counts = per_thread, per_thread // 2 or 1
         for block in self.space()["block"]:
             for warps in {max(1, min(8, block // (32 * count))) for count in counts}:
-                distance = abs(math.log2(block / ideal)) + 0.4 * abs(math.log2(block / (32 * warps * self.per_thread)))
+                distance = abs(math.log2(block / ideal)) + 0.4 * abs(math.log2(block / (32 * warps * per_thread)))
                 yield (LAUNCH_US + self.memory_us) * (1 + 0.05 * distance), {"block": block, "warps": warps}
 
     def objection(self, knobs: Knobs) -> str | None:
@@ -107,11 +122,12 @@ class Tiled(_Pointwise):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         space = self.space()
         assert space is not None
-        _, height, width = map(self._count, self.sides)
-        is_window = any(kind_of(node) == "window" for node in self.spec.graph.nodes)
-        has_column_work = is_window or any(node.op == "nbtune.normalize" for node in self.spec.graph.nodes)
-        preferred = self.crosswise is not None or (has_column_work and width >= 32 and height >= 2048)
-        ideal = 128 * self.per_thread * (1 if is_window or height * width < 1 << 19 else 4)
+        planes, height, width = map(self._count, self.sides)
+        norms = [node for node in self.spec.graph.nodes if node.op == "nbtune.normalize"]
+        has_column_work = not all(map(self.runs_along_pixels, [*self.windows, *norms]))
+        pixels = height if self.dims[0] == 0 else planes * height  # In a batch of one, the planes are image rows.
+        preferred = self.crosswise is not None or (has_column_work and width >= 32 and pixels >= 2048)
+        ideal = 128 * self.per_thread * (1 if self.windows or height * width < 1 << 19 else 4)
         for rows in space["rows"]:
             for columns in space["columns"]:
                 waste = ceil_div(height, rows) * rows * ceil_div(width, columns) * columns / (height * width)
@@ -136,3 +152,64 @@ class Tiled(_Pointwise):
         parts = [unflatten(along(axis), self.shape, dims) for axis, dims in zip(axes, self.sides, strict=True)]
         position = tuple(plane + row + column for plane, row, column in zip(*parts, strict=True))
         return self.finish(writer, position, planes * down * across, knobs["warps"])
+
+
+class Planes(Tiled):
+    """Tiles of pixels (rows) by channels, for resampling into channels-first. Channels share a pixel's coordinates."""
+
+    name = "planes"
+
+    @cached_property
+    def sides(self) -> tuple[list[int], list[int], list[int]]:
+        return [0], [dim for dim in self.dims if dim > 1], [1]
+
+    @cached_property
+    def is_unrolled(self) -> bool:
+        """Unless channels are adjacent, Triton sees no contiguous side in a tile, and may lay a warp across them."""
+        images = [node.type for node in self.spec.graph.inputs if node.shape[:2] == self.shape[:2]]
+        return not images or max(images, key=lambda image: image.extent).strides[1] != 1
+
+    def space(self) -> Space | None:
+        resamples = [node for node in self.windows if "upsample" in node.op or node.op == GRID_SAMPLE]
+        if not any(map(self.runs_along_pixels, resamples)) or self.shape[1] < 2:
+            return None
+        _, height, width = map(self._count, self.sides)
+        columns = powers_of_two(2, _MOST_UNROLLED if self.is_unrolled else 64, width)
+        return {"rows": powers_of_two(32, 1024, height), "columns": columns, "warps": (1, 2, 4, 8)}
+
+    def proposals(self) -> Iterator[tuple[float, Knobs]]:
+        space, (planes, height, width) = self.space(), map(self._count, self.sides)
+        assert space is not None
+        best_rows, best_columns = (256, 4) if self.is_unrolled else (64, 32)
+        for rows in space["rows"]:
+            for columns in space["columns"]:
+                programs = planes * ceil_div(height, rows) * ceil_div(width, columns)
+                waste = programs * rows * columns / math.prod(self.shape)
+                idle = max(0.0, math.log2(2 * self.device.processors / programs))
+                distance = abs(math.log2(rows / best_rows)) + abs(math.log2(columns / best_columns)) + 2 * idle
+                cost = (LAUNCH_US + self.memory_us) * 0.75 * (1 + 0.04 * distance + 0.05 * (waste - 1))
+                warps = rows // 64 if self.is_unrolled else rows * columns // 256
+                yield cost, {"rows": rows, "columns": columns, "warps": max(1, min(4, warps))}
+
+    def write(self, knobs: Knobs) -> list[KernelSource]:
+        if not self.is_unrolled:
+            return super().write(knobs)
+        writer, rows, columns = Writer(self.spec, self.device), knobs["rows"], knobs["columns"]
+        planes, height, width = map(self._count, self.sides)
+        down, across = ceil_div(height, rows), ceil_div(width, columns)
+        plane = writer.scalar_axis("plane", planes, f"program // {down * across}")
+        group = writer.scalar_axis("group", across, f"program // {down} % {across}")
+        row = writer.block_axis("row", height, rows, f"program % {down} * {rows}")
+        pixel = unflatten(along(row), self.shape, self.sides[1])[2:]
+        stores = []
+        for channel in (along(group) * columns + step for step in range(min(columns, width))):
+            if channel.high >= width:  # Past the end, the last channel is stored again.
+                channel = from_value(fn.minimum(channel.value(), width - 1), width)
+            writer.place(dict.fromkeys(self.spec.anchors, (along(plane), channel, *pixel)))
+            stores += [output.stored() for output in writer.outputs()]
+        writer.pdl_wait()
+        writer.pdl_trigger()
+        writer.emit_loads(stores)
+        for store in stores:
+            writer.emit(store)
+        return [writer.finish(planes * down * across, knobs["warps"])]

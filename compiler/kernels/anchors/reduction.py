@@ -16,10 +16,12 @@ from compiler.lowering.epilogue_index import propagate
 from compiler.lowering.index import along, unflatten
 from compiler.lowering.memory import mask_for
 from compiler.lowering.ops.reductions import LONGEST_TILE, REDUCE_OPS, Row
+from compiler.lowering.ops.sorting import ARGSORT
 from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
 from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 
 _MOST_PER_THREAD = 128
+_LONG_ROW, _SECTOR_BYTES = 256, 32
 _COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})"}
 
 
@@ -40,13 +42,19 @@ class Rows(Variant):
         shape = self.spec.anchors[-1].source.shape
         innermost = [dim for dim in self.spec.order if shape[dim] > 1][-1:]
         rows_are_adjacent = bool(innermost) and innermost[0] not in row_dims(self.spec.anchors[-1])
+        # Adjacent rows are read 32 at a time, or one sector's worth where they are long and too few for every SM.
+        is_scarce = length >= _LONG_ROW and count < 32 * self.device.processors
+        largest = max((node.type for node in self.spec.graph.inputs), key=lambda tensor: tensor.extent, default=None)
+        together = min(count, _SECTOR_BYTES // largest.dtype.itemsize if largest and is_scarce else 32)
+        # A sort holds several wide keys for each element.
+        best_tile = 1024 if any(anchor.op == ARGSORT for anchor in self.spec.anchors) else 4096
         for rows in space["rows"]:
             for columns in space["columns"]:
                 tile, programs = rows * columns, ceil_div(count, rows)
                 idle = max(0.0, math.log2(self.device.processors / programs))
-                misfit = 0.5 * abs(math.log2(tile / 4096)) + idle * (0.3 if rows_are_adjacent else 1)
+                misfit = 0.5 * abs(math.log2(tile / best_tile)) + idle * (0.3 if rows_are_adjacent else 1)
                 misfit += 0 if columns >= length else 3
-                misfit += 1.5 * max(0.0, math.log2(min(32, count) / rows)) if rows_are_adjacent else 0
+                misfit += 1.5 * max(0.0, math.log2(together / rows)) if rows_are_adjacent else 0
                 ideal = min(16, max(1, tile // 256 if tile <= 1024 else 4 if tile <= 4096 else tile // 1024))
                 for warps in {ideal, min(16, ideal * 2), max(1, ideal // 2)}:
                     cost = (LAUNCH_US + self.memory_us) * (1 + 0.04 * (misfit + 0.8 * (warps != ideal)))
