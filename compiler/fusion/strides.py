@@ -68,6 +68,9 @@ def _natural_layout(node: Node, layouts: dict[Node, Strides], switches: Switches
     lowering, rank = LOWERINGS[node.op], len(node.shape)
     if lowering.kind == "convolution" and switches.use("channels_last"):
         return channels_last(node.shape)
+    is_stretched_pixel = lowering.kind == "window" and rank > 2 and set(node.source.shape[2:]) == {1}
+    if is_stretched_pixel and node.source.op != "input" and switches.use("channels_last"):
+        return channels_last(node.shape)  # One pixel has no layout to hand on.
     if node.op == ATTENTION and rank == 4:
         return dense_strides(node.shape, (0, 2, 1, 3))
     if lowering.pull:

@@ -18,6 +18,7 @@ OPTIONS = {
     "tf32": "Multiply float32 in TF32 wherever torch's flags allow it, not only where the library chooses to.",
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
+    "short_sorts": "Run `sort` and `topk` of short rows as generated kernels, which keep equal values in order.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
     "dependent_launch": "Use PDL, so that a kernel starts while the one before it drains (sm90 and newer).",
     "parallel_branches": "Run independent branches, and the repacking of weights, on a second stream.",

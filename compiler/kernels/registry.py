@@ -8,10 +8,11 @@ from functools import lru_cache
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash
+from compiler.kernels.anchors.bags import Bags
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
-from compiler.kernels.anchors.pointwise import Flat, Tiled
+from compiler.kernels.anchors.pointwise import Flat, Planes, Tiled
 from compiler.kernels.anchors.reduction import Rows
 from compiler.kernels.anchors.strips import Strips
 from compiler.kernels.anchors.tma import Descriptors
@@ -20,11 +21,12 @@ from compiler.kernels.candidate import Candidate, Space
 from compiler.kernels.source import KernelSource
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
-    "pointwise": (Flat, Tiled, Strips),
+    "pointwise": (Flat, Tiled, Planes, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, Library),
     "convolution": (Pointers, Descriptors, Patches, Library),
     "attention": (Flash,),
+    "bags": (Bags,),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32

@@ -7,7 +7,7 @@ import torch
 
 from compiler.ir.graph import Node
 from compiler.passes.builder import Builder, Rewrite
-from compiler.passes.reductions import MEAN, VARIANCE
+from compiler.passes.long_rows import MEAN, VARIANCE
 
 PartRewrite = Callable[[Builder, Node, Node], Node | None]
 """Like a `Rewrite`, but given the op and then the `getitem` that picks one of its results."""
@@ -87,13 +87,14 @@ def _adaptive_max_pool(build: Builder, whole: Node, part: Node) -> Node:
     return build.make("nbtune.adaptive_max_pool2d", part.shape, part.dtype, **whole.args)
 
 
-_BATCH_NORMS = (
+_BATCH_NORM_NAMES = (
     "native_batch_norm.default cudnn_batch_norm.default miopen_batch_norm.default _batch_norm_no_update.default "
     "_native_batch_norm_legit_no_training.default _native_batch_norm_legit.no_stats "
     "_native_batch_norm_legit_functional.default"
 )
+BATCH_NORMS = [f"aten.{name}" for name in _BATCH_NORM_NAMES.split()]
 _PARTS: dict[tuple[str, int], PartRewrite] = {
-    **{(f"aten.{name}", 0): _batch_norm for name in _BATCH_NORMS.split()},
+    **{(op, 0): _batch_norm for op in BATCH_NORMS},
     ("aten.native_group_norm.default", 0): _group_norm,
     ("aten.native_layer_norm.default", 0): _as("aten.layer_norm.default"),
     ("aten.max_pool2d_with_indices.default", 0): _as("aten.max_pool2d.default"),

@@ -13,7 +13,10 @@ from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.heads import align_heads
+from compiler.passes.long_rows import LONG_ROW_REWRITES
+from compiler.passes.lookups import BAG_REWRITES, LOOKUP_REWRITES
 from compiler.passes.masks import MASK_REWRITES
+from compiler.passes.norms import NORM_REWRITES
 from compiler.passes.parts import PART_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
@@ -26,7 +29,16 @@ def _merged(*tables: dict[str, list[Rewrite]]) -> dict[str, list[Rewrite]]:
     return {op: [rewrite for table in tables for rewrite in table.get(op, ())] for op in set().union(*tables)}
 
 
-REWRITES = _merged(VIEW_REWRITES, PART_REWRITES, REDUCTION_REWRITES, GEMM_REWRITES, MASK_REWRITES)
+REWRITES = _merged(
+    VIEW_REWRITES,
+    NORM_REWRITES,
+    PART_REWRITES,
+    REDUCTION_REWRITES,
+    LONG_ROW_REWRITES,
+    GEMM_REWRITES,
+    MASK_REWRITES,
+    LOOKUP_REWRITES,
+)
 _TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 
@@ -34,7 +46,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
     def rewritten(graph: Graph, replacements: dict[Node, Rewrite]) -> Graph:
         return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
 
-    rewrites = _TRAINING_REWRITES if graph.has_backward else REWRITES
+    rewrites = _TRAINING_REWRITES if graph.has_backward else _merged(REWRITES, BAG_REWRITES)
     graph = Builder(device, switches, rewrites).rebuild(_pin_layouts(graph, device))
     if not graph.has_backward:  # A backward pass reads the very weights and results that these replace.
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))

@@ -13,7 +13,7 @@ from compiler.lowering.value import Value
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
-Kind = Literal["view", "map", "pointwise", "window", "reduction", "matmul", "convolution", "attention"]
+Kind = Literal["view", "map", "pointwise", "window", "reduction", "matmul", "convolution", "attention", "bags"]
 PositionMap = Callable[[Node, Position], Position]
 
 

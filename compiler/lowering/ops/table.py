@@ -8,6 +8,8 @@ from compiler.lowering.ops.maps import MAPS
 from compiler.lowering.ops.pointwise import POINTWISE
 from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
+from compiler.lowering.ops.sampling import SAMPLING
+from compiler.lowering.ops.sorting import SORTING
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
 
@@ -35,7 +37,9 @@ LOWERINGS: dict[str, Lowering] = {
     **MAPS,
     **LOOKUPS,
     **WINDOWS,
+    **SAMPLING,
     **REDUCTIONS,
+    **SORTING,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.addmm.default": Lowering("matmul", refusal=_gemm_refusal),

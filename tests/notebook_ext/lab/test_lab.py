@@ -19,7 +19,7 @@ while not pathlib.Path("go").exists():
 
 def forward(self, x):
     x = self.layers[{NAME!r}](x).relu()
-    return x.sort().values
+    return x.cummax(-1).values
 
 model = type({NAME!r}, (nn.Module,), {{"forward": forward}})().eval()
 model.layers = nn.ModuleDict({{{NAME!r}: nn.Conv2d(8, 8, 3)}})
@@ -119,7 +119,7 @@ def test_a_reopened_notebook_shows_the_card_and_a_modules_name_stays_text(lab, s
     lab.open(name)
     try:
         card = lab.output(0)
-        for words in (NAME, "aten.sort", "convolution + add + relu", "cell line 8"):
+        for words in (NAME, "aten.cummax", "convolution + add + relu", "cell line 8"):
             expect(card).to_contain_text(words)
         expect(card.locator("img")).to_have_count(0)
         expect(card.locator("style")).to_have_count(int(trusted))
