@@ -9,10 +9,11 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
 from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
+from compiler.kernels.anchors.bags import Bags
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
-from compiler.kernels.anchors.pointwise import Flat, Tiled
+from compiler.kernels.anchors.pointwise import Flat, Planes, Tiled
 from compiler.kernels.anchors.reduction import Rows
 from compiler.kernels.anchors.strips import Strips
 from compiler.kernels.anchors.tf32x3 import DescriptorsTf32x3, PointersTf32x3
@@ -22,12 +23,13 @@ from compiler.kernels.candidate import Candidate, Space
 from compiler.kernels.source import KernelSource
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
-    "pointwise": (Flat, Tiled, Strips),
+    "pointwise": (Flat, Tiled, Planes, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
     "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3),
+    "bags": (Bags,),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32
