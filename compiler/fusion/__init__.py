@@ -6,4 +6,7 @@
 2. `storage` gives a buffer to each value that must be in memory. `demands` says which layouts an anchor accepts,
    and `strides` which views are free in a layout.
 3. `planner` cuts each group out as a `spec`, and orders the steps into a `plan`.
+
+`cats` and `scatters` look at the result of the first two for copies that a write in place would save. If they find
+any, those steps run again.
 """

@@ -66,6 +66,19 @@ def padded_shape(node: Node, dim: int, switches: Switches) -> list[int] | None:
     return None
 
 
+def has_wider_pixels(demand: Demand) -> Accept:
+    """Accepts the channels-last layout that is asked for, with more channels in each pixel than the image has."""
+    shape, itemsize = demand.node.shape, demand.node.dtype.itemsize
+
+    def accept(strides: Strides, offset: int) -> bool:
+        pixel = next((strides[dim] for dim in (*range(len(shape) - 1, 1, -1), 0) if shape[dim] > 1), shape[1])
+        is_aligned = offset * itemsize % ALIGNMENT == pixel * itemsize % ALIGNMENT == 0
+        is_last = demand.strides[1] == 1 and same_layout(shape, strides, channels_last(resized(shape, 1, pixel)))
+        return is_aligned and is_last and pixel > shape[1]
+
+    return accept
+
+
 def _matrix(operand: Node, is_right: bool, switches: Switches) -> Demand:
     if len(operand.shape) == 2 and (padded := padded_shape(operand, -2 if is_right else -1, switches)):
         return exactly(operand, dense_strides(padded, (1, 0) if is_right else (0, 1)))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from compiler.fusion.attention import match_attention
+from compiler.fusion.strides import view_base
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import propagate, symbolic_position
 from compiler.lowering.index import Position, broadcast
 from compiler.lowering.ops.reductions import Row
+from compiler.lowering.ops.scatters import needs_own_kernel
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.lowering.value import Axis
 from compiler.passes.phases import BACKWARD, phases_of
@@ -44,6 +47,15 @@ class Group:
         """Whether it was added after grouping only to store its anchor. Such a group has no members."""
         return self.rank < 0
 
+    @property
+    def takes_any_output(self) -> bool:
+        """Whether it can have an epilogue, and store any of its members in any layout."""
+        return self.kind not in ("aten", "scatter")
+
+    def operands_of(self, node: Node) -> list[Node]:
+        """Those that the kernel reads, which a scatter's base is not."""
+        return node.operands[1:] if self.kind == "scatter" and node is self.anchors[0] else node.operands
+
     def __contains__(self, node: Node) -> bool:
         return node in self.positions or node in self.inner
 
@@ -51,8 +63,9 @@ class Group:
 class Grouping:
     """Each node in turn starts a group, joins the latest one that it reads, or is deferred to its readers."""
 
-    def __init__(self, graph: Graph, device: str, switches: Switches) -> None:
-        self.device, self.switches = device, switches
+    def __init__(self, graph: Graph, device: str, switches: Switches, in_place: Container[Node] = ()) -> None:
+        """`in_place` has the cats that their pieces' kernels write, and the small scatters that get a kernel."""
+        self.device, self.switches, self._in_place = device, switches, in_place
         self.users = graph.users()
         self.groups: list[Group] = []
         self.group_of: dict[Node, Group] = {}
@@ -75,6 +88,22 @@ class Grouping:
     def code_size(self, node: Node) -> int:
         return sum(self._code_of(node).values())
 
+    def operands_reading_base(self, scatter: Node) -> list[Node]:
+        """Those that, inlined into the scatter's kernel, would read the memory that it writes."""
+        base = view_base(scatter.source)
+
+        def reads_base(operand: Node) -> bool:
+            seen, pending = {operand}, [operand]
+            while pending:
+                if view_base(node := pending.pop()) is base:
+                    return True
+                fresh = set(node.operands) - seen if node in self._work else set()
+                seen |= fresh
+                pending += fresh
+            return False
+
+        return [operand for operand in dict.fromkeys(scatter.operands[1:]) if reads_base(operand)]
+
     def _work_of(self, node: Node) -> dict[Node, int]:
         return self._work.get(node, {node: _LOAD_COST})
 
@@ -90,8 +119,10 @@ class Grouping:
             self._join(self.group_of[node.source], node, ())
         elif reason := refusal(node, self.device):
             self._start("aten", node, ()).unsupported = reason
-        elif node in self._inner:
+        elif node in self._inner or (node in self._in_place and node.op == "aten.cat.default"):
             return
+        elif node in self._in_place or needs_own_kernel(node):
+            self._start("scatter", node, symbolic_position(node.shape))
         elif match := self._attention.get(node):
             group = self._start("attention", node, symbolic_position(node.shape))
             group.anchors, group.inner = [match.scores, match.softmax, node], match.inner
@@ -124,7 +155,7 @@ class Grouping:
             return False
         group = self.groups[self._latest[node]]
         inside = [operand for operand in node.operands if operand in group.positions]
-        if not inside or group.kind == "aten" or len(group.positions) > _LONGEST_EPILOGUE:
+        if not inside or not group.takes_any_output or len(group.positions) > _LONGEST_EPILOGUE:
             return False
         if not all(operand in inside or self._can_read(group, operand) for operand in node.operands):
             return False

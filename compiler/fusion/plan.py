@@ -21,6 +21,13 @@ class Slot(NamedTuple):
     offset: int
 
 
+class Part(NamedTuple):
+    """Where an output starts in a buffer of which other steps write the rest."""
+
+    offset: int
+    whole: TensorType
+
+
 @dataclass(frozen=True)
 class Step:
     spec: KernelSpec
@@ -30,6 +37,17 @@ class Step:
     origins: tuple[Origin, ...] = ()
     unsupported: str | None = None
     """Why no kernel is generated for it."""
+    parts: tuple[Part | None, ...] = ()
+    """For each output that is a slice of its buffer. Empty if none is."""
+
+    @property
+    def writes(self) -> list[tuple[int, Part | None]]:
+        return list(zip(self.outputs, self.parts or [None] * len(self.outputs), strict=True))
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether it is a scatter that writes into its base."""
+        return self.spec.base is not None and self.inputs[self.spec.base].buffer == self.outputs[0]
 
     @property
     def buffers(self) -> list[int]:
@@ -72,6 +90,7 @@ class Plan:
                 "phase": step.phase,
                 "origins": [asdict(origin) for origin in step.origins],
                 "unsupported": step.unsupported,
+                "offsets": [part and part.offset for part in step.parts],
             }
             for step in self.steps
         ]
@@ -87,6 +106,7 @@ class Plan:
     @staticmethod
     def from_json(data: dict[str, Any]) -> Plan:
         specs = [KernelSpec.from_json(spec) for spec in data["specs"]]
+        buffers = tuple(type_from_json(buffer) for buffer in data["buffers"])
         steps = tuple(
             Step(
                 specs[step["spec"]],
@@ -95,9 +115,12 @@ class Plan:
                 step["phase"],
                 tuple(Origin(**origin) for origin in step["origins"]),
                 step["unsupported"],
+                tuple(
+                    None if offset is None else Part(offset, buffers[buffer])
+                    for buffer, offset in zip(step["outputs"], step["offsets"], strict=False)
+                ),
             )
             for step in data["steps"]
         )
-        buffers = tuple(type_from_json(buffer) for buffer in data["buffers"])
         outputs = tuple((buffer, type_from_json(tensor)) for buffer, tensor in data["outputs"])
         return Plan(buffers, steps, outputs, data["frozen"], frozenset(data["options"]))

@@ -12,8 +12,10 @@ from typing import get_args
 
 import torch
 
+from compiler.fusion.cats import shared_cats
 from compiler.fusion.groups import Group, Grouping
-from compiler.fusion.plan import Phase, Plan, Slot, Step
+from compiler.fusion.plan import Part, Phase, Plan, Slot, Step
+from compiler.fusion.scatters import overwriting_bases, small_scatters
 from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.fusion.storage import Buffer, Operand, Storage
 from compiler.ir.graph import Graph, Node
@@ -28,8 +30,7 @@ _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 
 def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: frozenset[str]) -> Plan:
     """`tf32` holds the kinds of kernel for which torch's flags allow it."""
-    grouping = Grouping(graph, device, switches)
-    storage = Storage(graph, grouping, switches)
+    grouping, storage = _group_and_store(graph, device, switches)
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
     cutouts = {group: _Cutout(group, storage) for group in groups}
     numbers = {buffer: number for number, buffer in enumerate(storage.inputs)}
@@ -39,15 +40,29 @@ def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: froz
         cutout = cutouts[group]
         allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
         spec = cutout.spec(allows_tf32 and switches.use("tf32"), device)
-        inputs = tuple(Slot(numbers[operand.buffer], operand.offset) for operand in cutout.operands)
-        outputs = tuple(numbers.setdefault(buffer, len(numbers)) for buffer in cutout.buffers)
+        inputs = tuple(Slot(numbers[each.buffer.whole], each.buffer.offset + each.offset) for each in cutout.operands)
+        outputs = tuple(numbers.setdefault(buffer.whole, len(numbers)) for buffer in cutout.buffers)
+        parts = tuple(Part(buffer.offset, buffer.within.type) if buffer.within else None for buffer in cutout.buffers)
         origins = tuple(dict.fromkeys(node.origin for node in cutout.originals if str(node.origin)))
         # Equal kernels share one spec. A signature leaves the device out.
         spec = specs.setdefault(spec.signature + (spec.outputs[0].device if spec.outputs else ""), spec)
-        steps.append(Step(spec, inputs, outputs, _PHASE_NAMES[group.phase], origins, group.unsupported))
-    results = tuple((numbers[output.buffer], output.type) for output in storage.outputs)
+        phase = _PHASE_NAMES[group.phase]
+        steps.append(Step(spec, inputs, outputs, phase, origins, group.unsupported, parts if any(parts) else ()))
+    results = tuple((numbers[output.buffer.whole], output.type) for output in storage.outputs)
     buffers = tuple(buffer.type for buffer in numbers)
-    return Plan(buffers, tuple(steps), results, frozen, frozenset(switches.applied))
+    plan = overwriting_bases(Plan(buffers, tuple(steps), results, frozen, frozenset()), switches)
+    return replace(plan, options=frozenset(switches.applied))
+
+
+def _group_and_store(graph: Graph, device: str, switches: Switches) -> tuple[Grouping, Storage]:
+    grouping = Grouping(graph, device, switches)
+    storage = Storage(graph, grouping, switches)
+    cats = shared_cats(graph, grouping, storage, switches)
+    in_place = small_scatters(graph, grouping, storage, switches).union(*(cat.runs for cat in cats))
+    if in_place:
+        grouping = Grouping(graph, device, switches, in_place)
+        storage = Storage(graph, grouping, switches, cats)
+    return grouping, storage
 
 
 class _Cutout:
@@ -90,12 +105,15 @@ class _Cutout:
             if node in self._copies:
                 pending.pop()
             elif node not in self._group and (operand := self._operand(node)):
-                alignment = math.gcd(ALIGNMENT, operand.offset * node.dtype.itemsize)
-                self._copies[node] = self.operands.setdefault(operand, operand_node(operand.type, alignment))
-            elif missing := [operand for operand in node.operands if operand not in self._copies]:
+                self._copies[node] = self._input(operand)
+            elif missing := [operand for operand in self._group.operands_of(node) if operand not in self._copies]:
                 pending += reversed(missing)
             else:
                 self._copies[node] = self._copy(node)
+
+    def _input(self, operand: Operand) -> Node:
+        alignment = math.gcd(ALIGNMENT, operand.offset * operand.type.dtype.itemsize)
+        return self.operands.setdefault(operand, operand_node(operand.type, alignment))
 
     def _operand(self, node: Node) -> Operand | None:
         return self._storage.operands.get((self._group, node)) or self._storage.find(node, reader=self._group)
@@ -103,7 +121,11 @@ class _Cutout:
     def _copy(self, node: Node) -> Node:
         if node.op == "nbtune.restride":
             return self._copies[node.source]
-        copy = node.with_operands(self._copies.__getitem__)
+        if node in self._group and (base := self._storage.bases.get(self._group)):
+            copy = node.with_operands(self._copies.get)
+            copy.args["self"] = self._input(base)
+        else:
+            copy = node.with_operands(self._copies.__getitem__)
         if node.is_tensor:  # Strides inside a kernel mean nothing, and must not tell equal kernels apart.
             copy.result = replace(node.type, strides=dense_strides(node.shape))
         self._nodes.append(copy)
@@ -115,7 +137,7 @@ class _Cutout:
 def _in_order(cutouts: dict[Group, _Cutout], graph: Graph) -> Iterator[Group]:
     """Topological order, and otherwise the model's order, so that random ops draw as in eager."""
     reads = {
-        group: {operand.buffer.writer for operand in cutout.operands if operand.buffer.writer}
+        group: {writer for operand in cutout.operands for writer in operand.buffer.writers}
         for group, cutout in cutouts.items()
     }
     ordered = [group for group in cutouts if group.kind == "aten" and group.phase >= RUN]

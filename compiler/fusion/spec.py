@@ -20,6 +20,7 @@ from compiler.ir.serialization import (
     type_from_json,
     type_to_json,
 )
+from compiler.lowering.ops.scatters import update_shape
 from compiler.lowering.ops.table import kind_of, row_dims
 
 TEMPLATE_VERSION = 1
@@ -29,7 +30,7 @@ TEMPLATE_VERSION = 1
 @dataclass(frozen=True, eq=False)
 class KernelSpec:
     kind: str
-    """The anchor: pointwise, reduction, matmul, convolution or attention. Or aten, for an op without a lowering."""
+    """The anchor: pointwise, reduction, matmul, convolution, attention or scatter. Or aten, for any other op."""
     graph: Graph
     """What the kernel computes. Each input says how its operand lies in memory, and how it is aligned."""
     anchors: tuple[Node, ...]
@@ -50,6 +51,11 @@ class KernelSpec:
     def family(self) -> str:
         """Equal for kernels that do the same, whatever their sizes and layouts."""
         return f"{self.kind}-{digest([self.dtype, self.tf32, self.op_names], 8)}"
+
+    @cached_property
+    def base(self) -> int | None:
+        """For a scatter: which input its output must hold before the kernel runs. They may be one tensor."""
+        return self.graph.inputs.index(self.anchors[0].source) if self.kind == "scatter" else None
 
     @property
     def op_names(self) -> list[str]:
@@ -83,7 +89,7 @@ class KernelSpec:
         if self.kind == "reduction":
             length = size_along(last.source.shape, row_dims(last))
             return {"rows": last.source.type.numel // length, "length": length}
-        return {"elements": first.type.numel}
+        return {"elements": math.prod(update_shape(first) if self.kind == "scatter" else first.shape)}
 
     @property
     def flops(self) -> int:
@@ -100,6 +106,9 @@ class KernelSpec:
         largest = max((node.type.numel for node in self.graph.nodes if node.is_tensor), default=0)
         gathers = self.kind in ("pointwise", "reduction") and any(kind_of(node) == "map" for node in self.graph.nodes)
         tensors = [*(node.type for node in self.graph.inputs), *self.outputs]
+        if self.base is not None:
+            largest, gathers = self.sizes["elements"], True
+            del tensors[self.base]
         counts = [min(tensor.numel, tensor.extent, largest if gathers else tensor.numel) for tensor in tensors]
         return sum(count * tensor.dtype.itemsize for count, tensor in zip(counts, tensors, strict=True))
 
@@ -107,6 +116,7 @@ class KernelSpec:
     def index_type(self) -> torch.dtype:
         tensors = [*(node.type for node in (*self.graph.inputs, *self.graph.nodes)), *self.outputs]
         largest = max(max(tensor.numel, tensor.extent) for tensor in tensors)
+        largest = largest if self.base is None else max(largest, self.sizes["elements"])
         # The margin is for the part of the last tile that lies past the end.
         return torch.int64 if largest > 2**31 - 2**24 else torch.int32
 

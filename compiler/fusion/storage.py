@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from compiler.fusion.demands import Accept, Demand, demands_of, exactly, padded_shape
+from compiler.fusion.demands import Accept, Demand, demands_of, exactly, has_wider_pixels, padded_shape
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
 from compiler.ir.graph import Graph, Node, TensorType
@@ -27,7 +29,31 @@ class Buffer:
     node: Node
     type: TensorType
     writer: Group | None
-    """None for an input of the graph."""
+    """None for an input of the graph, and for a cat that is written piece by piece."""
+    within: Buffer | None = None
+    """The buffer that it is a slice of, starting at `offset`."""
+    offset: int = 0
+    pieces: tuple[Buffer, ...] = ()
+
+    @property
+    def whole(self) -> Buffer:
+        return self.within or self
+
+    @property
+    def writers(self) -> list[Group]:
+        return [buffer.writer for buffer in (self, *self.pieces) if buffer.writer]
+
+
+@dataclass(frozen=True)
+class SharedCat:
+    """A cat whose pieces are written into its buffer."""
+
+    node: Node
+    dim: int
+    strides: Strides
+    pieces: list[Node]
+    runs: dict[Node, range]
+    """Each cat that lies in the buffer, itself included, with the numbers of its pieces."""
 
 
 @dataclass(frozen=True)
@@ -40,21 +66,25 @@ class Operand:
 
 
 class Storage:
-    def __init__(self, graph: Graph, grouping: Grouping, switches: Switches) -> None:
+    def __init__(self, graph: Graph, grouping: Grouping, switches: Switches, cats: Sequence[SharedCat] = ()) -> None:
         self._grouping, self._switches = grouping, switches
         self.layouts = natural_layouts(graph, grouping.device, switches)
         self.inputs = [Buffer(node, node.type, None) for node in graph.inputs]
         self.written: dict[Group, list[Buffer]] = defaultdict(list)
         self.operands: dict[tuple[Group, Node], Operand] = {}
         """The operands that anchors need whole in memory."""
+        self.bases: dict[Group, Operand] = {}
+        """What each scatter starts from. Its other operands may read the same node from elsewhere."""
         self._buffers: dict[Node, list[Buffer]] = defaultdict(list, {buffer.node: [buffer] for buffer in self.inputs})
         self._unread = list(grouping.groups)
         """The groups whose reads are still to be placed."""
 
         for group in grouping.groups:
-            for node in group.positions if group.kind == "aten" else ():
+            for node in group.positions if not group.takes_any_output else ():
                 if node.is_tensor:
                     self._store(node, self.layouts[node], group)
+        for cat in cats:
+            self._share(cat)
         # Readers that need a particular layout come first, so that the others can share their buffers.
         for group in grouping.groups:
             self._place_operands(group)
@@ -77,16 +107,82 @@ class Storage:
                     return Operand(buffer, replace(node.type, strides=view[0]), view[1])
         return None
 
+    def buffers_of(self, node: Node) -> list[Buffer]:
+        return self._buffers.get(node, [])
+
+    def copied(self) -> set[Node]:
+        """The nodes that are stored, and those of which a slice is."""
+        stored = {buffer.node for buffers in self.written.values() for buffer in buffers}
+        return stored | {base for node in stored if (base := view_base(node)).type.numel > node.type.numel}
+
+    def _share(self, cat: SharedCat) -> None:
+        whole = Buffer(cat.node, replace(cat.node.type, strides=cat.strides), None)
+        lengths = (piece.shape[cat.dim] * cat.strides[cat.dim] for piece in cat.pieces)
+        offsets = list(itertools.accumulate(lengths, initial=0))
+        pieces = [self._store_piece(piece, whole, offset) for piece, offset in zip(cat.pieces, offsets, strict=False)]
+        for node, run in cat.runs.items():
+            tensor, own = replace(node.type, strides=cat.strides), tuple(pieces[run.start : run.stop])
+            self._buffers[node].insert(0, Buffer(node, tensor, None, whole, offsets[run.start], own))
+
+    def _store_piece(self, piece: Node, whole: Buffer, offset: int) -> Buffer:
+        """Has its own kernel write it into its slice, or else a kernel that does only that."""
+        phase = self._grouping.phase[whole.node]
+        node, strides = self._earliest(piece, whole.type.strides)
+        writer = self._grouping.group_of.get(node)
+        is_inlined = writer is None and kind_of(node) not in (None, "view") and node.op != whole.node.op
+        is_original = self._grouping.phase[node] == phase and (
+            is_inlined or bool(writer and writer.takes_any_output and not self._would_scatter(node, strides))
+        )
+        if writer is None or not is_original:
+            writer = self._materializer(node, phase)
+        buffer = Buffer(node, replace(node.type, strides=strides), writer, whole, offset)
+        self.written[writer].append(buffer)
+        if is_original:  # The other readers of a copy keep to what it was made from.
+            self._buffers[node].append(buffer)
+        return buffer
+
     def _place_operands(self, group: Group) -> None:
         if group.kind == "attention":
             self._place_score_terms(group)
+        elif group.kind == "scatter":
+            self._place_base(group)
         for anchor in group.anchors:
             for demand in demands_of(group.kind, anchor, self.layouts.get(anchor), self._switches):
-                found = self._in_memory(demand)
+                found = self._slice_for(anchor, demand) or self._in_memory(demand)
                 # Libraries choose their kernels by all strides, even those of dimensions of size 1.
                 if same_layout(demand.node.shape, found.type.strides, demand.strides):
                     found = replace(found, type=replace(found.type, strides=demand.strides))
                 self.operands[group, demand.node] = found
+
+    def _slice_for(self, anchor: Node, demand: Demand) -> Operand | None:
+        """Some of the channels of a shared cat, which a convolution reads where they are."""
+        if kind_of(anchor) != "convolution" or demand.node is not anchor.source or anchor.args["groups"] > 1:
+            return None
+        found = self.find(demand.node, has_wider_pixels(demand))
+        return found if found and found.buffer.within else None
+
+    def _place_base(self, group: Group) -> None:
+        """Lays a scatter's base out as its result, in memory that it may be able to overwrite."""
+        [scatter], grouping = group.anchors, self._grouping
+        base, root, strides = scatter.source, view_base(scatter.source), self.layouts[scatter]
+        if grouping.phase[root] != group.phase or not (root in grouping.group_of or self._is_written(root)):
+            self.bases[group] = self._private(base, strides, group.phase)
+            return
+        found = self._in_memory(exactly(base, strides))
+        self.bases[group] = replace(found, type=replace(found.type, strides=strides))
+        for operand in grouping.operands_reading_base(scatter):
+            if operand.type.numel < base.type.numel:
+                self.operands[group, operand] = self._private(operand, self._natural(operand), group.phase)
+
+    def _is_written(self, node: Node) -> bool:
+        return any(buffer.writers for buffer in self.buffers_of(node))
+
+    def _private(self, node: Node, strides: Strides, phase: int) -> Operand:
+        """The node in a buffer of its own, which no other reader finds."""
+        materializer = self._materializer(node, phase)
+        buffer = Buffer(node, replace(node.type, strides=strides), materializer)
+        self.written[materializer].append(buffer)
+        return Operand(buffer, buffer.type, 0)
 
     def _place_score_terms(self, group: Group) -> None:
         """Stores a bias or mask that is computed from weights, contiguous along the keys."""
@@ -139,19 +235,17 @@ class Storage:
 
     def _own_buffer(self, output: Node) -> Operand:
         """Gives an output a whole buffer that each call writes, and that no other output shares."""
-        taken = {operand.buffer for operand in self.outputs}
+        taken = {operand.buffer.whole for operand in self.outputs}
         if self._grouping.phase[output] >= RUN and output.type.numel:
             buffer = self._in_memory(exactly(output, output.type.strides)).buffer
-            if buffer.writer and buffer not in taken and buffer.type.extent == output.type.extent:
+            if buffer.writers and buffer.whole not in taken and buffer.whole.type.extent == output.type.extent:
                 return Operand(buffer, output.type, 0)
-        materializer = self._materializer(output, RUN)
-        self.written[materializer].append(Buffer(output, output.type, materializer))
-        return Operand(self.written[materializer][0], output.type, 0)
+        return self._private(output, output.type.strides, RUN)
 
     def _store(self, node: Node, strides: Strides, writer: Group | None = None) -> None:
         if writer is None:
             writer = self._grouping.group_of.get(node)
-            if writer is None or writer.kind == "aten":
+            if writer is None or not writer.takes_any_output:
                 writer = self._materializer(node)
         buffer = Buffer(node, replace(node.type, strides=strides), writer)
         self._buffers[node].append(buffer)
@@ -168,7 +262,7 @@ class Storage:
         seen: set[tuple[Node, bool]] = set()
         pending = [(group.anchors[0], True)] if group.is_materializer else []
         for member in (*group.inner, *group.positions):
-            outside = [operand for operand in member.operands if operand not in group]
+            outside = [operand for operand in group.operands_of(member) if operand not in group]
             pending += [
                 (node, self._reads_once(group, member, node)) for node in outside if (group, node) not in self.operands
             ]

@@ -32,7 +32,9 @@ def plan_arena(
     steps: Sequence[Step], dying: Sequence[list[int]], buffers: Sequence[TensorType], placed: Collection[int]
 ) -> tuple[dict[int, int], int]:
     """The offset of each buffer in `placed`, and the bytes that all need."""
-    births = {buffer: number for number, step in enumerate(steps) for buffer in step.outputs if buffer in placed}
+    births: dict[int, int] = {}
+    for number, step in enumerate(steps):
+        births |= {buffer: number for buffer in step.outputs if buffer in placed and buffer not in births}
     deaths = {buffer: number for number, group in enumerate(dying) for buffer in group}
     order = sorted(births, key=lambda buffer: -buffers[buffer].nbytes)  # The largest first leaves the fewest gaps.
     born, dead = (np.array([when[buffer] for buffer in order], np.int64) for when in (births, deaths))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -18,6 +18,7 @@ from compiler.ir.graph import Graph, map_operands
 from compiler.ir.layout import ALIGNMENT, allocate, conform, same_layout
 from compiler.kernels import registry
 from compiler.kernels.anchors.library import Library
+from compiler.kernels.anchors.row_blocks import row_blocks
 from compiler.kernels.candidate import ATEN, Candidate
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.support.tensors import copy_of
@@ -45,6 +46,7 @@ class Kernel:
         self.spec, self.candidate, self._machine = spec, candidate, machine
         variant = registry.variant_of(spec, candidate, machine.device)
         self._library = variant if isinstance(variant, Library) else None
+        self._blocks = row_blocks(spec) if self._library else None
         self._generated = [_Generated(source, machine) for source in registry.sources(spec, candidate, machine.device)]
 
     def twin(self) -> Kernel:
@@ -64,12 +66,16 @@ class Kernel:
     def library_calls(self) -> int:
         if self.candidate == ATEN:
             return len(self.spec.op_names)
+        if self._blocks:
+            return self._blocks.shape[0]
         return len(self.spec.anchors) if self._library else 0
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         if self.allocates:
-            return self._owned(self._in_aten(self.spec.graph, inputs), inputs)
+            return self.copied_into(inputs, {})
         outputs = outputs or [allocate(tensor, self._machine.torch_device) for tensor in self.spec.outputs]
+        if self.spec.base is not None:
+            copy_unless_there(outputs[0], inputs[self.spec.base])
         if self._library and not self._generated:
             self._multiply_into(self._library, inputs, outputs)
         elif self._library:
@@ -80,6 +86,10 @@ class Kernel:
             generated(inputs, outputs)
         return outputs
 
+    def copied_into(self, inputs: Sequence[Tensor], places: Mapping[int, Tensor]) -> list[Tensor]:
+        """Runs a kernel that `allocates`. The outputs that have `places`, by their numbers, are copied there."""
+        return self._owned(self._in_aten(self.spec.graph, inputs), inputs, places)
+
     def _in_aten(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         # In our layout cuDNN may choose TF32 where in the user's it did not.
         is_exact = self.spec.kind == "convolution" and not self.spec.tf32 and self._machine.torch_device.type == "cuda"
@@ -89,25 +99,37 @@ class Kernel:
         values: dict[Any, Any] = dict(zip(self.spec.graph.inputs, inputs, strict=True))
         for node in library.gemms.nodes:
             args = map_operands(node.args, values.__getitem__)
-            if node in self.spec.anchors:
+            if node in self.spec.anchors and (blocks := self._blocks):
+                left = "mat1" if "mat1" in args else "self"
+                places = outputs[0].as_strided(blocks.shape, blocks.strides)
+                for rows, out in zip(args[left].split(blocks.shape[1]), places, strict=True):
+                    call(node.op.replace(".default", ".out"), args | {left: rows, "out": out})
+            elif node in self.spec.anchors:
                 out = outputs[self.spec.anchors.index(node)]
                 call(node.op.replace(".default", ".out"), args | {"out": out})
             else:
                 values[node] = call(node.op, args)
 
-    def _owned(self, results: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _owned(self, results: list[Tensor], inputs: Sequence[Tensor], places: Mapping[int, Tensor]) -> list[Tensor]:
         """Each result in its planned layout, in memory that nothing else uses."""
         taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         owned = []
-        for result, planned in zip(results, self.spec.outputs, strict=True):
+        for number, (result, planned) in enumerate(zip(results, self.spec.outputs, strict=True)):
             is_misplaced = result.data_ptr() % ALIGNMENT or result.untyped_storage().data_ptr() in taken
-            if not same_layout(result.shape, result.stride(), planned.strides):
+            if number in places:
+                result = places[number].copy_(result)
+            elif not same_layout(result.shape, result.stride(), planned.strides):
                 result = conform(result, planned.strides)
             elif is_misplaced:
                 result = copy_of(result)  # It may be a broadcast, which cannot be written to.
             taken.add(result.untyped_storage().data_ptr())
             owned.append(result)
         return owned
+
+
+def copy_unless_there(place: Tensor, tensor: Tensor) -> Tensor:
+    """For two tensors of one type, which either are the same memory or share none."""
+    return place if place.data_ptr() == tensor.data_ptr() else place.copy_(tensor)
 
 
 def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:

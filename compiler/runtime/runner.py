@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from compiler.fusion.plan import Plan, Step
+from compiler.fusion.plan import Part, Plan, Step
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.graph import TensorType
 from compiler.ir.layout import allocate
 from compiler.runtime.arena import padded_bytes
-from compiler.runtime.launch import Kernel
+from compiler.runtime.launch import Kernel, copy_unless_there
 from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.runtime.watching import current_watcher
 from compiler.support.autocast import NO_AUTOCAST, autocasting
@@ -31,12 +31,23 @@ def run_steps(
     buffers: Buffers,
     launch: Callable[[Step, list[Tensor]], Sequence[Tensor]],
 ) -> None:
+    """`launch` may return fresh tensors. Those that are slices of a buffer are then copied there."""
     for step, finished in zip(steps, dying, strict=True):
         operands = zip(step.inputs, step.spec.graph.inputs, strict=True)
         inputs = [view_of(buffers[slot.buffer], node.type, slot.offset) for slot, node in operands]
-        buffers.update(zip(step.outputs, launch(step, inputs), strict=True))
+        _keep(step, launch(step, inputs), buffers)
         for buffer in finished:
             del buffers[buffer]
+
+
+def _keep(step: Step, results: Sequence[Tensor], buffers: Buffers) -> None:
+    for (buffer, part), tensor, result in zip(step.writes, step.spec.outputs, results, strict=True):
+        if part is None:
+            buffers[buffer] = result
+            continue
+        if buffer not in buffers:
+            buffers[buffer] = allocate(part.whole, result.device)
+        copy_unless_there(view_of(buffers[buffer], tensor, part.offset), result)
 
 
 class Runner:
@@ -44,7 +55,12 @@ class Runner:
 
     def __init__(self, plan: Plan, kernels: Mapping[KernelSpec, Kernel], device: torch.device, parallel: bool) -> None:
         self._plan, self._device = plan, device
-        placed = {buffer for step in plan.call_steps if not kernels[step.spec].allocates for buffer in step.outputs}
+        placed = {
+            buffer
+            for step in plan.call_steps
+            for buffer, part in step.writes
+            if part or not (kernels[step.spec].allocates or step.overwrites)
+        }
         results = {buffer for buffer, _ in plan.outputs}
         self.schedule = schedule = make_schedule(plan, placed - results, parallel)
         self._offsets_with_results, self.block_bytes = dict(schedule.offsets), schedule.arena_bytes
@@ -76,11 +92,22 @@ class Runner:
             start = offsets[buffer]
             return view_of(arena[start : start + tensor.nbytes].view(tensor.dtype), tensor)
 
+        def shared(buffer: int, part: Part | None, tensor: TensorType) -> Tensor:
+            if buffer not in buffers:
+                buffers[buffer] = storage(buffer)
+            return view_of(buffers[buffer], tensor, part.offset if part else 0)
+
         def launch(step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
-            kernel = self._kernels[place := next(places)]
-            outputs = None if kernel.allocates else [storage(buffer) for buffer in step.outputs]
+            kernel, outputs = self._kernels[place := next(places)], {}
+            for number, (buffer, part) in enumerate(step.writes):
+                if part or step.overwrites:
+                    outputs[number] = shared(buffer, part, step.spec.outputs[number])
+                elif not kernel.allocates:
+                    outputs[number] = storage(buffer)
             with streams.turn(place) if streams else watcher(step) if watcher else contextlib.nullcontext():
-                return kernel(inputs, outputs)
+                if kernel.allocates:
+                    return kernel.copied_into(inputs, outputs)
+                return kernel(inputs, list(outputs.values()))
 
         buffers = dict(given)
         try:

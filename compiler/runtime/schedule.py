@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -33,8 +34,7 @@ class Schedule:
 def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Schedule:
     """`placed` are the buffers that lie in the arena."""
     steps = plan.call_steps
-    writers = {buffer: number for number, step in enumerate(steps) for buffer in step.outputs}
-    reads = [{writers[slot.buffer] for slot in step.inputs if slot.buffer in writers} for step in steps]
+    reads = _dependencies(steps)
     serial = _arrange(plan, reads, set(), placed)
     if in_parallel:
         # Ops in ATen keep their order, since they may draw random numbers.
@@ -46,6 +46,23 @@ def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Sch
                 if schedule.arena_bytes <= serial.arena_bytes + _MOST_EXTRA_BYTES:
                     return schedule
     return serial
+
+
+def _dependencies(steps: Sequence[Step]) -> list[set[int]]:
+    """For each step, those that must have ended. The slices of a cat lie apart, so their writers wait for none."""
+    writers: dict[int, set[int]] = defaultdict(set)
+    readers: dict[int, set[int]] = defaultdict(set)
+    found = []
+    for number, step in enumerate(steps):
+        found.append({writer for slot in step.inputs for writer in writers[slot.buffer]})
+        if step.overwrites:
+            found[-1] |= readers.pop(step.outputs[0], set())
+            writers[step.outputs[0]].clear()
+        for slot in step.inputs:
+            readers[slot.buffer].add(number)
+        for buffer in step.outputs:
+            writers[buffer].add(number)
+    return found
 
 
 def _estimated_us(step: Step) -> float:
