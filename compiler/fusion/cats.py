@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+
 from compiler.fusion.groups import Grouping
 from compiler.fusion.storage import SharedCat, Storage
 from compiler.ir.graph import Graph, Node
@@ -15,6 +17,9 @@ BYTES_PER_LAUNCH = 3 << 20
 
 _CAT = "aten.cat.default"
 _SECTOR = 32  # Bytes. Shorter runs would be written to memory in parts.
+_MOST_PIECES = 256  # Where a cat is joined to itself over and over, they double each time.
+_LONG_CHAIN = 64  # To try each cat of a longer one in turn would take cubic time.
+_MOST_REPEATS = 4  # Each is a further output of the piece's kernel.
 _FEW_PIECES = 3  # A reader that inlines a cat issues a masked load for each piece. So few cost nothing.
 
 
@@ -29,18 +34,26 @@ def shared_cats(graph: Graph, grouping: Grouping, storage: Storage, switches: Sw
         if node.op == _CAT and grouping.phase[node] >= RUN and not refusal(node, grouping.device):
             pieces[node] = []
             for piece in node.args["tensors"]:
-                pieces[node] += pieces[piece] if piece in pieces and are_alike(piece, node) else [piece]
+                is_nested = piece in pieces and are_alike(piece, node) and len(pieces[piece]) < _MOST_PIECES
+                pieces[node] += pieces[piece] if is_nested else [piece]
     copied = storage.copied() if pieces else set()
+    starting: dict[Node, list[Node]] = defaultdict(list)
+    for cat, parts in pieces.items():
+        starting[parts[0]].append(cat)
     chosen = []
     for whole in sorted(pieces, key=lambda cat: -len(pieces[cat])):
         if whole not in pieces:
             continue
-        found = {cat: _find_run(pieces[cat], pieces[whole]) for cat in pieces if are_alike(cat, whole)}
+        within = (cat for piece in dict.fromkeys(pieces[whole]) for cat in starting[piece] if cat in pieces)
+        found = {cat: _find_run(pieces[cat], pieces[whole]) for cat in within if are_alike(cat, whole)}
         runs = {cat: run for cat, run in found.items() if run}
         shared = SharedCat(whole, _dim(whole), _layout(whole, runs, storage), pieces[whole], runs)
         if _is_aligned(shared) and _pays(shared, copied, grouping, storage) and switches.use("cat_in_place"):
             chosen.append(shared)
-            pieces = {cat: parts for cat, parts in pieces.items() if cat not in runs}
+        elif len(runs) < _LONG_CHAIN:  # A cat within it may yet do better.
+            continue
+        for cat in runs:
+            del pieces[cat]
     return chosen
 
 
@@ -77,6 +90,8 @@ def _pays(shared: SharedCat, copied: set[Node], grouping: Grouping, storage: Sto
         writer = grouping.group_of.get(piece) or (stored[0].writer if stored else None)
         return bool(writer and writer.takes_any_output and writer.phase == grouping.phase[shared.node])
 
+    if max(Counter(shared.pieces).values()) > _MOST_REPEATS:
+        return False
     free = [piece.type.numel * piece.dtype.itemsize * is_free(piece) for piece in shared.pieces]
     launches = free.count(0)
     if saved := [sum(free[run.start : run.stop]) for cat, run in shared.runs.items() if cat in copied]:

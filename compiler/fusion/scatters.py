@@ -38,7 +38,7 @@ def small_scatters(graph: Graph, grouping: Grouping, storage: Storage, switches:
         if last not in wanted and not any(same_layout(last.shape, each, storage.layouts[last]) for each in layouts):
             continue
         chain = [last]
-        while (base := view_base(chain[-1].source)) in eligible and base not in chosen:
+        while (base := view_base(chain[-1].source)) in eligible and not (base in chosen or storage.buffers_of(base)):
             chain.append(base)
         is_written = base in chosen or base in grouping.group_of or any(b.writer for b in storage.buffers_of(base))
         # Updates that are computed from the base are stored first, since the kernel must not read what it writes.

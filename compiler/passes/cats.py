@@ -38,7 +38,7 @@ def join_projections(graph: Graph, device: str, switches: Switches) -> dict[Node
         views = {(part.shape[::2], part.strides, part.offset) for _, part in parts}
         if len(parts) == len(found) and len(views) == 1:
             siblings[tuple((gemm, part.shape) for gemm, part in parts)][cat] = parts[0][1]
-    rewrites = {}
+    rewrites: dict[Node, Rewrite] = {}
     for gemms, members in siblings.items():
         is_covered = sum(cat.type.numel for cat in members) == sum(gemm.type.numel for gemm, _ in gemms)
         if len(members) > 1 and is_covered and switches.use("cat_in_place"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from compiler.kernels.anchors.library import Library
 from compiler.kernels.anchors.row_blocks import row_blocks
 from compiler.kernels.candidate import ATEN, Candidate
 from compiler.kernels.source import KernelSource, Parameter
+from compiler.lowering.ops.scatters import SLICE_SCATTER
 from compiler.support.tensors import copy_of
 from compiler.support.torch_private import convolve_without_tf32, current_stream_id
 
@@ -88,6 +89,8 @@ class Kernel:
 
     def copied_into(self, inputs: Sequence[Tensor], places: Mapping[int, Tensor]) -> list[Tensor]:
         """Runs a kernel that `allocates`. The outputs that have `places`, by their numbers, are copied there."""
+        if places and self.spec.base is not None and places[0].data_ptr() == inputs[self.spec.base].data_ptr():
+            return run_graph(self.spec.graph, inputs, partial(_call_overwriting, inputs[self.spec.base]))
         return self._owned(self._in_aten(self.spec.graph, inputs), inputs, places)
 
     def _in_aten(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -130,6 +133,17 @@ class Kernel:
 def copy_unless_there(place: Tensor, tensor: Tensor) -> Tensor:
     """For two tensors of one type, which either are the same memory or share none."""
     return place if place.data_ptr() == tensor.data_ptr() else place.copy_(tensor)
+
+
+def _call_overwriting(base: Tensor, op: str, args: dict[str, Any]) -> Any:
+    """The one op that reads `base` is a scatter, and runs as its in-place form."""
+    if args.get("self") is not base:
+        return call(op, args)
+    if op == SLICE_SCATTER:
+        call("aten.slice.Tensor", args).copy_(args["src"])
+        return base
+    name, _, overload = op.rpartition(".")
+    return call(f"{name}_.{overload}", args)
 
 
 def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:

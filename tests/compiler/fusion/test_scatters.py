@@ -6,6 +6,9 @@ import torch
 from compiler.build.pool import build
 from compiler.ir.device import TARGETS
 from compiler.kernels import registry
+from compiler.kernels.candidate import ATEN
+from compiler.runtime.launch import Kernel, Machine
+from compiler.verify.domains import make_operands
 from tests.plans import plan_of
 from tests.support import Compiled, check, random
 
@@ -54,6 +57,19 @@ def test_a_dead_base_is_overwritten(name, device):
     [first, *others] = plan.steps
     assert step.overwrites and first.outputs == step.outputs
     assert all(other.spec.outputs[0].numel <= WRITES * COLUMNS for other in others if other is not step)
+
+
+@pytest.mark.parametrize(
+    "name", ["index_copy", "index_put", "scatter", "scatter a number", "scatter_add", "index_add", "slice_scatter"]
+)
+def test_aten_overwrites_it_too(name):
+    inputs = operands("cpu")
+    [step] = scatter_steps(plan_of(lambda x, *rest: CASES[name](x.softmax(1), *rest), inputs))
+    kernel = Kernel(step.spec, ATEN, Machine(torch.device("cpu"), TARGETS["sm90"]))
+    tensors = make_operands(step.spec, torch.Generator().manual_seed(0))
+    [fresh], base = kernel(tensors), tensors[step.spec.base]
+    assert not torch.equal(fresh, base)
+    assert kernel.copied_into(tensors, {0: base})[0] is base and torch.equal(fresh, base)
 
 
 def read_later(x, y, i, j):
