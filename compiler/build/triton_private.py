@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import copy
+import ctypes
 import functools
 import hashlib
 import json
@@ -181,7 +182,7 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_tensor, cast, dot = interpreter._patch_lang_tensor, builder.cast_impl, builder.create_dot
-    combine = builder.binary_op
+    combine, atomic = builder.binary_op, builder.create_atomic_rmw
 
     def widened(operand: Any) -> Any:
         if operand.dtype.scalar != tl.bfloat16:
@@ -197,6 +198,15 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
         result = combine(self, left, right, operation)  # It gives a comparison the type of what was compared.
         return handle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    def atomic_with_bfloat16(self: Any, op: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        if values.dtype.scalar != tl.bfloat16:
+            return atomic(self, op, pointers, values, mask, *rest)
+        active = mask.data.astype(bool)
+        for address, value in zip(pointers.data[active], widened(values).data[active], strict=True):
+            cell = ctypes.c_uint16.from_address(int(address))  # Kernels only ever add, and ignore the old value.
+            cell.value = int(math("bfloat16_bits", np.uint32(cell.value << 16).view(np.float32) + value))
+        return values
+
     def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.reshape(())))
@@ -209,6 +219,7 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     own.set_attr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
     own.set_attr(builder, "cast_impl", cast_with_rounding)
     own.set_attr(builder, "binary_op", combine_with_type)
+    own.set_attr(builder, "create_atomic_rmw", atomic_with_bfloat16)
     own.set_attr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
     own.set_attr(
         JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)

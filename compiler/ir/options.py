@@ -19,6 +19,8 @@ OPTIONS = {
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
+    "cat_in_place": "Write the pieces of a cat straight into its buffer, so that joining them costs no copy.",
+    "scatter_in_place": "Let a scatter write into its base, where nothing reads that afterwards.",
     "dependent_launch": "Use PDL, so that a kernel starts while the one before it drains (sm90 and newer).",
     "parallel_branches": "Run independent branches, and the repacking of weights, on a second stream.",
     "cuda_graph": "Replay all launches as one CUDA graph.",

@@ -13,6 +13,7 @@ from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
 from compiler.kernels.anchors.pointwise import Flat, Tiled
 from compiler.kernels.anchors.reduction import Rows
+from compiler.kernels.anchors.scatter import Updates
 from compiler.kernels.anchors.strips import Strips
 from compiler.kernels.anchors.tma import Descriptors
 from compiler.kernels.anchors.variant import Variant
@@ -25,6 +26,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "matmul": (Pointers, Descriptors, Library),
     "convolution": (Pointers, Descriptors, Patches, Library),
     "attention": (Flash,),
+    "scatter": (Updates,),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32

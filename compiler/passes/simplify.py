@@ -10,6 +10,7 @@ from compiler.ir.layout import densified
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import refusal
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.cats import join_projections
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.heads import align_heads
@@ -40,6 +41,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
+        graph = rewritten(graph, join_projections(graph, device, switches))
     graph.verify()
     return graph
 

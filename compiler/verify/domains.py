@@ -10,9 +10,11 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import call
 from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
-from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
+from compiler.lowering.ops.lookups import LOOKUPS, indices_of
+from compiler.lowering.ops.scatters import SCATTER_ROWS, accumulates
 from compiler.support.errors import KernelError
 
+_INDEXED = LOOKUPS.keys() | SCATTER_ROWS.keys()
 _NEEDS_POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
 _DIVIDES = ("div", "floor_divide", "remainder", "fmod")
 
@@ -73,13 +75,17 @@ def _suits(spec: KernelSpec, operands: dict[Node, Tensor]) -> bool:
         return values[node]
 
     for node in spec.graph.nodes:
-        for indices, dim in indices_of(node) if node.op in LOOKUPS else ():
+        for indices, dim in indices_of(node) if node.op in _INDEXED else ():
             found, size = value(indices), node.source.shape[dim]
             wraps = isinstance(node.args.get("indices"), list)
             if int(found.min()) < (-size if wraps else 0) or int(found.max()) >= size:
                 return False
-            along = dim if found.dim() > 1 else 0
-            if node.op in SCATTERS and not (found % size).sort(along).values.diff(dim=along).all():
+        if node.op in SCATTER_ROWS and not accumulates(node):
+            places = torch.tensor(0)
+            for indices, dim in indices_of(node):
+                places = places * node.shape[dim] + value(indices).long() % node.shape[dim]
+            places, along = (places, node.args["dim"]) if _name(node) == "scatter" else (places.flatten(), 0)
+            if not places.sort(along).values.diff(dim=along).all():
                 return False  # Which of two writes to one place wins is not defined.
         divisor = node.args.get("other") if _name(node) in _DIVIDES and not node.dtype.is_floating_point else None
         if isinstance(divisor, Node) and not value(divisor).all():
@@ -119,7 +125,7 @@ def _valid(domain: Domain | None, dtype: torch.dtype) -> Domain:
 def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:
     name, args = _name(node), node.args
     positive = Domain(1, 3)
-    if node.op in LOOKUPS:
+    if node.op in _INDEXED:
         return {indices: Domain(0, node.source.shape[dim]) for indices, dim in indices_of(node)}
     if name == "normalize" and args["variance"].op == "input":
         return {args["variance"]: positive}

@@ -12,6 +12,7 @@ from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import ALIGNMENT, channels_last, dense_strides, memory_order, same_layout
 from compiler.kernels.anchors.pointwise import Flat, Tiled
+from compiler.kernels.anchors.row_blocks import row_blocks
 from compiler.kernels.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US, Knobs, Variant
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
@@ -50,7 +51,7 @@ class Library(Variant):
         """A pointwise kernel that reads this one's inputs and then the GEMMs' results. None if none is needed."""
         spec, result = self.spec, self.result_type
         is_bare = spec.graph.outputs == list(spec.anchors)
-        if is_bare and same_layout(result.shape, result.strides, spec.outputs[0].strides):
+        if (is_bare and same_layout(result.shape, result.strides, spec.outputs[0].strides)) or row_blocks(spec):
             return None
         gemms = {anchor: operand_node(result, ALIGNMENT) for anchor in spec.anchors}
         copies: dict[Node, Node] = {node: node for node in spec.graph.inputs} | gemms

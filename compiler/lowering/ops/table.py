@@ -8,6 +8,7 @@ from compiler.lowering.ops.maps import MAPS
 from compiler.lowering.ops.pointwise import POINTWISE
 from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
+from compiler.lowering.ops.scatters import SCATTER_ROWS
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
 
@@ -34,6 +35,7 @@ LOWERINGS: dict[str, Lowering] = {
     **POINTWISE,
     **MAPS,
     **LOOKUPS,
+    **SCATTER_ROWS,
     **WINDOWS,
     **REDUCTIONS,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),

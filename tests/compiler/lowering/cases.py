@@ -73,6 +73,7 @@ MOVES = _cases("""
     F.embedding(i, x); x.gather(0, i); x.index_select(1, i[0]); x[i - 6]; x[i, i[0]]; image[:, i % 4, :, i]
     x.index_copy(1, i[0, :1] + 2, y[:, :1]); x.index_put(((i[1, 0] + torch.arange(3, device=i.device)) % 6 - 6,), y[:3])
     x.index_put((m,), s); x.scatter(1, i.view(-1, 1)[:6], d); x.scatter(0, m[:1].long(), 1); F.one_hot(i, 7)
+    x.long().index_add(0, i[0, :3] % 6, y[:3].long()); x.long().scatter_add(1, i.view(-1, 1)[:6], y.long())
     F.unfold(image, (3, 2), 2, 1, (1, 2)); x.repeat_interleave(3, 0)
     F.interpolate(x[None], 33); F.interpolate(image, scale_factor=2); F.interpolate(volume, (5, 3, 9))
     F.interpolate(x[None], 7, mode="nearest-exact"); F.interpolate(image, scale_factor=1.7, mode="nearest-exact")
