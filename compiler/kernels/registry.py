@@ -8,13 +8,14 @@ from functools import lru_cache
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
-from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.bags import Bags
+from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
 from compiler.kernels.anchors.pointwise import Flat, Planes, Tiled
 from compiler.kernels.anchors.reduction import Rows
+from compiler.kernels.anchors.scatter import Updates
 from compiler.kernels.anchors.strips import Strips
 from compiler.kernels.anchors.tf32x3 import DescriptorsTf32x3, PointersTf32x3
 from compiler.kernels.anchors.tma import Descriptors
@@ -30,6 +31,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3),
     "bags": (Bags,),
+    "scatter": (Updates,),
     "aten": (),
 }
 _MOST_SUGGESTIONS = 32

@@ -10,12 +10,13 @@ from compiler.ir.layout import densified
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import refusal
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.cats import join_projections
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.heads import HEAD_REWRITES, align_heads
-from compiler.passes.mask_tiles import sort_mask_tiles
 from compiler.passes.long_rows import LONG_ROW_REWRITES
 from compiler.passes.lookups import BAG_REWRITES, LOOKUP_REWRITES
+from compiler.passes.mask_tiles import sort_mask_tiles
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.norms import NORM_REWRITES
 from compiler.passes.parts import PART_REWRITES
@@ -54,6 +55,7 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
+        graph = rewritten(graph, join_projections(graph, device, switches))
         graph = rewritten(graph, sort_mask_tiles(graph, device, switches))
     graph.verify()
     return graph

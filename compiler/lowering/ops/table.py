@@ -9,9 +9,10 @@ from compiler.lowering.ops.maps import MAPS
 from compiler.lowering.ops.pointwise import POINTWISE
 from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
-from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.sampling import SAMPLING
+from compiler.lowering.ops.scatters import SCATTER_ROWS
 from compiler.lowering.ops.sorting import SORTING
+from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
 
@@ -38,6 +39,7 @@ LOWERINGS: dict[str, Lowering] = {
     **POINTWISE,
     **MAPS,
     **LOOKUPS,
+    **SCATTER_ROWS,
     **WINDOWS,
     **SAMPLING,
     **REDUCTIONS,
