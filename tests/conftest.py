@@ -1,5 +1,6 @@
 """What every test shares: a throwaway cache folder, one thread, and no GPU tests without a GPU."""
 
+import math
 import signal
 
 import pytest
@@ -21,6 +22,12 @@ def isolated_session(tmp_path_factory):
 def without_verified_plans(monkeypatch):
     """Each test checks its kernels, whatever an earlier one left in the cache."""
     monkeypatch.setattr("compiler.verify.verified_cache.has_plan", lambda key: False)
+
+
+@pytest.fixture(autouse=True)
+def keeping_slow_plans(monkeypatch):
+    """A busy machine must not turn a test's compiled model into an eager one."""
+    monkeypatch.setattr("autotune.measure.speedup._CALL_MS", {"cpu": math.inf, "cuda": math.inf})
 
 
 @pytest.fixture(autouse=True)

@@ -78,7 +78,7 @@ def operand_sets(spec: KernelSpec, inputs: Sequence[Tensor], device: torch.devic
     copies = math.ceil(_PAST_THE_CACHE * cache_bytes / weight_bytes) if weight_bytes else 1
     sets = [list(inputs) for _ in range(copies if 1 < copies <= _MOST_COPIES else 1)]
     for operands, place in itertools.product(sets[1:], weights):
-        operands[place] = allocate(spec.graph.inputs[place].type, device).copy_(operands[place])
+        operands[place] = allocate(spec.graph.inputs[place].type, inputs[place].device).copy_(operands[place])
     return sets
 
 

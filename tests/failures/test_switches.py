@@ -52,6 +52,9 @@ CASES = {
     "masked_tiles": lambda: (Weighted(attend_to_some), (1, 1, 260, 16)),
     "merge_projections": lambda: linears(lambda x, query, key: query(x) @ key(x).mT),
     "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
+    "sum_as_gemm": lambda: (Weighted(lambda x: (x[:, :, None] * x[None]).sum(1)), (128, 128)),
+    "cat_in_place": lambda: linears(lambda x, a, b, c: torch.cat([a(x).relu(), b(x.sin()).relu()], 2) @ c.weight, 3),
+    "scatter_in_place": lambda: linears(lambda x, a: a(x).index_add(0, x[0, 0, 0, :2].gt(0).long(), x).softmax(-1), 1),
     "residual_in_norm": lambda: linears(lambda x, layer: functional.layer_norm(x + layer(x), [32]), 1),
     "aligned_rows": lambda: linears(lambda x, first, second: second(first(x).relu()), width=68),
     "aligned_heads": lambda: (Weighted(attend_in_heads, nn.Linear(20, 60), nn.Linear(20, 20)), (2, 16, 20)),
@@ -85,7 +88,8 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     assert program.executable.uses_graph == (device == "cuda" and name != "cuda_graph")
     # The case must be one where the option matters. Some matter on certain GPUs only.
     if name not in ("dependent_launch", "cuda_graph", "tf32") and (device == "cuda" or name != "parallel_branches"):
-        assert name in controller_of(nbtune.compile(model, example, freeze=True)).programs[0].executable.options
+        [program] = controller_of(nbtune.compile(model, example, freeze=True, strict=True)).programs
+        assert name in program.executable.options
 
 
 def test_a_batch_norm_that_is_folded_in_every_call_follows_its_weights(monkeypatch):

@@ -6,6 +6,7 @@ from torch import nn
 
 import nbtune
 from autotune.measure import timing
+from autotune.measure.speedup import _CALL_MS
 
 
 @pytest.mark.parametrize(
@@ -13,6 +14,7 @@ from autotune.measure import timing
 )
 def test_a_slower_plan(monkeypatch, device, compiled_ms, strict, is_used):
     times = {"eager": timing.Timing((compiled_ms / 2,) * 7), "compiled": timing.Timing((compiled_ms,) * 7)}
+    monkeypatch.setattr("autotune.measure.speedup._CALL_MS", _CALL_MS)
     monkeypatch.setattr(timing, "time_calls", lambda *args, **kwargs: times)
     model, x = nn.LayerNorm(8).eval().to(device), torch.randn(4, 8, device=device)
     fast = nbtune.compile(model, x, strict=strict)

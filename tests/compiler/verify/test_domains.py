@@ -1,11 +1,12 @@
 """A kernel that has travelled as JSON can be checked alone, on operands made up for it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from compiler.engine.bench import Bench
+from compiler.engine.bench import Bench, operand_sets
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import run_graph
 from compiler.kernels import registry
@@ -49,11 +50,10 @@ def test_made_up_indices_reach_many_rows():
     assert len(rows.flatten(0, 1).unique(dim=0)) > 3
 
 
-def test_launches_take_turns_with_equal_copies_of_the_weights():
+def test_launches_take_turns_with_equal_copies_of_the_weights(monkeypatch):
     inputs = [torch.randn(16, 64), torch.randn(128, 64)]
     [step] = plan_of(lambda x, weight: (x @ weight.T).relu(), inputs).steps
-    bench = Bench(step.spec, torch.device("cpu"))
-    bench.period = 3
-    rows, weights = zip(*bench._operand_sets(), strict=True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=1 << 16))
+    rows, weights = zip(*operand_sets(step.spec, [inputs[0], inputs[1].T], torch.device("cuda")), strict=True)
     assert [len({tensor.data_ptr() for tensor in tensors}) for tensors in (rows, weights)] == [1, 3]
     assert all(torch.equal(copy, weights[0]) and copy.stride() == weights[0].stride() for copy in weights)
