@@ -59,6 +59,7 @@ _FROZEN = _SPEED | {
     "Error": _field("error", "{:.1e}"),
     "Eager's error": _field("eager_error", "{:.1e}"),
 }
+_WITHOUT_A_PEER = ("Eager", "Default plan", "Latency", "Error", "Eager's error")
 _STARTUP = {
     "Inductor, cold": _field("inductor_first_call_seconds", "{:.1f}"),
     "Cold": _seconds("cold"),
@@ -99,6 +100,7 @@ _GENERATION = {
 TABLES = {
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
+    "field": Table("h100-field.json", {name: _FROZEN[name] for name in _WITHOUT_A_PEER}),
     "max-autotune": Table("h100-max-autotune.json", _SPEED),
     "unfrozen": Table("h100-unfrozen.json", _SPEED | {"Guards": _field("guard_ms")}),
     "startup": Table("h100-startup.json", _STARTUP),

@@ -1,6 +1,6 @@
 """Compiles one graph, and runs it.
 
-`pipeline` is the compiler in one function. Its stages are in `planning`, `choosing` and `verifying`.
+`pipeline` is the compiler in one function. Its stages are in `planning`, `choosing`, `verifying` and `racing`.
 
 A call goes from a `graph_runner`, which holds Dynamo's graph, to its `program`, which copies the call's tensors into
 the bound `inputs` and replays the CUDA graph of its `executable`. A training call goes through `autograd_function` and

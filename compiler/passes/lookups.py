@@ -2,7 +2,7 @@
 
 import torch
 
-from compiler.ir.graph import Node
+from compiler.ir.graph import Graph, Node
 from compiler.lowering.ops.lookups import EMBEDDING_BAG
 from compiler.lowering.ops.sampling import BILINEAR, GRID_SAMPLE, ZEROS
 from compiler.lowering.ops.sorting import ARGSORT, LONGEST_SORT, SORTED_TYPES
@@ -12,10 +12,15 @@ _SORTS = ("aten.sort.default", "aten.sort.stable", "aten.topk.default")
 _BAGS = ("aten._embedding_bag.default", "aten._embedding_bag_forward_only.default")
 
 
+def lower_sorts(graph: Graph) -> dict[Node, Rewrite]:
+    """Our sort is stable. Where eager's is not, it serves only if the indices, which would show that, are unused."""
+    sorts = [node for node in graph.nodes if node.op in _SORTS and node.args.get("sorted", True)]
+    users = graph.users() if sorts else {}
+    alike = [node for node in sorts if node.args.get("stable") or not any(part.args["index"] for part in users[node])]
+    return {part: _sorted_part for node in alike for part in users[node]}
+
+
 def _sorted_part(build: Builder, part: Node) -> Node | None:
-    """Equal values keep their order. Only a stable sort promises that in eager."""
-    if part.source.op not in _SORTS:
-        return None
     x, args = part.source.source, part.source.args
     if not x.shape or x.shape[args["dim"]] > LONGEST_SORT or x.dtype not in SORTED_TYPES:
         return None
@@ -40,9 +45,6 @@ def _cudnn_grid_sample(build: Builder, node: Node) -> Node:
     return build.make(GRID_SAMPLE, node.shape, node.dtype, node.source, node.args["grid"], BILINEAR, ZEROS, True)
 
 
-LOOKUP_REWRITES: dict[str, list[Rewrite]] = {
-    "getitem": [_sorted_part],
-    "aten.cudnn_grid_sampler.default": [_cudnn_grid_sample],
-}
+LOOKUP_REWRITES: dict[str, list[Rewrite]] = {"aten.cudnn_grid_sampler.default": [_cudnn_grid_sample]}
 BAG_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_embedding_bag]}
 """For inference only. A gradient needs the other results of ATen's op, which would then run as well."""

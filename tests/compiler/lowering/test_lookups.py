@@ -84,7 +84,8 @@ def test_stable_sorts_keep_ties_in_order(device, dtype):
         x = random((3, 19), dtype)
         if dtype.is_floating_point:
             x = x.round()
-            x[0, :8] = torch.tensor([0.0, -math.nan, -0.0, math.inf, math.nan, 0.0, -math.inf, math.inf])
+            nan = -math.nan if device == "cpu" else math.nan  # On a GPU, eager sorts a NaN by its sign bit.
+            x[0, :8] = torch.tensor([0.0, nan, -0.0, math.inf, math.nan, 0.0, -math.inf, math.inf])
         else:
             x[0, :2] = torch.tensor([torch.iinfo(dtype).max, torch.iinfo(dtype).min])
         return [x.to(device)]
@@ -93,18 +94,29 @@ def test_stable_sorts_keep_ties_in_order(device, dtype):
         return (
             *x.sort(stable=True, descending=dtype.itemsize == 2),
             x.argsort(stable=True, dim=0, descending=True),
-            x[:, :1].argsort(),
+            x[:, :1].argsort(stable=True),
         )
 
     check(function, inputs, device)
 
 
-def test_a_router_picks_its_experts(device):
-    def route(logits):
-        weights, experts = logits.softmax(-1).topk(4)
-        return weights / weights.sum(-1, keepdim=True), experts, *logits.topk(1, 0, largest=False)
+def test_the_largest_values_of_a_row(device):
+    def largest(logits):
+        weights = logits.softmax(-1).topk(4).values
+        return (
+            weights / weights.sum(-1, keepdim=True),
+            logits.topk(1, 0, largest=False).values,
+            *logits.sort(stable=True),
+        )
 
-    check(route, lambda: [random((5, 60), torch.float32, device)], device)
+    check(largest, lambda: [random((5, 60), torch.float32, device).mul(4).round()], device)
+
+
+@pytest.mark.parametrize("pick", [lambda x: x.topk(3), lambda x: x.sort(), lambda x: x.topk(3, sorted=False)[:1]])
+def test_ties_come_in_eagers_order_where_that_is_not_stable(device, pick):
+    compiled = Compiled(lambda x: pick(x * 2), [random((5, 20), torch.float32, device)], device)
+    tied = torch.randint(2, (5, 20), device=device).float()
+    assert all(map(torch.equal, compiled(tied), pick(tied * 2))) and compiled.executable.triton_kernels
 
 
 @pytest.mark.parametrize("x", [torch.ones(1025), torch.ones(8, dtype=torch.int64)], ids=["long", "wide"])
