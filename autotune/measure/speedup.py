@@ -17,7 +17,7 @@ QUICK_SECONDS = 0.3
 QUICK_GRACE = 0.5
 FULL_SECONDS = 0.7
 _LIKELY_GAIN = 1.05
-_CALL_MS = {"cuda": 0.1}
+_CALL_MS = {"cuda": 0.1, "cpu": 10.0}  # Without a CUDA graph, each step costs some Python.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Comparison:
 
     def is_loss(self, device: torch.device) -> bool:
         """Whether the plan itself is slower. A compiled call's fixed cost can be all of a tiny model's time."""
-        return self.slowdown is not None and self.compiled.ms - self.eager.ms > _CALL_MS.get(device.type, 1.0)
+        return self.slowdown is not None and self.compiled.ms - self.eager.ms > _CALL_MS.get(device.type, 0.0)
 
     @property
     def favours_eager(self) -> bool:

@@ -17,7 +17,7 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     phases, model = [], nn.Linear(3, 2).eval()
     fast = compile_model(model, Settings(freeze=freeze, strict=True, on_phase=phases.append))
     controller = controller_of(fast)
-    controller.on_prepared = lambda: phases.append("prepared")
+    controller.compilation.on_prepared = lambda: phases.append("prepared")
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.ones(4))
     assert not controller.programs

@@ -50,7 +50,7 @@ def test_it_is_the_same_kind_of_module_with_the_same_state(runs, freeze):
 def test_a_pickle_is_the_plain_model():
     fast, _ = prepared(Net(3), X)
     data = pickle.dumps(fast)
-    assert b"compiler" not in data and type(pickle.loads(data)) is Net
+    assert b"compiler" not in data.replace(__name__.encode(), b"") and type(pickle.loads(data)) is Net
     assert_close(pickle.loads(data)(X), fast(X))
 
 
