@@ -48,7 +48,7 @@ def test_all_notebooks_run_and_keep_their_reports(tmp_path, monkeypatch):
     assert outputs(sharing, "theirs.report.trials")[-1]["text/plain"] == "('exact', 0)"
     assert outputs(sharing, "for rows in")[-1]["text/plain"] == "['exact', 'exact']"
 
-    for function, kind in (("branching", "graph_break"), ("ranked", "unsupported"), ("two_kernels", "failed")):
+    for function, kind in (("branching", "graph_break"), ("running_max", "unsupported"), ("two_kernels", "failed")):
         assert f"Fallbacks {kind}:" in outputs(failures, f"def {function}")[-1]["text/plain"]
     assert len(outputs(failures, "except nbtune")[-1]["text/plain"].splitlines()) == 2
 

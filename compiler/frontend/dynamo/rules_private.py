@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ from compiler.support.writes import no_effects
 OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 """Dynamo sets up an optimiser's state for real while it traces, and changes its options."""
 
+_RANGE_ITERATOR, _LONGEST_RANGE = type(iter(range(0))), 1000
 _NUMPY_SCALARS = (numpy.float64, numpy.int64, numpy.bool_)  # Python's own numbers hold these exactly.
 _IS_COMPILING = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch._dynamo.is_compiling)
 _AUTOGRAD_STATE = frozenset(
@@ -190,6 +192,8 @@ class Rules:
             type(value) is numpy.ndarray and not value.flags.writeable
         )
         is_protected |= is_triton_kernel(value)  # It would put the launch into the graph.
+        # It would list all the numbers to come.
+        is_protected |= type(value) is _RANGE_ITERATOR and operator.length_hint(value) > _LONGEST_RANGE
         if is_protected and value not in builder.tx.output.side_effects:
             return builder.wrap_user_defined(value)
         return original(builder, value)

@@ -10,14 +10,14 @@ import torch
 from compiler.lowering import functions as fn
 from compiler.lowering.ops.reductions import Row, reduction
 from compiler.lowering.ops.rule import Lowering
-from compiler.lowering.value import Value, apply, typed, where
+from compiler.lowering.value import HALVES, Value, apply, typed, where
 
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
 ARGSORT = "nbtune.argsort"
 LONGEST_SORT = 1024
-SORTED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int8, torch.int16, torch.int32)
+SORTED_TYPES = (*HALVES, torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
 """Those that leave room for a position in a key of 64 bits."""
 _MOST_SELECTED = 16  # Up to here, one reduction for each result costs less than a sorting network.
 
