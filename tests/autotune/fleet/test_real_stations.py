@@ -128,6 +128,7 @@ def test_a_station_builds_checks_and_times_a_kernel(monkeypatch):
 @pytest.mark.parametrize("driver", ["cpu", "cuda"])
 def test_what_a_station_tuned_is_checked_and_used_on_its_gpu(monkeypatch, tmp_path, driver):
     NearCluster(Station()).install(monkeypatch)
+    monkeypatch.setattr("autotune.fleet.station._share_of_cores", lambda: 4)  # It would import Ray.
     (model, x), options = example(), {"config": tmp_path / "tuned.json", "freeze": True, "strict": True}
     tuned = nbtune.autotune(copy.deepcopy(model).to(driver), x.to(driver), budget=None, trials=25, **options)
     [row] = tuned.report.fleet

@@ -239,7 +239,9 @@ def check_drawing(drawing, device):
     example = drawing.make_inputs(device)
     try:
         namespace["program"](*example)
-    except NotImplementedError:  # It was drawn on the CPU, and a GPU has no integer GEMMs.
+    except RuntimeError:  # It was drawn on the CPU, and a GPU has no integer GEMMs or convolutions.
+        if device == "cpu":
+            raise
         reject()
     choices = Choices(pick=lambda spec: _any_candidate(spec, device, drawing.tuning))
     settings = {"chooser": lambda key, device: choices} if drawing.tuning else {}

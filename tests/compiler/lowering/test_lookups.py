@@ -84,11 +84,11 @@ def test_stable_sorts_keep_ties_in_order(device, dtype):
         x = random((3, 19), dtype)
         if dtype.is_floating_point:
             x = x.round()
-            nan = -math.nan if device == "cpu" else math.nan  # On a GPU, eager sorts a NaN by its sign bit.
-            x[0, :8] = torch.tensor([0.0, nan, -0.0, math.inf, math.nan, 0.0, -math.inf, math.inf])
+            x[0, :8] = torch.tensor([0.0, -math.nan, -0.0, math.inf, math.nan, 0.0, -math.inf, math.inf])
         else:
             x[0, :2] = torch.tensor([torch.iinfo(dtype).max, torch.iinfo(dtype).min])
-        return [x.to(device)]
+        x = x.to(device)
+        return [x.where(x == x, x.abs()) if x.is_cuda else x]  # There, eager sorts a NaN by its sign bit.
 
     def function(x):
         return (
