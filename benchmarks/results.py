@@ -85,7 +85,7 @@ def short_name(device: Device) -> str:
 def provenance(commit: str | None) -> dict[str, Any]:
     libraries = ("torch", "triton", "optuna", "torchvision", "timm", "transformers", "diffusers", "spandrel")
     versions = {"python": platform.python_version(), "nbtune": nbtune.__version__, "cuda": torch.version.cuda}
-    versions |= {name: found.version for name in libraries for found in metadata.distributions(name=name)}
+    versions |= {name: found.version for name in libraries for found in [*metadata.distributions(name=name)][:1]}
     return {"date": datetime.now(UTC).date().isoformat(), "commit": commit or _commit(), "versions": versions}
 
 

@@ -1,10 +1,11 @@
 """What is saved or exported holds no absolute path, and no source that did not run."""
 
 import html
+import importlib.util
 import json
 import pickle
 import re
-import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +31,7 @@ class Net(torch.nn.Linear):
         # A remark.
         y = super().forward(x).relu() * len("/home/ann/data/set.csv")
         with torch.profiler.record_function("/home/ann/data/span.txt"):
-            return twice(y).sort().values
+            return twice(y).sort().indices
     def upload(self):
         return "method secret"
 def twice(x): return x * 2
@@ -46,9 +47,12 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def model(folder):
+def model(folder, monkeypatch):
     (folder / "net.py").write_text(SOURCE)
-    return runpy.run_path(str(folder / "net.py"))["model"]
+    spec = importlib.util.spec_from_file_location("net", folder / "net.py")
+    monkeypatch.setitem(sys.modules, "net", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module.model
 
 
 def assert_shareable(text, folder):

@@ -7,6 +7,7 @@ import functools
 import logging
 import operator
 import os
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
@@ -162,6 +163,8 @@ class Rules:
             return self._tells_compiling
         if isinstance(function, FunctionType) and function.__code__.co_filename.startswith(OPTIMIZERS):
             leave_to_python("Optimiser", "An optimiser runs as torch's own.")
+        if function is random.random:  # Torch 2.11 would call it an unknown extension.
+            _refuse_python_random()
         if function is torch.backends.mha.get_fastpath_enabled and not self._fast_paths and tx.f_code in _FUSED_LAYERS:
             return False
         if function is warnings.warn and self.defers_warnings and (warning := _warning(tx, args, kwargs)):

@@ -125,13 +125,13 @@ def test_freezing_parameters_and_switching_modes(pair, passes):
         lambda model: model.eval(),
         lambda model: model.train().requires_grad_(),
     ]
-    for change in changes:
-        for model in (fast, twin):
-            change(model)
-            model.zero_grad()
-        assert_same(backward_of(x), fast, twin)
-    # Three calls train, and the first two need a new graph, which is checked before its use.
-    assert passes == ["forward", "backward"] * 5 and not controller_of(fast).fallbacks
+    for change, trains in zip(changes, (True, True, False, True), strict=True):
+        change(fast), change(twin)
+        for _ in range(2):  # Torch 2.11 has no guard on `requires_grad`, so the first call may run eagerly.
+            passes.clear(), fast.zero_grad(), twin.zero_grad()
+            assert_same(backward_of(x), fast, twin)
+        assert passes[-2:] == ["forward", "backward"] * trains
+    assert not controller_of(fast).fallbacks
 
 
 def test_a_frozen_models_validation_follows_its_training(pair, passes):
