@@ -50,7 +50,7 @@ class Program:
 
     @cached_property
     def stored_choices(self) -> Choices:
-        return replace(self.settings.chooser(self.key, self.device), may_race=True)
+        return replace(self.settings.chooser(self.key, self.device), may_race=not self.inputs.trains)
 
     @property
     def is_ready(self) -> bool:

@@ -40,12 +40,6 @@ def _strided(
     return base.as_strided(shape, strides, int(base.storage_offset()) + offset)
 
 
-def _argsort(source: torch.Tensor, dim: int, descending: bool, count: int) -> torch.Tensor:
-    order = source.argsort(stable=True, dim=dim, descending=descending).to(torch.int16)
-    order.narrow(dim, count, order.size(dim) - count).zero_()
-    return order
-
-
 def _embedding_bag(table: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, mode: int, *rest: Any) -> Any:
     return torch.ops.aten._embedding_bag_forward_only(table, indices, offsets, False, mode, False, *rest)[0]
 
@@ -60,7 +54,6 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,
     # The first `count` positions of a stable sort, and then zeros.
-    "nbtune.argsort": _argsort,
     "nbtune.embedding_bag": _embedding_bag,
     "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
     "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,

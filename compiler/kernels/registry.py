@@ -27,7 +27,7 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled, Planes, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
-    "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
+    "convolution": (Pointers, Descriptors, Patches, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3),
     "bags": (Bags,),

@@ -1,36 +1,11 @@
-"""Rewrites `sort`, `topk`, embedding bags and cuDNN's `grid_sample` as ops that lower and fuse."""
+"""Rewrites embedding bags and cuDNN's `grid_sample` as ops that lower and fuse."""
 
-import torch
-
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Node
 from compiler.lowering.ops.lookups import EMBEDDING_BAG
 from compiler.lowering.ops.sampling import BILINEAR, GRID_SAMPLE, ZEROS
-from compiler.lowering.ops.sorting import ARGSORT, LONGEST_SORT, SORTED_TYPES
 from compiler.passes.builder import Builder, Rewrite
 
-_SORTS = ("aten.sort.default", "aten.sort.stable", "aten.topk.default")
 _BAGS = ("aten._embedding_bag.default", "aten._embedding_bag_forward_only.default")
-
-
-def lower_sorts(graph: Graph) -> dict[Node, Rewrite]:
-    """Our sort is stable. Where eager's is not, it serves only if the indices, which would show that, are unused."""
-    sorts = [node for node in graph.nodes if node.op in _SORTS and node.args.get("sorted", True)]
-    users = graph.users() if sorts else {}
-    alike = [node for node in sorts if node.args.get("stable") or not any(part.args["index"] for part in users[node])]
-    return {part: _sorted_part for node in alike for part in users[node]}
-
-
-def _sorted_part(build: Builder, part: Node) -> Node | None:
-    x, args = part.source.source, part.source.args
-    if not x.shape or x.shape[args["dim"]] > LONGEST_SORT or x.dtype not in SORTED_TYPES:
-        return None
-    if x.type.device != build.device or not build.switches.use("short_sorts"):
-        return None
-    dim = args["dim"] % len(x.shape)
-    settings = {"dim": dim, "descending": args.get("descending", args.get("largest")), "count": part.shape[dim]}
-    order = build.make(ARGSORT, x.shape, torch.int16, source=x, **settings)
-    indices = build.cast(build.slice(order, dim, 0, part.shape[dim]), torch.int64)
-    return indices if part.args["index"] else build.make("aten.gather.default", part.shape, x.dtype, x, dim, indices)
 
 
 def _embedding_bag(build: Builder, part: Node) -> Node | None:

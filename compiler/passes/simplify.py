@@ -15,7 +15,7 @@ from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.heads import HEAD_REWRITES, align_heads
 from compiler.passes.long_rows import LONG_ROW_REWRITES
-from compiler.passes.lookups import BAG_REWRITES, LOOKUP_REWRITES, lower_sorts
+from compiler.passes.lookups import BAG_REWRITES, LOOKUP_REWRITES
 from compiler.passes.mask_tiles import sort_mask_tiles
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.norms import NORM_REWRITES
@@ -53,7 +53,6 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
     graph = Builder(device, switches, rewrites).rebuild(_pin_layouts(graph, device))
     if not graph.has_backward:  # A backward pass reads the very weights and results that these replace.
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
-        graph = rewritten(graph, lower_sorts(graph))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
         graph = rewritten(graph, join_projections(graph, device, switches))

@@ -62,7 +62,6 @@ CASES = {
     "tf32": lambda: convolutions(4),
     "dead_taps": lambda: convolutions(1),
     "split_reduction": lambda: (Weighted(lambda x: x.amax(-1)), (2, 1 << 16)),
-    "short_sorts": lambda: (Weighted(lambda x: x.topk(2).values), (2, 16)),
     "channels_last": lambda: convolutions(4),
     "dependent_launch": lambda: convolutions(4),
     "parallel_branches": lambda: linears(lambda x, a, b: (a(x).softmax(-1) @ x.mT, b(x.sin()).softmax(-1))),
@@ -82,7 +81,7 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     fast = nbtune.compile(model, example, disable=[name], **options)
     assert_right(fast, model, x)
     assert fast.report.disabled == [name]
-    assert [each.op for each in fast.report.fallbacks] == (["aten.topk.default"] if name == "short_sorts" else [])
+    assert not fast.report.fallbacks
     [program] = controller_of(fast).programs
     assert name not in program.executable.options
     assert program.executable.uses_graph == (device == "cuda" and name != "cuda_graph")

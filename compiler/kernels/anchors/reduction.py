@@ -16,7 +16,6 @@ from compiler.lowering.epilogue_index import propagate
 from compiler.lowering.index import along, unflatten
 from compiler.lowering.memory import mask_for
 from compiler.lowering.ops.reductions import LONGEST_TILE, REDUCE_OPS, Row
-from compiler.lowering.ops.sorting import ARGSORT
 from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
 from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 
@@ -46,13 +45,11 @@ class Rows(Variant):
         is_scarce = length >= _LONG_ROW and count < 32 * self.device.processors
         largest = max((node.type for node in self.spec.graph.inputs), key=lambda tensor: tensor.extent, default=None)
         together = min(count, _SECTOR_BYTES // largest.dtype.itemsize if largest and is_scarce else 32)
-        # A sort holds several wide keys for each element.
-        best_tile = 1024 if any(anchor.op == ARGSORT for anchor in self.spec.anchors) else 4096
         for rows in space["rows"]:
             for columns in space["columns"]:
                 tile, programs = rows * columns, ceil_div(count, rows)
                 idle = max(0.0, math.log2(self.device.processors / programs))
-                misfit = 0.5 * abs(math.log2(tile / best_tile)) + idle * (0.3 if rows_are_adjacent else 1)
+                misfit = 0.5 * abs(math.log2(tile / 4096)) + idle * (0.3 if rows_are_adjacent else 1)
                 misfit += 0 if columns >= length else 3
                 misfit += 1.5 * max(0.0, math.log2(together / rows)) if rows_are_adjacent else 0
                 ideal = min(16, max(1, tile // 256 if tile <= 1024 else 4 if tile <= 4096 else tile // 1024))

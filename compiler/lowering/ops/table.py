@@ -11,7 +11,6 @@ from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
 from compiler.lowering.ops.sampling import SAMPLING
 from compiler.lowering.ops.scatters import SCATTER_ROWS
-from compiler.lowering.ops.sorting import SORTING
 from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
@@ -44,7 +43,6 @@ LOWERINGS: dict[str, Lowering] = {
     **SAMPLING,
     **REDUCTIONS,
     **GROUPED,
-    **SORTING,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.addmm.default": Lowering("matmul", refusal=_gemm_refusal),

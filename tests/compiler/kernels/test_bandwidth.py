@@ -56,7 +56,6 @@ CASES = {
         lambda: [first(9999, dtype=torch.int64), first(5000, 128), first(512, dtype=torch.int64)],
         16,
     ),
-    "topk": (lambda x: x.topk(4).values, lambda: [first(4096, 128)], 16),
 }
 
 

@@ -1,4 +1,4 @@
-"""`grid_sample`, embedding bags, `sort` and `topk` against eager, at their edges."""
+"""`grid_sample` and embedding bags against eager, at their edges."""
 
 import math
 
@@ -76,49 +76,3 @@ def test_made_up_bags_share_the_indices_evenly():
     inputs = bag_inputs(torch.float32, "cpu")[:3]
     [step] = plan_of(lambda table, indices, offsets: F.embedding_bag(indices, table, offsets), inputs).steps
     assert make_operands(step.spec, torch.Generator())[2].tolist() == [0, 4, 9, 13, 18, 23]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.uint8], ids=str)
-def test_stable_sorts_keep_ties_in_order(device, dtype):
-    def inputs():
-        x = random((3, 19), dtype)
-        if dtype.is_floating_point:
-            x = x.round()
-            x[0, :8] = torch.tensor([0.0, -math.nan, -0.0, math.inf, math.nan, 0.0, -math.inf, math.inf])
-        else:
-            x[0, :2] = torch.tensor([torch.iinfo(dtype).max, torch.iinfo(dtype).min])
-        x = x.to(device)
-        return [x.where(x == x, x.abs()) if x.is_cuda else x]  # There, eager sorts a NaN by its sign bit.
-
-    def function(x):
-        return (
-            *x.sort(stable=True, descending=dtype.itemsize == 2),
-            x.argsort(stable=True, dim=0, descending=True),
-            x[:, :1].argsort(stable=True),
-        )
-
-    check(function, inputs, device)
-
-
-def test_the_largest_values_of_a_row(device):
-    def largest(logits):
-        weights = logits.softmax(-1).topk(4).values
-        return (
-            weights / weights.sum(-1, keepdim=True),
-            logits.topk(1, 0, largest=False).values,
-            *logits.sort(stable=True),
-        )
-
-    check(largest, lambda: [random((5, 60), torch.float32, device).mul(4).round()], device)
-
-
-@pytest.mark.parametrize("pick", [lambda x: x.topk(3), lambda x: x.sort(), lambda x: x.topk(3, sorted=False)[:1]])
-def test_ties_come_in_eagers_order_where_that_is_not_stable(device, pick):
-    compiled = Compiled(lambda x: pick(x * 2), [random((5, 20), torch.float32, device)], device)
-    tied = torch.randint(2, (5, 20), device=device).float()
-    assert all(map(torch.equal, compiled(tied), pick(tied * 2))) and compiled.executable.triton_kernels
-
-
-@pytest.mark.parametrize("x", [torch.ones(1025), torch.ones(8, dtype=torch.int64)], ids=["long", "wide"])
-def test_other_sorts_stay_in_aten(x):
-    assert {step.spec.kind for step in plan_of(torch.sort, [x]).steps} == {"aten"}
