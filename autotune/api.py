@@ -30,6 +30,7 @@ def compile(
     disable: Iterable[str] = (),
     compile_after: int = 2,
     max_plans: int = 16,
+    up_to: Any = None,
 ) -> Any:
     """Compile a model, check it against eager, and return a drop-in replacement with a `report`.
 
@@ -43,12 +44,15 @@ def compile(
         executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
         target: Also build every kernel for this GPU ("sm75" to "sm100", or "gfx942"), which need not be present.
         disable: Names of fusions to leave off.
-        compile_after: How many times a new input shape runs eagerly before it is compiled.
-        max_plans: How many input shapes are compiled. Further ones run eagerly.
+        compile_after: How many calls of new sizes, or of another new kind, run eagerly before one is compiled.
+        max_plans: How many plans are kept. The least recently used gives way.
+        up_to: The largest call, given as `inputs` is. Every size up to it is ready when this returns.
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
     example = example_of(inputs, kwargs)
-    return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(model, settings, example)
+    return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(
+        model, settings, example, largest_of(up_to, example, kwargs)
+    )
 
 
 def autotune(
@@ -68,6 +72,7 @@ def autotune(
     max_plans: int = 16,
     workers: str = "local",
     storage: Any = None,
+    up_to: Any = None,
 ) -> Any:
     """Compile a model, then search for its fastest kernels and fusions. An interrupt returns the best so far.
 
@@ -84,13 +89,14 @@ def autotune(
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
     limits, example = Limits.of(budget, trials), example_of(inputs, kwargs)
+    largest = largest_of(up_to, example, kwargs)
     chooser, archive = StoredChooser(ConfigStore.open(config)), open_archive(storage)
     if (address := cluster_address(workers)) is None:
-        return Session(chooser, LocalTuning(limits, archive)).run(model, settings, example)
+        return Session(chooser, LocalTuning(limits, archive)).run(model, settings, example, largest)
     probe(address)
     from autotune.fleet.tuning import FleetTuning
 
-    return Session(chooser, FleetTuning(address, limits, archive)).run(model, settings, example)
+    return Session(chooser, FleetTuning(address, limits, archive)).run(model, settings, example, largest)
 
 
 def open_archive(storage: object) -> Archive | None:
@@ -111,6 +117,14 @@ def example_of(inputs: Any, kwargs: object) -> Example | None:
         return (), {**inputs, **keywords}
     # A named tuple or a list is more often one argument than several.
     return (inputs if type(inputs) is tuple else () if inputs is None else (inputs,)), keywords
+
+
+def largest_of(up_to: Any, example: Example | None, kwargs: Mapping[str, Any] | None) -> Example | None:
+    """It shares the example's `kwargs`, except those that it gives itself."""
+    if (largest := example_of(up_to, None)) is None:
+        return None
+    args, own = largest
+    return args or (example[0] if example and kwargs and own.keys() <= kwargs.keys() else ()), {**(kwargs or {}), **own}
 
 
 def _keywords(given: object, what: str) -> dict[str, Any]:

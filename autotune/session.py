@@ -45,7 +45,7 @@ class Session:
         self._is_waiting = self._is_measuring = False
         self._earlier_builds = builds_so_far()
 
-    def run(self, model: Any, settings: Settings, example: Example | None) -> Any:
+    def run(self, model: Any, settings: Settings, example: Example | None, largest: Example | None = None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
         with self._running() if example is not None else nullcontext() as progress:
             if progress:
@@ -57,6 +57,7 @@ class Session:
             fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
             controller = controller_of(fast)
             self._attach(controller)
+            controller.compilation.largest = largest
             if example is not None:
                 self._inputs = inputs_label(*example)
                 controller.compilation.prepare(*example)

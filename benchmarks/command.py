@@ -70,8 +70,8 @@ def _jobs(options: argparse.Namespace, default_config: Path) -> list[Job]:
         raise UsageError(f"--jobs is {options.jobs}. Give 1 or more.")
     if options.memory and options.device != "cuda":
         raise UsageError("--memory measures a GPU's memory. Leave it out on a CPU.")
-    if options.startup and (options.tune or not options.config or options.replay or options.memory or options.profile):
-        raise UsageError("--startup needs --no-tune and --config, and takes none of --replay, --memory and --profile.")
+    if options.startup and (options.tune or options.replay or options.memory or options.profile):
+        raise UsageError("--startup needs --no-tune, and takes none of --replay, --memory and --profile.")
     if options.config and not options.tune and not options.config.is_file():
         raise UsageError(f"{options.config} does not exist. Leave out --no-tune to create it.")
     jobs = {}

@@ -10,6 +10,8 @@ from benchmarks.processes import Step, Turns
 from benchmarks.subject import Subject
 from compiler.capture.tracing_private import on_compile_end
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 @torch.no_grad()
 def measure(job: Job, turns: Turns) -> None:
@@ -18,7 +20,10 @@ def measure(job: Job, turns: Turns) -> None:
     if not job.freeze:  # SwinIR's first call stores a tensor, which a later replay of Inductor's would overwrite.
         subject.model(*subject.inputs)
     torch.backends.cudnn.benchmark = True
-    model = subject.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = subject.model
+    for tensor in (*model.parameters(), *model.buffers()):
+        if layout := _CHANNELS_LAST.get(tensor.dim()):
+            tensor.data = tensor.data.to(memory_format=layout)
     if job.startup or "autotune" in job.inductor:  # Those modes time kernels while they compile.
         subject.enter(Step.TIME)
     # Its first run picks launch settings and cuDNN's algorithms by timing them, and a busy GPU would mislead it.

@@ -8,6 +8,11 @@ from benchmarks.processes import Task
 _CACHES = ("NBTUNE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
+def caches_in(folder: Path) -> dict[str, str]:
+    """The environment of a process that keeps all its caches there."""
+    return {name: str(folder / name) for name in _CACHES}
+
+
 @dataclass(frozen=True)
 class Job:
     workload: str
@@ -27,7 +32,7 @@ class Job:
 
     def tasks(self, timeout: float, empty_folder: Path) -> list[Task]:
         def caches(owner: str) -> dict[str, str]:
-            return {name: str(empty_folder / owner / name) for name in _CACHES if self.startup}
+            return caches_in(empty_folder / owner) if self.startup else {}
 
         starts = {"cold": "ours:start_cold", "warm": "ours:start_warm", "saved": "loading:start_saved"}
         ours = starts if self.startup else {"nbtune": "ours:measure"}

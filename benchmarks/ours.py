@@ -62,9 +62,11 @@ def start_cold(job: Job, turns: Turns) -> None:
 
 @torch.no_grad()
 def start_warm(job: Job, turns: Turns) -> None:
-    """Time a warm start, and then `autotune` on a new model, as when a cell that tunes is run again."""
-    assert job.config is not None
+    """Time a warm start, and then a new model's, as when its cell is run again. With a config, that cell tunes."""
     _start(job, turns, "warm", Step.TIME_FROM_CONFIG)
+    if job.config is None:
+        _start(job, turns, "rerun", Step.TIME_FROM_CONFIG)
+        return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copy(job.config, folder))
         _start(replace(job, config=copy), turns, "rerun", Step.TIME_FROM_CONFIG, partial(nbtune.autotune, budget=1))

@@ -1,6 +1,6 @@
 """One workload's model in a measuring process, and how calls of it are timed and checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,11 @@ class Subject:
 
     def check(self, fast: Callable[..., Any]) -> Verdict:
         """Measure the error on inputs that the compiler never saw, so that a stale or reused answer shows."""
-        inputs = self.make_inputs()
-        ours, eager = tensors_in(fast(*inputs)), tensors_in(self.model(*inputs))
-        with Upcasting(reference_dtype([tensor.dtype for tensor in (*self.model.parameters(), *inputs)])):
-            reference = tensors_in(self.model(*inputs))
-        return judge(ours, eager, reference)
+        return check(self.model, fast, self.make_inputs())
+
+
+def check(model: torch.nn.Module, fast: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Verdict:
+    ours, eager = tensors_in(fast(*inputs)), tensors_in(model(*inputs))
+    with Upcasting(reference_dtype([tensor.dtype for tensor in (*model.parameters(), *inputs)])):
+        reference = tensors_in(model(*inputs))
+    return judge(ours, eager, reference)

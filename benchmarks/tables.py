@@ -34,12 +34,16 @@ def _field(key: str, template: str = "{:#.3g}") -> Column:
     return Column(lambda entry: entry[key], template)
 
 
+def _within(part: str, key: str, template: str = "{:#.3g}") -> Column:
+    return Column(lambda entry: entry[part][key], template)
+
+
 def _ratio(numerator: str, denominator: str) -> Column:
     return Column(lambda entry: entry[numerator] / entry[denominator], "{:.2f}x")
 
 
 def _seconds(start: str) -> Column:
-    return Column(lambda entry: entry[start]["seconds"], "{:.1f}")
+    return _within(start, "seconds", "{:.1f}")
 
 
 def _peak(*phases: str) -> Column:
@@ -97,6 +101,17 @@ _GENERATION = {
     "Over Inductor": _ratio("nbtune_tokens_per_s", "inductor_tokens_per_s"),
     "Tokens equal to eager's": _field("equal_tokens", "{}"),
 }
+_SIZES = {
+    "Eager": _field("eager_ms"),
+    "Inductor": _within("inductor_default", "ms"),
+    "nbtune": _field("nbtune_ms"),
+    "With `up_to`": _within("up_to", "ms"),
+    "Over Inductor": Column(lambda entry: entry["inductor_default"]["ms"] / entry["nbtune_ms"], "{:.2f}x"),
+    "Inductor's first 600, s": _within("inductor_default", "cold_seconds"),
+    "nbtune's first 600, s": _field("nbtune_cold_seconds"),
+    "Stalls": _field("nbtune_stalls", "{}"),
+    "Stalls with `up_to`": _within("up_to", "stalls", "{}"),
+}
 TABLES = {
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
@@ -106,6 +121,7 @@ TABLES = {
     "startup": Table("h100-startup.json", _STARTUP),
     "tuning": Table("h100.json", _TUNING),
     "memory": Table("h100.json", _MEMORY),
+    "sizes": Table("h100-sizes.json", _SIZES),
     "training": Table("h100-training.json", _TRAINING),
     "generation": Table("h100-generation.json", _GENERATION),
 }

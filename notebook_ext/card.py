@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from autotune.report.report import KernelReport, Report
+from autotune.report.report import KernelReport, Report, notable
 from compiler.ir.options import OPTIONS
 from notebook_ext.highlighting import kernel_source
 from notebook_ext.rendering import render, render_document
@@ -38,7 +38,8 @@ def render_page(report: Report) -> str:
 def _render(report: Report, most_rows: int) -> str:
     kernels = sorted(report.kernels, key=lambda kernel: -kernel.count * (kernel.time_us or 0))[:most_rows]
     rows = list(zip(kernels, _sources(kernels, most_rows * _SOURCE_A_ROW), strict=True))
-    return render("card", report=report, kernels=rows, most_rows=most_rows, options=OPTIONS)
+    events = notable(report.events)
+    return render("card", report=report, kernels=rows, events=events, most_rows=most_rows, options=OPTIONS)
 
 
 def _sources(kernels: Sequence[KernelReport], room: int) -> list[Markup | None]:

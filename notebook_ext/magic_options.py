@@ -1,6 +1,7 @@
 """The options on the `%%compile` line."""
 
 import argparse
+import ast
 import keyword
 import shlex
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from compiler.support.errors import UsageError
 class MagicOptions:
     model: str | None
     name: str | None
+    up_to: str | None
+    """An expression, to be evaluated once the cell has run."""
     search: dict[str, Any]
     """The arguments that only `autotune` takes. Empty if there is no search."""
     shared: dict[str, Any]
@@ -50,7 +53,8 @@ def _parser() -> _Parser:
     add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm100, gfx942)")
     add("--disable", nargs="+", action="extend", metavar="FUSION", help=f"leave off any of: {', '.join(OPTIONS)}")
     add("--compile-after", type=int, metavar="N", help="eager calls of a new shape before it is compiled (2)")
-    add("--max-plans", type=int, metavar="N", help="input shapes to compile; further ones run eagerly (16)")
+    add("--max-plans", type=int, metavar="N", help="plans to keep; the least recently used gives way (16)")
+    add("--up-to", metavar="EXPRESSION", help="the largest inputs: a tensor, a tuple or a dict of keywords")
     add("--model", metavar="EXPRESSION", help="compile the last call of this, such as pipe.unet")
     add("--name", metavar="VARIABLE", help="where to put the result (MODEL_compiled)")
     return parser
@@ -63,9 +67,11 @@ def options_help() -> str:
 def parse_options(line: str) -> MagicOptions:
     """Parse the magic's line and check its values, so that a typo does not cost a run of the cell."""
     given = vars(_parser().parse_args(_words(line)))
-    model, name, config = (given.pop(key, None) for key in ("model", "name", "config"))
+    model, name, up_to, config = (given.pop(key, None) for key in ("model", "name", "up_to", "config"))
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise UsageError(f"--name is {name!r}. Give a variable's name.")
+    if up_to is not None:
+        _check_expression(up_to := up_to.strip())
     search: dict[str, Any] = {key: given.pop(key) for key in ("budget", "trials", "workers", "storage") if key in given}
     if search:
         Limits.of(search.get("budget", 0), search.get("trials"))
@@ -75,7 +81,14 @@ def parse_options(line: str) -> MagicOptions:
     from compiler.engine.settings import Settings  # It imports torch, which `%load_ext` does not wait for.
 
     Settings(**given)
-    return MagicOptions(model, name, search, given | {"config": config})
+    return MagicOptions(model, name, up_to, search, given | {"config": config})
+
+
+def _check_expression(text: str) -> None:
+    try:
+        ast.parse(text, mode="eval")
+    except (SyntaxError, ValueError):
+        raise UsageError(f"--up-to is {text!r}. Give a Python expression, in quotes if it has spaces.") from None
 
 
 def _words(line: str) -> list[str]:

@@ -5,12 +5,13 @@ import inspect
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
 from autotune.interrupts import interruptible
 from autotune.report import progress
-from compiler.support.errors import NbtuneError, summarize
+from compiler.support.errors import NbtuneError, UsageError, summarize
 from notebook_ext.live import LiveDisplay, in_notebook
 from notebook_ext.magic_options import MagicOptions, options_help, parse_options
 
@@ -43,12 +44,13 @@ class NbtuneMagics(Magics):
 
             options = parse_options(line)
             call, value = run_and_find_call(self.shell, cell, options.model)
+            largest = None if options.up_to is None else _evaluate(options.up_to, self.shell)
             name = options.name or call.variable(self.shell.user_ns)
             if live:
                 live(progress.Progress())
                 stack.enter_context(progress.listening(live))
             is_rerun = name in self.shell.user_ns
-            fast = self.shell.user_ns[name] = _compile(call, options)
+            fast = self.shell.user_ns[name] = _compile(call, options, largest)
             outputs = card_bundle(fast.report), name_bundle(name)
             if live:
                 live.finish(*outputs)
@@ -61,13 +63,25 @@ class NbtuneMagics(Magics):
     compile.__doc__ = f"{inspect.cleandoc(compile.__doc__ or '')}\n\n{options_help()}"
 
 
-def _compile(call: "ModelCall", options: MagicOptions) -> Any:
+def _evaluate(expression: str, shell: InteractiveShell) -> Any:
+    try:
+        largest = shell.ev(expression)
+    except Exception as error:
+        raise UsageError(f"--up-to {expression} raised {summarize(error)}") from None
+    if largest is None:
+        raise UsageError(f"--up-to {expression} is None. Give the largest inputs: a tensor, a tuple or a dict.")
+    return largest
+
+
+def _compile(call: "ModelCall", options: MagicOptions, largest: Any) -> Any:
     from autotune import api
 
     function = api.autotune if options.search else api.compile
     try:
         with call.surroundings():
-            return function(call.model, call.args, kwargs=call.kwargs, **options.search, **options.shared)
+            return function(
+                call.model, call.args, kwargs=call.kwargs, up_to=largest, **options.search, **options.shared
+            )
     except NbtuneError:
         raise
     except Exception as error:

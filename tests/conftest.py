@@ -1,5 +1,6 @@
 """What every test shares: a throwaway cache folder, one thread, and no GPU tests without a GPU."""
 
+import gc
 import math
 import signal
 
@@ -16,6 +17,13 @@ def isolated_session(tmp_path_factory):
         patch.setenv("NBTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("nbtune-cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Tests and nbtune collect often, and would each time walk all that earlier modules imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autotune.backend.graph_private import break_after, is_static, traced_modules
+from autotune.backend.graph_private import break_after, is_all_dynamic, is_static, traced_modules
 from compiler.capture.places import first_line, users_line
+from compiler.capture.symbolic import is_symbolic, symbols_of
+from compiler.capture.symbols_private import Translator
 from compiler.engine.settings import Fallback
+from compiler.ir.symbols import has_negative_zero
+from compiler.support.errors import UnsupportedGraphError
+from compiler.support.tensors import is_plain_tensor
 from compiler.support.torch_private import final_grad_mode
 
 
@@ -33,6 +38,11 @@ class DynamoGraph:
         self.weights += range(len(inputs), len(inputs) + len(self.attached))
         self.held = [place - sum(scalar < place for scalar in self.scalars) for place in self.weights]
         """The positions of the weights once the scalars are left out."""
+        tensors = [inputs[place] for place in range(len(inputs)) if place not in self.scalars]
+        self.has_symbols = is_symbolic(graph) and all(map(_is_plain, tensors)) and _has_free_symbols(graph)
+        self._floats = [place for place in self.scalars if isinstance(inputs[place], Tensor)]
+        self.symbols_vary = not is_all_dynamic()
+        """Whether each was marked, or seen to vary. Otherwise one is padded only once it does."""
         modules = traced_modules()
         self.where = first_line(graph)
         self.name = type(modules[0]).__name__ if modules else f"The graph from {self.where}"
@@ -52,6 +62,9 @@ class DynamoGraph:
     def scalar_values(self, inputs: Sequence[Any]) -> list[Any]:
         values = [inputs[place] for place in self.scalars]
         return [value.item() if isinstance(value, Tensor) else value for value in values]
+
+    def has_negative_zero(self, inputs: Sequence[Any]) -> bool:
+        return has_negative_zero([inputs[place].item() for place in self._floats])
 
     def specialized(self, values: Sequence[Any]) -> fx.GraphModule:
         """It takes the inputs that are not scalars."""
@@ -76,9 +89,22 @@ def _lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, tuple[Tens
         if node.op == "get_attr" and isinstance(value := operator.attrgetter(node.target)(module), Tensor):
             if value not in lifted:
                 lifted[value] = graph.placeholder(f"attached_{len(lifted)}")
+                lifted[value].meta["example_value"] = node.meta.get("example_value", value)
             copies[node] = lifted[value]
     graph.output(graph.graph_copy(module.graph, copies))
     return fx.GraphModule(module, graph), tuple(lifted)
+
+
+def _has_free_symbols(graph: fx.GraphModule) -> bool:
+    """Ops may have fixed them all, as a weight fixes a width."""
+    try:
+        return bool(symbols_of(graph, Translator()).sources)
+    except UnsupportedGraphError:  # It is raised again, and told, at the first call.
+        return True
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and is_plain_tensor(value)
 
 
 def _is_boxed_float(placeholder: fx.Node, value: Any) -> bool:

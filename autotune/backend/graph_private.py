@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import fx, nn
+from torch._dynamo import config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from compiler.frontend.dynamo.trace import GraphBreak
@@ -14,6 +15,11 @@ def traced_modules() -> list[nn.Module]:
     """Those that the frame has used, the outermost first. Only while Dynamo is calling the backend."""
     tracked = InstructionTranslator.current_tx().output.side_effects.keepalive
     return [value for value in tracked if isinstance(value, nn.Module)]
+
+
+def is_all_dynamic() -> bool:
+    """Whether the user passed `dynamic=True`. Only while Dynamo is calling the backend."""
+    return not config.assume_static_by_default
 
 
 def is_static(placeholder: fx.Node) -> bool:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections import deque
+from typing import TYPE_CHECKING, Any
 
 from autotune.report.report import Report
+from autotune.report.reporting import CountingReport
+
+if TYPE_CHECKING:
+    from compiler.frontend.ledger import Ledger
+    from compiler.frontend.specialization import Specialization
 
 _reports: deque[Report] = deque(maxlen=256)
 
@@ -14,8 +21,23 @@ class FallbackWarning(UserWarning):
     """A graph runs eagerly, or a kernel of it failed."""
 
 
+class GraphReport(CountingReport):
+    """Its `plans` take in the buckets that are built later."""
+
+    def __init__(self, found: Specialization, name: str) -> None:
+        self._found, record = weakref.ref(found), found.record
+        given = {"frozen": found.settings.freeze, "notes": record.notes, "plans": found.summaries}
+        super().__init__(record.ledger, f"{name} ({found.inputs})", **given)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "plans" and (found := self._found()):
+            value[:] = found.summaries
+        return value
+
+
 def reports() -> list[Report]:
-    """One for each graph and shape that the backend has compiled, the latest last."""
+    """One for each graph that the backend has compiled for a shape, or in buckets. The latest is last."""
     return list(_reports)
 
 
@@ -30,5 +52,5 @@ def tell(report: Report) -> None:
         warnings.warn(text, FallbackWarning, stacklevel=1)
 
 
-def tell_eager(name: str, note: str) -> None:
-    tell(Report(name, mode="eager", notes=[note]))
+def tell_eager(ledger: Ledger, name: str, note: str) -> None:
+    tell(CountingReport(ledger, name, mode="eager", notes=[note]))

@@ -80,7 +80,7 @@ class FleetTuning:
 
 
 def _graphs_of(subject: Subject) -> list[SharedGraph]:
-    programs = subject.controller.programs
+    programs = subject.controller.searched_programs
     if subject.controller.torch_device.type == "cuda":
         programs = [program for program in programs if program.device.is_gpu] or programs
     elif torch.is_autocast_enabled("cpu") or any(program.planner.graph.has_backward for program in programs):
@@ -93,7 +93,7 @@ def _adopt_results(controller: Controller, chooser: StoredChooser) -> None:
     """If the model's own GPU is of a kind that was tuned, run the new picks, once they are right on its weights."""
     report = controller.report
     tuned = {row.device for row in report.fleet if row.trials}
-    before = {program: program.executable for program in controller.programs if program.device.name in tuned}
+    before = {program: program.executable for program in controller.searched_programs if program.device.name in tuned}
     problem: str | None = "its check was interrupted"
     try:
         for program in before:

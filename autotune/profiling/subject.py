@@ -59,8 +59,7 @@ class Subject:
         controller = self._controller
         if controller is None or self.model is not controller.compiled:
             return controller is not None and controller.compilation.example is None
-        compilation = controller.compilation
-        return compilation.key(self.args, self.kwargs, self._gradients)[0] not in compilation.specializations
+        return not controller.compilation.is_compiled_for(self.args, self.kwargs, self._gradients)
 
     def calls(self) -> dict[str, Callable[[], Any]]:
         """The eager one, and any compiled one. Each is to be followed by `rewind`."""

@@ -12,6 +12,7 @@ from autotune.report.views import find_view
 from compiler.engine.settings import Fallback, PlanSummary
 from compiler.ir.graph import Origin
 from compiler.support.errors import UsageError
+from compiler.support.event import Event
 from compiler.support.file_kinds import PAGE
 from compiler.support.files import replace_atomically
 from compiler.support.redaction import redacted
@@ -94,6 +95,10 @@ class Report:
     fallbacks: list[Fallback] = field(default_factory=list)
     plans: list[PlanSummary] = field(default_factory=list)
     """Each kind of call that is compiled, the example's among them."""
+    calls: dict[str, int] = field(default_factory=lambda: {"compiled": 0, "eager": 0})
+    """The user's calls so far. One with graph breaks is compiled if any compiled graph ran."""
+    events: list[Event] = field(default_factory=list)
+    """Each compilation, and each cause of eager calls."""
     fusions: list[str] = field(default_factory=list)
     """The options that made a difference to the plan."""
     disabled: list[str] = field(default_factory=list)
@@ -178,14 +183,20 @@ class Report:
         )
 
     def _sections(self) -> dict[str, list[str]]:
+        calls = self.calls
+        use = {
+            "Calls": [f"{calls['compiled']} compiled, {calls['eager']} eager"] if any(calls.values()) else [],
+            "Events": _first([_event_row(event) for event in notable(self.events)]),
+        }
         if self.mode == "pending":
-            return {"Notes": self.notes}
+            return {**use, "Notes": self.notes}
         checked = self.error is not None and self.eager_error is not None
         fallbacks = [f"{item.kind}: {item.op} at {item.where or '?'}: {item.reason}" for item in self.fallbacks]
         return {
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
             "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
             "Plans": _first([_plan_row(plan) for plan in self.plans]) if len(self.plans) > 1 else [],
+            **use,
             "Memory": [self.memory] if self.memory else [],
             "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]),
             "Fallbacks": _first(fallbacks) or ["none"],
@@ -202,6 +213,13 @@ class Report:
         return counts if self.fleet else f"{counts}; {gain}"
 
 
+def notable(events: list[Event]) -> list[Event]:
+    """The commonest causes of eager calls, and then the latest compilations. A lone compilation is no news."""
+    eager = sorted((each for each in events if each.kind == "eager"), key=lambda each: -each.count)
+    compiled = [each for each in reversed(events) if each.kind == "compiled"]
+    return eager + compiled if len(compiled) > 1 else eager
+
+
 def _fleet_row(kind: FleetReport) -> str:
     row = f"{kind.workers} x {kind.device}: {kind.trials} trials"
     if kind.untuned_ms is None:
@@ -212,6 +230,11 @@ def _fleet_row(kind: FleetReport) -> str:
 
 def _plan_row(plan: PlanSummary) -> str:
     return f"{plan.inputs}: {plan.triton_kernels} generated kernels, {plan.library_calls} library calls"
+
+
+def _event_row(event: Event) -> str:
+    inputs = f" [{event.inputs}]" if event.inputs else ""
+    return f"{event.count} x {event.kind}{inputs}, {figure(event.seconds)} s: {event.reason}"
 
 
 def _kernel_row(kernel: KernelReport) -> str:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from compiler.engine.program import Program
     from compiler.engine.settings import Fallback, Settings
     from compiler.frontend import Controller
+    from compiler.frontend.ledger import Ledger
     from compiler.verify.accuracy import Verdict
 
 _NO_GAIN = "No plan was measurably faster than eager"
@@ -45,13 +46,28 @@ class Compiled(Protocol):
     def fallbacks(self) -> Sequence[Fallback]: ...
 
 
-class LiveReport(Report):
+class CountingReport(Report):
+    """Its `calls` and `events` are a ledger's, as they are at each reading."""
+
+    def __init__(self, ledger: Ledger, model: str, **given: Any) -> None:
+        self._ledger = ledger
+        super().__init__(model, **given)
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(self._ledger, name) if name in ("calls", "events") else super().__getattribute__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain report."""
+        return Report, tuple(getattr(self, item.name) for item in fields(self))
+
+
+class LiveReport(CountingReport):
     """Also tells what later calls meet: other shapes, their fallbacks, a change to train mode."""
 
     def __init__(self, controller: Controller, chooser: StoredChooser) -> None:
         self._controller, self._chooser = weakref.ref(controller), chooser
-        model = controller.model
-        super().__init__(getattr(model, "__name__", type(model).__name__), frozen=controller.settings.freeze)
+        name = getattr(controller.model, "__name__", type(controller.model).__name__)
+        super().__init__(controller.ledger, name, frozen=controller.settings.freeze)
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
@@ -68,10 +84,6 @@ class LiveReport(Report):
         if (controller := self._controller()) is None:
             return super().explore()
         return find_view("explorer")(Explorer(controller, self._chooser, self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a plain report."""
-        return Report, tuple(getattr(self, item.name) for item in fields(self))
 
 
 def mode_of(controller: Compiled) -> Mode:

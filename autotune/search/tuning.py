@@ -87,7 +87,7 @@ class LocalTuning:
         subject.compare(QUICK_SECONDS, QUICK_GRACE)
         if subject.comparison is None:
             return
-        programs = subject.controller.programs
+        programs = subject.controller.searched_programs
         stored = {program: graph_in_use(program, subject.chooser) for program in programs}
         if unfinished := [program for program in programs if not is_finished(stored[program], self._limits)]:
             self._search(subject, unfinished, subject.comparison)

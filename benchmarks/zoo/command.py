@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("There is no GPU. Use --device cpu.")
     dtype = options.dtype or ("float16" if options.device == "cuda" else "float32")
-    trial = functools.partial(_try_model, options.device, dtype, options.target)
+    trial = functools.partial(_try_model, options.device, dtype, options.target, not options.one_size)
     setting = {"device": options.device, "dtype": dtype, "target": options.target, "torch": torch.__version__}
     began, outcomes = time.monotonic(), []
     for outcome in run_all(trial, names, options.jobs, options.timeout):
@@ -56,16 +56,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("float16", "bfloat16", "float32"), help="default: float16 on a GPU, and else float32")
     add("--target", choices=list(TARGETS), help="on a CPU, also build the kernels for this GPU")
+    add("--one-size", action="store_true", help="try each model at its first size only, and not at three")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="worker processes (default: %(default)s)")
     add("--timeout", type=float, default=180, help="seconds for each model (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     return parser
 
 
-def _try_model(device: str, dtype: str, target: str | None, name: str) -> Outcome:
+def _try_model(device: str, dtype: str, target: str | None, resizes: bool, name: str) -> Outcome:
     from benchmarks.zoo.trial import Conditions, try_model  # Only the workers need the compiler.
 
-    return try_model(name, Conditions(device, getattr(torch, dtype), target))
+    return try_model(name, Conditions(device, getattr(torch, dtype), target, resizes))
 
 
 def _write(path: Path, setting: dict[str, str], outcomes: list[Outcome]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.zoo.specimen import BATCH, Specimen, integers, noise
+from benchmarks.zoo.specimen import Specimen, images, integers, noise
 
 _STEP = integers(1, 1000)
 _BLOCKS = {"block_out_channels": (32, 64), "layers_per_block": 1, "norm_num_groups": 8}
@@ -17,10 +17,10 @@ _CROSS = _BLOCKS | {
 }
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1}
 _CODER = _BLOCKS | {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-_LATENTS = {"hidden_states": noise(4, 16, 16), "timestep": _STEP}
+_LATENTS = {"hidden_states": images(4, 16, 16), "timestep": _STEP}
 _TEXT = {"encoder_hidden_states": noise(8, 32)}
-_IMAGE = {"sample": noise(3, 32, 32)}
-_NOISY = {"sample": noise(4, 16, 16), "timestep": _STEP}
+_IMAGE = {"sample": images(3, 32, 32)}
+_NOISY = {"sample": images(4, 16, 16), "timestep": _STEP}
 
 FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "AutoencoderKL": (_CODER, _IMAGE),
@@ -28,11 +28,11 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         _HEADS
         | {"in_channels": 4, "text_embed_dim": 32, "time_embed_dim": 32, "max_text_seq_length": 8}
         | {"sample_width": 8, "sample_height": 8, "sample_frames": 5},
-        _TEXT | {"hidden_states": noise(2, 4, 8, 8), "timestep": _STEP},
+        _TEXT | {"hidden_states": images(2, 4, 8, 8), "timestep": _STEP},
     ),
     "ControlNetModel": (
         _CROSS | {"conditioning_embedding_out_channels": (16, 32)},
-        _NOISY | _TEXT | {"controlnet_cond": noise(3, 32, 32)},
+        _NOISY | _TEXT | {"controlnet_cond": images(3, 32, 32)},
     ),
     "DiTTransformer2DModel": (_HEADS | {"sample_size": 16}, _LATENTS | {"class_labels": integers(0, 1000)}),
     "FluxTransformer2DModel": (
@@ -40,8 +40,9 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         | {"in_channels": 16, "num_single_layers": 1, "joint_attention_dim": 32, "pooled_projection_dim": 32}
         | {"axes_dims_rope": (8, 12, 12)},
         _TEXT
-        | {"hidden_states": noise(16, 16), "pooled_projections": noise(32), "timestep": lambda: torch.rand(BATCH)}
-        | {"img_ids": lambda: torch.rand(16, 3), "txt_ids": lambda: torch.rand(8, 3)},
+        | {"hidden_states": noise(16, 16), "pooled_projections": noise(32)}
+        | {"timestep": lambda sizes: torch.rand(sizes.batch)}
+        | {"img_ids": lambda sizes: torch.rand(16, 3), "txt_ids": lambda sizes: torch.rand(8, 3)},
     ),
     "PixArtTransformer2DModel": (
         _HEADS | {"sample_size": 16, "cross_attention_dim": 64, "caption_channels": 32},
@@ -69,7 +70,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "VQModel": (_CODER, _IMAGE),
     "WanTransformer3DModel": (
         _HEADS | {"in_channels": 4, "text_dim": 32, "ffn_dim": 128, "rope_max_seq_len": 32},
-        _TEXT | {"hidden_states": noise(4, 2, 8, 8), "timestep": _STEP},
+        _TEXT | {"hidden_states": images(4, 2, 8, 8), "timestep": _STEP},
     ),
 }
 

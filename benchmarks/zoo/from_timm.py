@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmarks.zoo.pruning import pruned
-from benchmarks.zoo.specimen import Specimen, noise
+from benchmarks.zoo.specimen import FIRST, Specimen, images
 
 _FLAT = {"img_size": 64, "depth": 1}
 _NARROW = _FLAT | {"embed_dim": 64, "num_heads": 2}
@@ -69,5 +69,5 @@ def build(name: str) -> Specimen:
     import timm
 
     side, options = FAMILIES[name]
-    images = noise(3, side, side)
-    return Specimen(pruned(timm.create_model(name, num_classes=16, **options), images()), (images,))
+    draw = images(3, side, side)
+    return Specimen(pruned(timm.create_model(name, num_classes=16, **options), draw(FIRST)), (draw,))

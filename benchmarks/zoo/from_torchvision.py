@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from benchmarks.zoo.pruning import pruned
-from benchmarks.zoo.specimen import Specimen, noise
+from benchmarks.zoo.specimen import FIRST, Specimen, images
 
 _IMAGE, _CLIP = (3, 64, 64), (3, 2, 16, 16)
 _SEGMENTER = {"weights_backbone": None}
@@ -34,6 +34,5 @@ def build(name: str) -> Specimen:
     import torchvision
 
     shape, options = FAMILIES[name]
-    return Specimen(
-        pruned(torchvision.models.get_model(name, num_classes=16, **options), noise(*shape)()), (noise(*shape),)
-    )
+    draw = images(*shape)
+    return Specimen(pruned(torchvision.models.get_model(name, num_classes=16, **options), draw(FIRST)), (draw,))

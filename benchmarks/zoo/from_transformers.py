@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from benchmarks.zoo.specimen import Specimen, integers, noise, padding_mask
+from benchmarks.zoo.specimen import Specimen, images, noise, padding_mask, tokens, waveforms
 
 _LENGTH, _SIDE, _VOCABULARY = 24, 64, 256
 _SIZES = {
@@ -78,12 +78,12 @@ def _shrunk(config: Any) -> dict[str, Any]:
 def _inputs(model: Any, config: Any) -> dict[str, Any]:
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any] = {
-        "input_ids": integers(3, _VOCABULARY, _LENGTH),
-        "decoder_input_ids": integers(3, _VOCABULARY, _LENGTH // 2),
+        "input_ids": tokens(3, _VOCABULARY, _LENGTH),
+        "decoder_input_ids": tokens(3, _VOCABULARY, _LENGTH // 2),
         "decoder_attention_mask": padding_mask(_LENGTH // 2),  # Without one, UMT5's eager decoder is not causal.
-        "pixel_values": noise(3, _SIDE, _SIDE),
+        "pixel_values": images(3, _SIDE, _SIDE),
         "input_features": noise(16, 64),
-        "input_values": noise(64, 32) if hasattr(config, "num_mel_bins") else noise(800),
+        "input_values": noise(64, 32) if hasattr(config, "num_mel_bins") else waveforms(800),
         "use_cache": False,
     }
     if "input_ids" in accepted:

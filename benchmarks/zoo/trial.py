@@ -1,4 +1,4 @@
-"""Compiles one model, frozen, and compares it with eager on inputs that the compiler has not seen."""
+"""Compiles one model, frozen, and compares it with eager on inputs that the compiler has not seen, at three sizes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,15 @@ import torch
 
 from benchmarks.zoo import models
 from benchmarks.zoo.outcome import Outcome
-from benchmarks.zoo.specimen import Specimen
+from benchmarks.zoo.resizing import further_sizes
+from benchmarks.zoo.specimen import FIRST, Sizes, Specimen
+from compiler.engine.background import background
 from compiler.engine.choosing import defaults
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
-from compiler.frontend import compile_model, controller_of
+from compiler.frontend import Controller, compile_model, controller_of
+from compiler.frontend.kinds import label_of
+from compiler.frontend.traced_call import TracedCall
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import is_view
 from compiler.ir.device import target_device
@@ -32,6 +36,7 @@ class Conditions:
     device: str
     dtype: torch.dtype
     target: str | None = None
+    resizes: bool = True
 
 
 @torch.no_grad()
@@ -56,19 +61,20 @@ def try_model(name: str, conditions: Conditions) -> Outcome:
 
 
 def _compile_and_compare(name: str, specimen: Specimen, conditions: Conditions) -> Outcome:
+    further = further_sizes(specimen) if conditions.resizes else ()
     # Not `nbtune.compile`, which reads the user's config, and times the model on a GPU that the workers share.
-    fast = compile_model(specimen.model, Settings(freeze=True, target=conditions.target))
+    fast = compile_model(specimen.model, Settings(freeze=True, target=conditions.target, compile_after=0))
     controller = controller_of(fast)
     args, kwargs = specimen.inputs(conditions.device, conditions.dtype)
     controller.compilation.prepare(args, kwargs)
     fast(*args, **kwargs)
-    verdict = _compare(fast, specimen, conditions)
+    verdict = _compare(fast, specimen, conditions, FIRST)
     programs = controller.programs
     fallbacks = [*controller.fallbacks, *(each for program in programs for each in program.executable.fallbacks)]
     is_whole = len(programs) == 1 and not any(each.kind == "graph_break" for each in fallbacks)
     kernels = [kernel for program in programs for kernel in _kernels(program, conditions.target)]
     counts = [_count_ops(*kernel) for kernel in kernels]
-    return Outcome(
+    outcome = Outcome(
         name,
         "right" if verdict.right else "wrong",
         verdict.problem,
@@ -83,10 +89,39 @@ def _compile_and_compare(name: str, specimen: Specimen, conditions: Conditions) 
         fallbacks=[asdict(each) for each in dict.fromkeys(fallbacks)],
         notes=[*controller.notes, *(note for program in programs for note in program.executable.notes)],
     )
+    try:
+        for sizes in further if verdict.right else ():
+            _try_sizes(outcome, fast, specimen, conditions, sizes)
+    finally:
+        background.wait()
+    return outcome
 
 
-def _compare(fast: Any, specimen: Specimen, conditions: Conditions) -> Verdict:
-    args, kwargs = specimen.inputs(conditions.device, conditions.dtype)
+def _try_sizes(outcome: Outcome, fast: Any, specimen: Specimen, conditions: Conditions, sizes: Sizes) -> None:
+    """Adds what became of them to the outcome."""
+    controller = controller_of(fast)
+    traces, eager_calls = _traces(controller), controller.ledger.calls["eager"]
+    args, kwargs = specimen.inputs(conditions.device, conditions.dtype, sizes)
+    outcome.sizes.append(label := label_of(list(tensors_in((args, kwargs)))))
+    fast(*args, **kwargs)
+    if not (verdict := _compare(fast, specimen, conditions, sizes)).right:
+        outcome.status, outcome.problem, outcome.error = "wrong", f"at {label}: {verdict.problem}", None
+    outcome.traces += _traces(controller) > traces
+    outcome.eager_calls += controller.ledger.calls["eager"] > eager_calls
+    later = (each for program in controller.later_programs for each in program.executable.fallbacks)
+    failed = [asdict(each) for each in dict.fromkeys([*controller.fallbacks, *later]) if each.kind == "failed"]
+    outcome.fallbacks += [each for each in failed if each not in outcome.fallbacks]
+    outcome.notes = list(dict.fromkeys([*outcome.notes, *controller.notes]))
+    outcome.unpadded = [note.partition(" ")[0] for note in outcome.notes if " cannot be padded" in note]
+
+
+def _traces(controller: Controller) -> int:
+    runs = (each.run for each in controller.compilation.specializations.all)
+    return sum(run.capture.versions if isinstance(run, TracedCall) else 1 for run in runs)
+
+
+def _compare(fast: Any, specimen: Specimen, conditions: Conditions, sizes: Sizes) -> Verdict:
+    args, kwargs = specimen.inputs(conditions.device, conditions.dtype, sizes)
 
     def answers(model: Any) -> list[torch.Tensor]:
         torch.manual_seed(1)

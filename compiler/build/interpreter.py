@@ -7,10 +7,12 @@ import torch
 
 from compiler.build import triton_private
 from compiler.kernels.source import KernelSource
+from compiler.support.stack import with_stack_room
 
 _TORCH_NAMES = {"rint": "round"}
 
 
+@with_stack_room
 def interpret(source: KernelSource, arguments: Sequence[Any]) -> None:
     try:
         triton_private.interpret(source.name, source.text, source.programs, arguments, _math)

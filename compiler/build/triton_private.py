@@ -35,6 +35,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from compiler.build import ptx
+from compiler.support.stack import with_stack_room
 
 __all__ = ["TensorDescriptor"]
 
@@ -77,6 +78,7 @@ def _tool_settings() -> list[tuple[str, str]]:
     return sorted((name, value) for name, value in os.environ.items() if _TOOL_SETTING.fullmatch(name))
 
 
+@with_stack_room
 def compile_request(request: dict[str, Any]) -> Any:
     """Build for any GPU, present or not. For a build process: Triton's own cache is set aside meanwhile."""
     arch = request["arch"]

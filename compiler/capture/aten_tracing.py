@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,23 +11,31 @@ from torch import Tensor, fx, nn
 from torch.fx.traceback import preserve_node_meta
 
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
+from compiler.capture.deferred_attention import deferring_attention
 from compiler.capture.fused_layers import SPELLED_OUT
-from compiler.capture.tracing_private import Functionalized, Joint, functionalize, trace_joint
+from compiler.capture.shape_env_private import oblivious_op
+from compiler.capture.tracing_private import Functionalized, Joint, SymbolicInputs, functionalize, trace_joint
 from compiler.capture.writing_ops import call_twin, objection, writing_overload
 from compiler.support.errors import UnsupportedGraphError, summarize
 from compiler.support.lock import compile_lock
 from compiler.support.quiet import quietly
 
+LIBRARY_OPS: dict[str, Callable[..., Any]] = {}
+"""Other libraries' custom ops by name, each with what stands for it in inference. `frontend/libraries/` fills it."""
+
 
 class _SpellingOut(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled() and (stand_in := LIBRARY_OPS.get(str(target).removesuffix(".default"))):
+            return stand_in(*args, **kwargs)
         if op := writing_overload(target):
             return (
                 target(*args, **kwargs)
                 if objection(target, args, kwargs, torch.is_grad_enabled())
                 else call_twin(op, args, kwargs)
             )
-        return SPELLED_OUT.get(target, target)(*args, **kwargs)
+        with oblivious_op(target):
+            return SPELLED_OUT.get(target, target)(*args, **kwargs)
 
 
 class _Interpreted(nn.Module):
@@ -42,25 +50,27 @@ class _Interpreted(nn.Module):
             return self._run(*tensors)
 
 
-def lower(graph: fx.GraphModule, tensors: Sequence[Any]) -> Functionalized:
+def lower(graph: fx.GraphModule, tensors: Sequence[Any], symbolic: SymbolicInputs | None = None) -> Functionalized:
     """Trace under the caller's autocast state."""
-    with _tracing(tensors), torch.no_grad():
-        return functionalize(_Interpreted(graph), tensors, decompositions())
+    with _tracing(tensors, symbolic), torch.no_grad():
+        return functionalize(_Interpreted(graph), tensors, decompositions(), symbolic)
 
 
-def lower_with_backward(graph: fx.GraphModule, tensors: Sequence[Any]) -> Joint | None:
+def lower_with_backward(
+    graph: fx.GraphModule, tensors: Sequence[Any], symbolic: SymbolicInputs | None = None
+) -> Joint | None:
     """None if no gradient flows through the graph."""
-    with _tracing(tensors), torch.enable_grad():
-        return trace_joint(_Interpreted(graph), tensors, training_decompositions())
+    with _tracing(tensors, symbolic), torch.enable_grad():
+        return trace_joint(_Interpreted(graph), tensors, training_decompositions(), symbolic)
 
 
-@contextlib.contextmanager
-def _tracing(tensors: Sequence[Any]) -> Iterator[None]:
+@contextmanager
+def _tracing(tensors: Sequence[Any], symbolic: SymbolicInputs | None) -> Iterator[None]:
     for tensor in tensors:
         if problem := _objection(tensor):
             raise UnsupportedGraphError(f"it reads {problem}")
     try:
-        with compile_lock, quietly(), keeping_ops_whole():
+        with compile_lock, quietly(), keeping_ops_whole(), deferring_attention() if symbolic else nullcontext():
             yield
     except UnsupportedGraphError:
         raise

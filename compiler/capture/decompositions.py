@@ -6,7 +6,7 @@ zero or a bound.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -148,6 +148,18 @@ def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     return (torch.embedding(classes[:, None], indices) == classes).long()
 
 
+def _resize(op: Any, x: Tensor, size: Sequence[int] | None, *options: Any) -> Tensor:
+    """What the `vec` overload does in C++, which would fix the sizes that vary."""
+    *flags, scales = options
+    if not any(isinstance(each, torch.SymInt) for each in (*x.shape, *(size or ()))):
+        return call_composite(op.vec, x, size, *options)
+    size = size or [
+        own * int(scale) if scale == int(scale) else torch.sym_int(own * scale)
+        for own, scale in zip(x.shape[2:], scales, strict=True)
+    ]
+    return op.default(x, size, *flags, *(scales or ()))
+
+
 @contextlib.contextmanager
 def keeping_ops_whole() -> Iterator[None]:
     """Trace under this. Torch would turn resizing into lookups in tables of indices, which we compute in place."""
@@ -155,7 +167,8 @@ def keeping_ops_whole() -> Iterator[None]:
         stack.enter_context(keeping_attention_whole())
         stack.enter_context(replacing_composite(aten.one_hot.default, _one_hot))
         stack.enter_context(without_python_composite(aten.softshrink.default))  # Its parts have another gradient.
-        for name in _RESIZING.split():
-            for overload in ("vec", "default"):
-                stack.enter_context(without_python_composite(getattr(getattr(aten, name), overload)))
+        for op in (getattr(aten, name) for name in _RESIZING.split()):
+            stack.enter_context(without_python_composite(op.default))
+            stack.enter_context(without_python_composite(op.vec))
+            stack.enter_context(replacing_composite(op.vec, functools.partial(_resize, op)))
         yield

@@ -22,11 +22,21 @@ from torch._higher_order_ops import effects as _effects
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from compiler.capture.shape_env_private import Environment, size_oblivious
 from compiler.ir.graph import TensorType
 from compiler.ir.layout import is_dense
+from compiler.ir.sizes import Size
 from compiler.support.errors import UnsupportedGraphError
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
+
+_RESIZING_GRADIENTS = [
+    getattr(torch.ops.aten, name).default
+    for name in [
+        *(f"{kind}{rank}d_backward" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+        *(f"upsample_{kind}_backward" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+    ]
+]
 
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
@@ -67,8 +77,18 @@ class Functionalized:
     mutated: list[int]
 
 
+@dataclasses.dataclass(frozen=True)
+class SymbolicInputs:
+    types: Sequence[Any]
+    """For each input a `TensorType` or a number, with `Size`s."""
+    environment: Environment
+
+
 def functionalize(
-    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+    module: torch.nn.Module,
+    tensors: Sequence[torch.Tensor],
+    decompositions: dict[Any, Any],
+    symbolic: SymbolicInputs | None = None,
 ) -> Functionalized:
     """Trace `module` with AOTAutograd, as if no inputs overlapped."""
     seen: list[tuple[Any, Any]] = []
@@ -90,7 +110,7 @@ def functionalize(
         return run_boxed
 
     run_boxed._boxed_call = True  # type: ignore[attr-defined]
-    with _fake_inputs(tensors) as fakes:
+    with _fake_inputs(tensors, symbolic) as fakes:
         call = trace(module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True)
     graph, facts = seen.pop()
     mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata]
@@ -122,11 +142,16 @@ class Joint:
 
 
 def trace_joint(
-    module: torch.nn.Module, tensors: Sequence[torch.Tensor], decompositions: dict[Any, Any]
+    module: torch.nn.Module,
+    tensors: Sequence[torch.Tensor],
+    decompositions: dict[Any, Any],
+    symbolic: SymbolicInputs | None = None,
 ) -> Joint | None:
     """None if nothing that `module` returns or writes to needs a gradient."""
     with contextlib.ExitStack() as stack:
-        fakes = stack.enter_context(_fake_inputs(tensors, differentiable=True))
+        fakes = stack.enter_context(_fake_inputs(tensors, symbolic, differentiable=True))
+        for op in _RESIZING_GRADIENTS if symbolic else ():
+            stack.enter_context(_with_sized_meta(op))
         stack.enter_context(_aot_config.patch(backward_pass_autocast="off"))
         traced = aot_export_joint_with_descriptors(
             stack, module, tuple(fakes), decompositions=decompositions, keep_inference_input_mutations=True
@@ -156,17 +181,45 @@ def trace_joint(
 
 
 @contextlib.contextmanager
-def _fake_inputs(tensors: Sequence[torch.Tensor], differentiable: bool = False) -> Iterator[list[torch.Tensor]]:
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    with mode:
-        fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in tensors]
+def _fake_inputs(
+    tensors: Sequence[torch.Tensor], symbolic: SymbolicInputs | None, differentiable: bool = False
+) -> Iterator[list[Any]]:
+    def fake(tensor: torch.Tensor, wanted: Any) -> Any:
+        number = symbolic.environment.number if symbolic else lambda size: size
+        if not isinstance(wanted, TensorType):
+            return number(wanted) if type(wanted) is Size else float(wanted)  # Of an int, torch would make a symbol.
+        return torch.empty_strided(
+            number(wanted.shape), number(wanted.strides), dtype=tensor.dtype, device=tensor.device
+        )
+
+    shape_env = symbolic.environment.shape_env if symbolic else ShapeEnv()
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env, static_shapes=True)
+    sizing = size_oblivious if symbolic else contextlib.nullcontext
+    with mode, sizing():
+        fakes = list(map(fake, tensors, symbolic.types if symbolic else map(TensorType.of, tensors)))
         for place, tensor in enumerate(tensors):
             if differentiable and tensor.requires_grad:
                 leaf = fakes[place].requires_grad_()
                 may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
                 fakes[place] = leaf.clone() if may_be_written else leaf
-    with tracing(TracingContext(mode)), sparing_generators(), _keeping_plain_ops():
+    with tracing(TracingContext(mode)), sparing_generators(), _keeping_plain_ops(), sizing():
         yield fakes
+
+
+@contextlib.contextmanager
+def _with_sized_meta(op: Any) -> Iterator[None]:
+    """For the gradient of a resizing. Most have a meta kernel only in C++, which takes no symbolic sizes."""
+
+    def meta(gradient: torch.Tensor, output_size: Any, input_size: Any, *options: Any, **named: Any) -> torch.Tensor:
+        return gradient.new_empty(input_size)
+
+    key = torch._C.DispatchKey.Meta
+    try:
+        with mock.patch.dict(op.py_kernels, {key: op.py_kernels.get(key, meta)}):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager

@@ -6,5 +6,8 @@ A call goes from a `graph_runner`, which holds Dynamo's graph, to its `program`,
 the bound `inputs` and replays the CUDA graph of its `executable`. A training call goes through `autograd_function` and
 a `training_program` instead, and replays two `passes`. `recompute` gives gradients to a graph compiled for inference.
 
+A graph whose sizes vary has a `padded_runner` for each of its `buckets`. The `bucket_cache` chooses among them,
+`covering` picks those for a range, and `bucket_jobs` build them in the `background`.
+
 `bench`, `plan_bench` and `timed_calls` give the tuner a kernel, a plan or a whole graph to time.
 """

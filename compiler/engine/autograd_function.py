@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.capture.joint import import_joint
-from compiler.capture.tracing_private import Joint, never_traced
+from compiler.capture.tracing_private import never_traced
 from compiler.engine.batched_gradients import for_each_in_batch
 from compiler.engine.program import result_of
-from compiler.engine.settings import Settings
 from compiler.engine.training_program import TrainingProgram
 from compiler.support.errors import UsageError
 from compiler.support.torch_private import apply_of, backward_retains_graph
@@ -29,9 +27,8 @@ _FREED = (
 
 
 class Differentiable:
-    def __init__(self, joint: Joint, weights: Collection[int], tensors: Sequence[Tensor], settings: Settings) -> None:
-        self.graph, self._updated = import_joint(joint, weights, tensors), joint.updated
-        self.program = TrainingProgram(self.graph, tensors, settings)
+    def __init__(self, program: TrainingProgram, weights: Collection[int]) -> None:
+        self.program, self.graph, self._updated = program, program.joint, program.joint.updated
         self._written = [place for place, _ in self.graph.captured.mutations if place not in weights]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -39,12 +36,13 @@ class Differentiable:
         for place in self._updated:  # The gradient must reach its history as it was before the write.
             inputs[place] = tensors[place].clone()
         outputs = apply_of(_Compiled)(self, *inputs)
+        recipes = self.program.results_for(tensors)
         torch.autograd.graph.increment_version([tensors[place] for place in self._written])
-        for place, result in zip(self._updated, self.graph.results, strict=False):
+        for place, result in zip(self._updated, recipes, strict=False):
             # A leaf can only have been written to through `detach()`, as an embedding's `max_norm` does.
             with torch.set_grad_enabled(not (tensors[place].is_leaf and tensors[place].requires_grad)):
                 tensors[place].copy_(outputs[result.source])
-        results = [result_of(result, tensors, outputs) for result in self.graph.results]
+        results = [result_of(result, tensors, outputs) for result in recipes]
         for place in self.graph.detached:
             results[place] = results[place].detach() if results[place].requires_grad else results[place]
         return results[len(self._updated) :]

@@ -25,6 +25,7 @@ from compiler.kernels.listing import listing
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import Buffers, Runner
+from compiler.support.draw_patterns import draws_are_patterned
 from compiler.support.draws import draws_are_private
 from compiler.support.errors import summarize
 
@@ -125,7 +126,7 @@ class Executable:
     def passes(self) -> Passes:
         """For the bound weights, and the generator that this thread draws from. Recorded, if they can be."""
         inputs = self.inputs
-        key = self.draws and draws_are_private(), inputs.key
+        key = self.draws and (draws_are_private(), draws_are_patterned()), inputs.key
         if key not in self._passes:
             while len(self._passes) >= (1 if inputs.trains else _MOST_WEIGHT_SETS):  # Training holds activations.
                 self._passes.popitem(last=False)

@@ -13,15 +13,18 @@ from torch import Tensor, fx
 from compiler.capture.aten_tracing import lower, lower_with_backward
 from compiler.capture.fx_graphs import dtypes_in, without_grad_switches
 from compiler.capture.fx_import import import_fx
+from compiler.capture.joint import import_joint, with_gates
 from compiler.capture.known_masks import without_known_masks
 from compiler.engine.autograd_function import Differentiable
 from compiler.engine.pipeline import compile_program, round_less
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
+from compiler.engine.training_program import TrainingProgram
 from compiler.ir.graph import InputOrder
 from compiler.ir.layout import overlap
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
+from compiler.support.stack import with_stack_room
 from compiler.support.tensors import storage_address
 from compiler.verify.accuracy import Verdict
 from compiler.verify.baseline import Baseline, Run, Trial
@@ -49,6 +52,7 @@ class GraphRunner:
 
     program: Program
     verdict: Verdict
+    _differentiated: list[int]
 
     def __init__(
         self,
@@ -107,6 +111,7 @@ class GraphRunner:
             self._compile(tensors)
         self.is_due = False
 
+    @with_stack_room
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         baselines: list[Baseline] = []
 
@@ -134,10 +139,8 @@ class GraphRunner:
         # The check runs this graph too, and must get the same backend for attention.
         if self.trains and (joint := lower_with_backward(graph := without_known_masks(self.graph), tensors)):
             self.graph = graph
-            differentiable = Differentiable(joint, self.weights, tensors, self.settings)
-            self.written, self._run = joint.mutated, lambda tensors, program: differentiable(tensors)
-            self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]
-            return differentiable.program
+            gated = with_gates(import_joint(joint, self.weights, tensors), tensors)
+            return self._as_autograd_op(TrainingProgram(gated, tensors, self.settings), joint.mutated, tensors)
         self.trains, self._differentiated, self.graph = False, [], without_grad_switches(self.graph)
         # Buffers made in inference mode could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
@@ -145,6 +148,12 @@ class GraphRunner:
         captured = replace(import_fx(lowered.graph, self.weights), keyed_inputs=self._keyed_inputs)
         self.written, self._run = lowered.mutated, lowered.call
         return Program(captured, list(tensors), self.settings)
+
+    def _as_autograd_op(self, program: TrainingProgram, written: list[int], tensors: Sequence[Tensor]) -> Program:
+        differentiable = Differentiable(program, self.weights)
+        self.written, self._run = written, lambda tensors, program: differentiable(tensors)
+        self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]
+        return program
 
     def _baseline(self, tensors: Sequence[Tensor] | None) -> Baseline:
         trial = self.trial(tensors)

@@ -19,7 +19,7 @@ from compiler.runtime.launch import Machine
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.errors import OutdatedError, UsageError
 from compiler.support.memory import release_cached_memory
-from compiler.support.torch_private import borrowed
+from compiler.support.torch_private import borrowed, on_storage
 
 
 class Reader(Protocol):
@@ -91,11 +91,18 @@ class Inputs:
             raise UsageError("The model's weights have been moved or replaced. Call it once as it is now.")
 
     def copies(self, count: int) -> list[Tensor]:
-        """The first `count`, for a trial: the weights, and copies of a recent call's arguments on their own devices."""
+        """The first `count`, for a trial: the weights, and copies of a recent call's arguments on their own devices.
+
+        They keep their memory alive, since a trial may outlast the model.
+        """
+        lent = dict(zip(self.borrowed, self.storages(), strict=False))
         self.require_weights()
         with default_modes(self.device):
+            owned = {place: on_storage(self.tensors[place], storage) for place, storage in lent.items()}
             return [
-                tensor.to(self._devices[place], copy=True) if place in self.copied else tensor.detach()
+                tensor.to(self._devices[place], copy=True)
+                if place in self.copied
+                else owned.get(place, tensor.detach())
                 for place, tensor in enumerate(self.tensors[:count])
             ]
 

@@ -26,6 +26,10 @@ class KernelClock:
         self._last: CudaGraph | None = None
         """Kept so that the next shares its memory pool."""
 
+    def release(self) -> None:
+        """Frees the pool, which holds the largest workspace that a library has asked for."""
+        self._last = None
+
     def for_operands(self, spec: KernelSpec, operands: Sequence[Tensor]) -> Callable[[Kernel], float]:
         """A function from a kernel to its microseconds."""
         sets = operand_sets(spec, operands, self._device)

@@ -22,6 +22,7 @@ from compiler.ir.options import OPTIONS
 from compiler.kernels.candidate import Choices
 from compiler.support.draws import private_draws
 from compiler.support.errors import summarize
+from compiler.support.pacing import in_background
 
 if TYPE_CHECKING:
     from compiler.engine.program import Program
@@ -71,7 +72,10 @@ def compile_accurately(capture: Callable[[], Program], choices: Choices | None =
 
 def round_less(program: Program, problem: str) -> bool:
     """After the whole model has missed the accuracy rule. False if the plan in use has no option that rounds."""
-    if option := rounding_option(program.executable.plan):
+    plan = program.executable.plan
+    # In that layout, the CPU's convolutions add all their terms in one chain.
+    sums_longer = "channels_last" in plan.options and not program.machine.device.is_gpu
+    if option := rounding_option(plan) or ("channels_last" if sums_longer else None):
         choices = replace(program.stored_choices, disabled=program.executable.disabled, is_verified=False)
         program.install(_without(option, problem, program, choices))
     return option is not None
@@ -102,6 +106,7 @@ def _record(verified: Verified, program: Program, disabled: frozenset[str]) -> E
     settings, device = program.settings, program.machine.device
     shown_for = device if device.is_gpu else target_device(settings.target or "sm90")
     executable = Executable(verified, program.inputs, disabled, shown_for, program.workspace_for_new_plan())
-    with private_draws():
-        executable.passes()
+    if not in_background():  # While one thread captures, no other may call `torch.cuda.synchronize()`.
+        with private_draws():
+            executable.passes()
     return executable

@@ -23,10 +23,11 @@ from compiler.ir.device import describe, main_device, target_device
 from compiler.kernels.candidate import Choices
 from compiler.passes.host_inputs import with_arguments_on
 from compiler.runtime.copying import copy_all
-from compiler.runtime.cuda_graph import Workspace
+from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.launch import Machine
 from compiler.runtime.watching import current_watcher
 from compiler.support.errors import UsageError
+from compiler.support.pacing import in_background
 
 
 class Program:
@@ -41,7 +42,7 @@ class Program:
         self._workspace = settings.workspaces.setdefault(device, Workspace())
         self._lock, self._count = self._workspace.lock, len(tensors)
         self._in_users_graphs: list[Any] = []
-        self.settings, self.machine = settings, _machine(device, settings)
+        self.settings, self.machine = settings, machine_for(device, settings)
         self.device = describe(device) if self.machine.interprets else self.machine.device
         roles = [(node.type, node.args["role"]) for node in captured.graph.inputs]
         self.inputs = Inputs(roles, [*tensors, *captured.constants], self.machine, settings.freeze)
@@ -50,7 +51,7 @@ class Program:
 
     @cached_property
     def stored_choices(self) -> Choices:
-        return replace(self.settings.chooser(self.key, self.device), may_race=not self.inputs.trains)
+        return replace(self.settings.chooser(self.key, self.device), may_race=not in_background())
 
     @property
     def is_ready(self) -> bool:
@@ -83,6 +84,12 @@ class Program:
             executable.move_into(self._workspace)
             self.executable = executable
 
+    def adopt(self, settings: Settings) -> None:
+        """After it was compiled in the background, with a workspace of its own."""
+        self.settings, self._workspace = settings, settings.workspaces.setdefault(self._torch_device, Workspace())
+        self._lock = self._workspace.lock
+        self.install(self.executable)
+
     def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Take in the weights' present values, which matters to a frozen plan."""
         inputs = self.inputs
@@ -105,8 +112,7 @@ class Program:
             return self._run(tensors) if self.inputs.has_weights else self(tensors)
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Any]:
-        device, executable, inputs = self._torch_device, self.executable, self.inputs
-        graph = None
+        device, executable, graph = self._torch_device, self.executable, None
         if device.type == "cuda":
             if torch.cuda.current_device() != device.index:
                 with torch.cuda.device(device):
@@ -117,9 +123,16 @@ class Program:
             else:
                 self._workspace.follow_last_stream(device)
                 if executable.uses_graph and not current_watcher():
-                    graph = executable.graph or next(iter(executable.passes().graphs), None)
+                    graph = executable.graph or self._recorded_graph()
+        return self._launch(tensors, graph)
+
+    def _recorded_graph(self) -> CudaGraph | None:
+        return None if in_background() else next(iter(self.executable.passes().graphs), None)
+
+    def _launch(self, tensors: Sequence[Tensor], graph: CudaGraph | None) -> list[Any]:
+        inputs = self.inputs
         if graph is None:
-            outputs = executable.run(inputs.without_copying(tensors))
+            outputs = self.executable.run(inputs.without_copying(tensors))
         else:
             static, copied, returned = inputs.tensors, inputs.copied, self._returned
             copy_all([static[place] for place in copied], [tensors[place] for place in copied])
@@ -136,7 +149,7 @@ def _main_device(captured: Captured, tensors: Sequence[Tensor]) -> torch.device:
     return device
 
 
-def _machine(device: torch.device, settings: Settings) -> Machine:
+def machine_for(device: torch.device, settings: Settings) -> Machine:
     if settings.executor != "interpreter":
         found = describe(device)  # Without Triton a GPU, like a CPU, has only the ATen candidates.
         return Machine(device, replace(found, arch="cpu") if found.is_gpu and not has_triton() else found)

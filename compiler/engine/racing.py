@@ -27,7 +27,7 @@ from compiler.runtime.launch import Kernel, Machine
 from compiler.runtime.runner import run_steps
 from compiler.support.draws import private_draws
 from compiler.support.errors import KernelError
-from compiler.support.memory import recover_memory
+from compiler.support.memory import recover_memory, release_cached_memory
 from compiler.verify import verified_cache
 from compiler.verify.checking import Expectation, run_poisoned
 
@@ -118,6 +118,10 @@ class Race:
                 kernel = Kernel(spec, rival, self._machine)
                 if (time_us := time_of(kernel)) < bar:
                     faster.append((time_us, rival, kernel))
+            if faster:  # The check needs memory of its own.
+                del time_of
+                clock.release()
+                release_cached_memory(device)
             expectation = Expectation(spec.graph, operands, device, spec.tf32) if faster else None
             for _, _, kernel in sorted(faster):
                 with contextlib.suppress(KernelError):

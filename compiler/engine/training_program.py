@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ class Activations:
     """The inputs that it reads in place."""
     held: list[object]
     """Their memory, which `p.data = other` would otherwise free."""
+    cut: Any
+    """In a bucket, the call's own sizes."""
     set_aside: list[Tensor] | None = None
 
     @property
@@ -40,7 +43,7 @@ class Activations:
 
 class TrainingProgram(Program):
     def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self._joint = graph
+        self.joint = graph
         self._resident: weakref.ref[Activations] | None = None
         self._present = (1 << len(graph.differentiable)) - 1
         """The results that had a gradient in the last backward pass."""
@@ -53,36 +56,40 @@ class TrainingProgram(Program):
     def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Every call reads the weights as they are."""
 
+    def results_for(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """How to make a call's results from what `forward` returns."""
+        return self.joint.results
+
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Activations]:
         with self._running():
             self._make_room()
             self.inputs.follow(tensors)
             passes, static, copied = self.executable.passes(), self.inputs.tensors, self.inputs.copied
-            copy_all([static[place] for place in copied], [tensors[place] for place in copied])
-            outputs = passes.forward()
+            cut = self._copy_in(tensors)
+            outputs = self._true_parts(passes.forward(), cut)
             # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
             targets = [tensors[place].data for place, _ in self._captured.mutations]
             copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
             read = passes.plans.read
             weights = list(read.intersection(self.inputs.weights).difference(copied))
             held = self.inputs.storages()
-            activations = Activations(passes, [static[place] for place in copied if place in read], weights, held)
+            activations = Activations(passes, [static[place] for place in self._kept(read)], weights, held, cut)
             self._resident = weakref.ref(activations)
-            return clone_all([outputs[number] for number in self._joint.outputs]), activations
+            return self._copy_out(outputs, self.joint.outputs, cut), activations
 
     def backward(self, activations: Activations, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A gradient for each input. As in eager, it is None unless a result that has one depends on that input."""
         with self._running():
             if activations.set_aside is not None:
                 self._make_room()
-                copy_all(activations.places, activations.set_aside)
+                self._restore(activations, activations.set_aside)
                 activations.set_aside, self._resident = None, weakref.ref(activations)
             self._take_tangents(tangents)
-            outputs = activations.passes.backward()
+            outputs = self._true_parts(activations.passes.backward(), activations.cut)
             wanted = {
-                place: number for place, (number, sources) in self._joint.gradients.items() if sources & self._present
+                place: number for place, (number, sources) in self.joint.gradients.items() if sources & self._present
             }
-            found = dict(zip(wanted, clone_all([outputs[number] for number in wanted.values()]), strict=True))
+            found = dict(zip(wanted, self._copy_out(outputs, wanted.values(), activations.cut), strict=True))
         return [found.get(place) for place in range(self._count)]
 
     @contextlib.contextmanager
@@ -91,6 +98,26 @@ class TrainingProgram(Program):
             if self._torch_device.type == "cuda":
                 self._workspace.follow_last_stream(self._torch_device)
             yield
+
+    def _copy_in(self, tensors: Sequence[Tensor]) -> Any:
+        static, copied = self.inputs.tensors, self.inputs.copied
+        copy_all([static[place] for place in copied], [tensors[place] for place in copied])
+
+    def _true_parts(self, outputs: dict[int, Tensor], cut: Any) -> dict[int, Tensor]:
+        return outputs
+
+    def _copy_out(self, outputs: dict[int, Tensor], numbers: Iterable[int], cut: Any) -> list[Tensor]:
+        return clone_all([outputs[number] for number in numbers])
+
+    def _write(self, static: Tensor, tangent: Tensor) -> None:
+        static.copy_(tangent)
+
+    def _restore(self, activations: Activations, set_aside: list[Tensor]) -> None:
+        copy_all(activations.places, set_aside)
+
+    def _kept(self, read: set[int]) -> list[int]:
+        """The copied inputs that go aside with a call's activations."""
+        return [place for place in self.inputs.copied if place in read]
 
     def _make_room(self) -> None:
         if self._resident and (waiting := self._resident()):
@@ -101,11 +128,11 @@ class TrainingProgram(Program):
         present, static = 0, self.inputs.tensors
         for place, tangent in enumerate(tangents):
             if tangent is not None:
-                static[self._count + place].copy_(tangent)
+                self._write(static[self._count + place], tangent)
                 present |= 1 << place
             elif self._present >> place & 1:
                 static[self._count + place].zero_()
         if present != self._present:
-            for flag, results in zip(reversed(static), reversed(self._joint.gates), strict=False):
+            for flag, results in zip(reversed(static), reversed(self.joint.gates), strict=False):
                 flag.fill_(bool(results & present))
         self._present = present

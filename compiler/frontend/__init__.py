@@ -6,6 +6,12 @@ the Python with a `graph_call` in each graph's place. A frozen model takes a `sh
 A new kind of call goes, if the `recompile_policy` agrees, to the model's `compilation`. `specializing` traces it, the
 `graph_compiler` hands each graph to the engine, and `python_check` compares the graph with the Python.
 
+Calls whose sizes vary form `families`. A `sized_call` then stands in for each graph, and `ranges` prepares `up_to`.
+`size_guards` let new sizes take the shortcut.
+
+`spellings` makes calls alike that only pass their arguments differently. The `ledger` counts every call, and keeps the
+cause of each compilation, which `kinds` puts into words.
+
 The `controller` is what the tuner, reports and saving use.
 """
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from compiler.engine.graph_runner import BadInputs
+from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, PlanSummary, Settings
 from compiler.engine.timed_calls import TimedCalls, graph_calls
@@ -18,6 +19,8 @@ from compiler.frontend.compilation import Compilation
 from compiler.frontend.dispatch import Dispatcher
 from compiler.frontend.dynamo.effects import Effects, find_effects
 from compiler.frontend.example import Example
+from compiler.frontend.kinds import told_apart
+from compiler.frontend.ledger import own_calls
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.traced_call import TracedCall
 from compiler.support.draws import private_draws
@@ -31,7 +34,7 @@ class Controller:
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model, self.settings = model, settings
         self.compilation = Compilation(model, settings)
-        self.dispatcher = Dispatcher(self.compilation)
+        self.dispatcher, self.ledger = Dispatcher(self.compilation), self.compilation.ledger
         self.compiled: Callable[..., Any] = model
         """What the user calls. `compile_model` sets it."""
         self.report: Any = None
@@ -56,6 +59,11 @@ class Controller:
         return [each.program for found in self._all for each in found.record.compiled if each.program not in first]
 
     @property
+    def searched_programs(self) -> list[Program]:
+        """The example's, and those of the buckets."""
+        return [*self.programs, *(runner.program for runner in self._buckets)]
+
+    @property
     def verdict(self) -> Verdict | None:
         return self._first.verdict if self._first else None
 
@@ -71,11 +79,16 @@ class Controller:
 
     @property
     def plans(self) -> list[PlanSummary]:
-        return [found.summary for found in self._all]
+        every = [(summary, found.facts) for found in self._all for summary in found.summaries]
+        labels = told_apart([(summary.inputs, facts) for summary, facts in every])
+        return [replace(summary, inputs=label) for (summary, _), label in zip(every, labels, strict=True)]
 
     def check(self) -> Verdict:
         """Compare the compiled graphs with eager again. A wrong answer is only reported."""
-        return self.compilation.of_example()[1].check_again(self.compilation.forward)
+        verdict = self.compilation.of_example()[1].check_again(self.compilation.forward)
+        with contextlib.suppress(BadInputs, Declined):
+            return next((found for runner in self._buckets if not (found := runner.check()).right), verdict)
+        return verdict
 
     @contextlib.contextmanager
     def trial_calls(self) -> Iterator[TimedCalls]:
@@ -83,7 +96,7 @@ class Controller:
         compilation, call = self.compilation, self.dispatcher.call
         example, found = compilation.of_example()
         obstacle = "a backward pass would fire its hooks" if example.trains else self._effects(example, found).obstacle
-        with private_draws(), example.modes(), silently():
+        with private_draws(), example.modes(), silently(), own_calls():
             if obstacle:
                 yield graph_calls(found.runners, obstacle)
                 return
@@ -94,12 +107,12 @@ class Controller:
             yield TimedCalls(functools.partial(eager, *args, **kwargs), functools.partial(compiled, *args, **kwargs))
 
     def prefer_eager(self, reason: str) -> None:
-        self.compilation.of_example()[1].use_eager()
+        self.compilation.of_example()[1].use_eager(reason)
         self.compilation.notes[reason] = None
 
     def forget_eager(self, reason: str) -> None:
         """Undoes `prefer_eager`. The next check compiles the example again."""
-        del self.compilation.notes[reason], self.compilation.specializations[self.compilation.example_key]
+        del self.compilation.notes[reason], self.compilation.specializations.static[self.compilation.example_key]
 
     def refresh(self) -> None:
         """Have the next call of a frozen model check everything, and take in the weights' values."""
@@ -107,11 +120,16 @@ class Controller:
 
     @property
     def _first(self) -> Specialization | None:
-        return self.compilation.specializations.get(self.compilation.example_key)
+        return self.compilation.specializations.static.get(self.compilation.example_key)
 
     @property
     def _all(self) -> list[Specialization]:
-        return list(self.compilation.specializations.values())  # Another thread may add one.
+        return self.compilation.specializations.all
+
+    @property
+    def _buckets(self) -> list[GraphRunner]:
+        first = self._first.runners if self._first else []
+        return [runner for found in self._all for runner in list(found.record.buckets) if runner not in first]
 
     def _effects(self, example: Example, found: Specialization) -> Effects:
         """Those of the example's call, as the model is now."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,12 @@ class Example:
         self.has_gradients = torch.is_grad_enabled()
         self._autocast, self._is_inference = current_autocast(), torch.is_inference_mode_enabled()
         self.args, self.kwargs = _copied((args, kwargs))
+
+    def like(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
+        """Another call under the same modes."""
+        other = copy.copy(self)
+        other.args, other.kwargs = _copied((args, kwargs))
+        return other
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:

@@ -14,15 +14,23 @@ from torch import Tensor, fx, nn
 
 from compiler.capture.fx_graphs import output_values, structure_of
 from compiler.capture.places import definition_of, first_line, users_line
+from compiler.capture.symbolic import is_symbolic
 from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.padded_runner import SizedGraph
 from compiler.engine.settings import Fallback, Settings
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.dynamo.varying import NotGeneral
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.layers import Layers
+from compiler.frontend.ledger import recompiling
+from compiler.frontend.ranges import prepare_range
 from compiler.frontend.reachable import Reachable
+from compiler.frontend.sized_call import SizedCall
 from compiler.ir.graph import InputOrder, TensorType
 from compiler.ir.layout import densified
+from compiler.ir.sizes import symbols_in
 from compiler.support.autocast import current_autocast
+from compiler.support.errors import summarize
 from compiler.support.lock import compile_lock
 from compiler.support.structure import flatten
 from compiler.support.tensors import is_plain_tensor
@@ -30,6 +38,7 @@ from compiler.support.torch_private import sets_grad_mode
 
 _NAMED_TENSORS = (nn.Module.named_parameters, nn.Module.named_buffers)
 NOT_FROZEN = "Though frozen, the model reads its weights anew in every call, because {}."
+_STATIC = "A graph is traced again for each size or value, since with these left open {}."
 _CHANGES_ITSELF = "it changes its own attributes"
 
 
@@ -38,15 +47,16 @@ class ReadsGradMode(Exception):
 
 
 class GraphCompiler:
-    def __init__(self, forward: Callable[..., Any], record: Record, trains: bool) -> None:
+    def __init__(self, forward: Callable[..., Any], record: Record, trains: bool, is_steady: bool = False) -> None:
         self._where, self._record, self._trains = definition_of(forward), record, trains
+        self._is_steady = is_steady
         self._held = {id(each) for each in Reachable(forward).tensors}
         self._shared: dict[Hashable, GraphRunner] = {}
         self._set_up: GraphRunner | None = None
         self.needs_any_grad_mode = False
         """Set while tracing with gradients enabled for the sake of calls without."""
 
-    def compile_whole(self, trace: Trace, forward: Callable[..., Any], arguments: Any) -> GraphCall:
+    def compile_whole(self, trace: Trace, forward: Callable[..., Any], arguments: Any) -> GraphCall | SizedCall:
         if self.needs_any_grad_mode and trace.reads_grad_mode:
             raise ReadsGradMode
         tensors, reachable = trace.converted(trace.inputs), Reachable(forward)
@@ -62,6 +72,9 @@ class GraphCompiler:
             settings = replace(settings, freeze=False) if is_set_up else self._unfrozen(_CHANGES_ITSELF)
         elif settings.freeze and any(isinstance(tensors[i], Tensor) and tensors[i].is_inference() for i in weights):
             settings = self._unfrozen("they were made under inference_mode, where torch sees no change to them")
+        assert trace.graph is not None
+        if is_symbolic(trace.graph):
+            return self._sized_call(trace, self._sized_graph(trace, tensors, weights), tensors, settings, forward)
         is_plain = not trace.changed or trace.conversions
         order = input_order(trace, reachable, flatten(arguments)[1]) if settings.freeze and is_plain else None
         call = GraphCall(trace, self._runner(trace, tensors, weights, settings, order), self._record, forward)
@@ -83,16 +96,25 @@ class GraphCompiler:
         )
         parameters = [place for place, each in enumerate(trace.inputs) if isinstance(each, nn.Parameter)]
         weights = [place for place, each in enumerate(trace.inputs) if place in parameters or id(each) in self._held]
-        trace.conversions, layers = {}, Layers[GraphCall]()
+        trace.conversions, layers = {}, Layers[GraphCall | SizedCall]()
+        sized = self._sized_graph(trace, trace.inputs, weights) if is_symbolic(trace.graph) else None
 
-        def add_layer(tensors: Sequence[Tensor]) -> GraphCall:
+        def compile_layer(tensors: Sequence[Tensor]) -> GraphCall | SizedCall:
+            if sized:
+                return self._sized_call(trace, sized, sized.boxed(tensors), settings, None)
+            return GraphCall(trace, self._runner(trace, tensors, weights, settings), self._record)
+
+        def add_layer(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Sequence[Any]]:
             with compile_lock:
                 if (call := layers.take_spare()) is None:
                     try:
-                        runner = self._runner(trace, tensors, weights, settings)
-                    except BadInputs:
-                        return GraphCall(trace, None, self._record)
-                    call = GraphCall(trace, runner, self._record)
+                        with recompiling("A graph was called with another layer's weights, or with new ones."):
+                            call = compile_layer(tensors)
+                    except (BadInputs, NotGeneral):
+                        if sized and tensors is trace.inputs:
+                            raise NotGeneral from None
+                        eager = GraphCall(trace, None, self._record)
+                        return (lambda inputs: eager(sized.boxed(inputs))) if sized else eager
                     settings.on_phase("capture")
                 layers.add([tensors[place] for place in parameters], call)
             return call
@@ -100,7 +122,7 @@ class GraphCompiler:
         def run(tensors: Sequence[Tensor]) -> Sequence[Any]:
             return (layers.find([tensors[place] for place in parameters]) or add_layer(tensors))(tensors)
 
-        return run if add_layer(trace.inputs).runner else None
+        return run if getattr(add_layer(trace.inputs), "runner", None) else None
 
     def on_break(self, found: GraphBreak) -> None:
         fallback = as_fallback(found, self._where)
@@ -117,6 +139,43 @@ class GraphCompiler:
     def _unfrozen(self, reason: str) -> Settings:
         self._record.add_note(NOT_FROZEN.format(reason))
         return replace(self._record.settings, freeze=False)
+
+    def _sized_graph(self, trace: Trace, tensors: Sequence[Tensor], weights: list[int]) -> SizedGraph:
+        """From here on, the trace's graph takes its numbers in boxes."""
+        assert trace.graph is not None
+        try:
+            refuse_own_gradients(trace.graph, tensors)
+            sized = SizedGraph(trace.graph, tensors, weights, self._trains and torch.is_grad_enabled())
+        except Exception as error:  # Torch's symbolic tracing fails in many ways that its static tracing does not.
+            self._record.add_note(_STATIC.format(summarize(error)))
+            raise NotGeneral from None
+        trace.graph = sized.graph
+        return sized
+
+    def _sized_call(
+        self,
+        trace: Trace,
+        sized: SizedGraph,
+        tensors: Sequence[Tensor],
+        settings: Settings,
+        forward: Callable[..., Any] | None,
+    ) -> SizedCall:
+        """With a plan for this call."""
+        symbols, values = sized.symbols, sized.symbols.read(tensors)
+        seen = [
+            symbols.types[place].shape[dim]
+            for place, each in enumerate(tensors)
+            for dim in trace.varying.get(id(each), ())
+        ]
+        others = set(range(len(values))) - sized.ladder.sizes
+        template = GraphCall(trace, None, self._record, forward)
+        call = SizedCall(sized, template, self._record, settings, values, symbols_in(seen).union(others))
+        call.is_partly_rigid = any(type(size) is int for size in seen)
+        if self._record.promises:
+            prepare_range(call, tensors)
+        if not (call.runner or call.build_for(values, tensors, self._is_steady)):
+            raise NotGeneral
+        return call
 
     def _runner(
         self,

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compiler.frontend.dynamo.varying import has_attributes
 from compiler.frontend.reachable import Reachable
 from compiler.support.autocast import current_autocast
-from compiler.support.structure import flatten
+from compiler.support.structure import Structure, flatten
 from compiler.support.torch_private import default_device, library_flags
 
+_TENSOR_FACTS = 7  # In a key. The second and third are the shape and the strides.
 _default_dtype = torch.get_default_dtype
 
 
@@ -27,7 +29,7 @@ def call_key(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> t
         structure, tensors = flatten((args, kwargs))
         key.append(structure)
     for tensor in tensors:
-        if tensor.__dict__:  # Only Dynamo's guards can tell which of its attributes matter.
+        if tensor.__dict__ and has_attributes(tensor):  # Only Dynamo's guards can tell which of its attributes matter.
             key.append("attributes")
         try:
             key += (
@@ -42,6 +44,19 @@ def call_key(args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> t
         except RuntimeError:  # Sparse and nested tensors lack strides or a shape.
             key += type(tensor), tensor.layout
     return tuple(key), tensors
+
+
+def without_sizes(key: Any, tensors: Sequence[Tensor]) -> Hashable:
+    """The rest of a call's key, if its tensors are strided and have no attributes."""
+    rest, start = list(key), len(key) - _TENSOR_FACTS * len(tensors)
+    rest[start + 1 :: _TENSOR_FACTS] = rest[start + 2 :: _TENSOR_FACTS] = [None] * len(tensors)
+    return tuple(rest)
+
+
+def family_key(structure: Structure, tensors: Sequence[Tensor], training: bool) -> Hashable:
+    """The same for calls that differ only in their sizes and strides. `structure` should be without its floats."""
+    kinds = [(type(each), each.dim(), each.dtype, each.device) for each in tensors]
+    return call_key((), {}, training)[0], structure, *kinds
 
 
 def is_trained(owner: nn.Module | None, forward: Callable[..., Any]) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from compiler.frontend.dynamo.effects import Effects, find_effects
+from compiler.frontend.ledger import own_calls
 from compiler.frontend.private_copy import Call, NotCopyableError, PrivateCopy
 from compiler.frontend.validation import error_of
 from compiler.support.quiet import silently
@@ -29,7 +30,7 @@ class Repeats:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Nothing is printed, and afterwards the copy is rewound."""
-        with silently(), _other_draws() if _may_draw(self.effects) else contextlib.nullcontext():
+        with silently(), own_calls(), _other_draws() if _may_draw(self.effects) else contextlib.nullcontext():
             try:
                 yield
             finally:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from compiler.engine.bucket_cache import MOST_ROUTES
 from compiler.frontend.dynamo.capture import Peek
 from compiler.frontend.graph_call import GraphCall, flags_of
 from compiler.frontend.reachable import Reachable
+from compiler.frontend.size_guards import Admitted, SizeGuards
+from compiler.frontend.sized_call import SizedCall
+from compiler.support.errors import OutdatedError
 from compiler.support.structure import NotRebuildableError, builder, containers_in, flatten
 
 STALE = object()
@@ -73,9 +77,9 @@ class Shortcut:
         self._is_harmless = not (is_modal or call.runner.written or call.runner.program.executable.draws)
         self._is_harmless &= not (call.trace.logs or call.trace.warnings)
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+    def __call__(self, tensors: Sequence[Tensor], key: Hashable, inputs: list[Tensor] | None = None) -> Any:
         """The result, or `STALE`, in which case nothing has changed."""
-        runner, inputs = self._runner, self._wiring.inputs_for(tensors)
+        runner, inputs = self._runner, inputs or self._wiring.inputs_for(tensors)
         # A run that can be thrown away starts at once, and the model is checked while the GPU works.
         is_early = self._is_harmless and runner.program.is_ready and not runner.is_due
         if not (is_early or self._holds()):
@@ -90,3 +94,55 @@ class Shortcut:
             return False
         is_current = self._runner.watch is self._watch and self._call.runner is not None
         return is_current and self._watch.holds() and self._assumptions.hold()
+
+
+class SizedShortcut:
+    """For a graph with symbols. It serves the kinds of call that have passed the guards since its `Watch` began."""
+
+    def __init__(self, sized: SizedCall, wiring: Wiring, tensors: Sequence[Tensor], is_modal: bool) -> None:
+        self.sized, self._wiring, self._is_modal = sized, wiring, is_modal
+        self._watch = sized.template.new_watch(tensors, sized.sized.weights, sized.sized.symbolic.mutated)
+        self._admitted: dict[Hashable, Admitted] = {}
+        self._shortcuts: dict[GraphCall, Shortcut] = {}
+        self._guards = SizeGuards(sized.sized, wiring.arguments)
+
+    def admit(self, key: Hashable, given: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """A call that has passed Dynamo's guards: its own tensors, and the graph's inputs."""
+        symbols = self.sized.sized.symbols
+        values = symbols.read(inputs)
+        self._remember(key, (values, [(place, inputs[place]) for place in symbols.boxes]))
+        self._guards.passed(key, given, values)
+
+    def admit_by_sizes(self, key: Hashable, tensors: Sequence[Tensor]) -> bool:
+        """Spares a call Dynamo's guards, which look at the whole model, if only its sizes are new."""
+        if found := self._guards.check(key, tensors):
+            self._remember(key, found)
+        return found is not None
+
+    def _remember(self, key: Hashable, admitted: Admitted) -> None:
+        if len(self._admitted) >= MOST_ROUTES:
+            self._admitted = {}
+        self._admitted[key] = admitted
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._admitted
+
+    def __call__(self, tensors: Sequence[Tensor], key: Hashable) -> Any:
+        if (admitted := self._admitted.get(key)) is None:
+            return STALE
+        inputs = self._wiring.inputs_for(tensors)
+        for place, box in admitted[1]:
+            inputs[place] = box
+        call = self.sized.choose(admitted[0], inputs)
+        if (shortcut := self._shortcuts.get(call)) is None:
+            if not (self._watch.holds() and self.sized.trace.assumptions.hold()):
+                return STALE
+            if not isinstance(call, GraphCall):
+                return call(inputs)
+            kept = {each: found for each, found in self._shortcuts.items() if each.runner}
+            try:
+                shortcut = Shortcut(call, self._wiring, inputs, self._is_modal)
+            except OutdatedError:
+                return STALE
+            self._shortcuts = kept | {call: shortcut}
+        return shortcut(tensors, key, inputs)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,20 +13,31 @@ from compiler.capture.places import definition_of
 from compiler.engine.settings import Fallback, RaceAllowance, Settings
 from compiler.frontend.dynamo.capture import Forward, Peek
 from compiler.frontend.dynamo.effects import find_effects
+from compiler.frontend.dynamo.varying import Varying
 from compiler.frontend.example import Example
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.graph_compiler import ReadsGradMode
+from compiler.frontend.ledger import Ledger
 from compiler.frontend.python_check import NESTED, NotRepeatableError, difference
 from compiler.frontend.reachable import Reachable
+from compiler.frontend.sized_call import SizedCall
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.watch import Uses
 from compiler.ir.device import main_device
+from compiler.support.stack import with_stack_room
 from compiler.support.structure import tensors_in
 
 
+@with_stack_room
 def specialize(
-    forward: Forward, example: Example, settings: Settings, uses: Uses, for_any_grad_mode: bool
+    forward: Forward,
+    example: Example,
+    settings: Settings,
+    uses: Uses,
+    ledger: Ledger,
+    for_any_grad_mode: bool,
+    varying: Varying,
 ) -> tuple[Specialization, bool]:
     """The flag tells whether the call is one graph. If not, a first call compiles each. May raise `BadInputs`."""
     settings.on_phase("capture")
@@ -33,29 +46,43 @@ def specialize(
     device = main_device([*tensors_in((example.args, example.kwargs)), *Reachable(forward).tensors])
     for is_literal in (False, True):
         with example.modes():
-            record, run, peek = _trace(forward, example, settings, uses, for_any_grad_mode, is_literal)
+            record, run, peek = _trace(
+                forward,
+                example,
+                lambda: Record(settings, uses, ledger, promises=varying.is_promised),
+                for_any_grad_mode,
+                is_literal,
+                varying,
+            )
             found = Specialization(record, run, example.args, example.kwargs, device)
             if peek is None or peek.graph.runner is None:
                 break
             record.first_call = [peek.graph.runner]
+            if isinstance(sized := peek.graph, SizedCall):
+                found.sized, peek = sized, replace(peek, graph=sized.template, tensors=sized.sized.boxed(peek.tensors))
             if _compare_with_python(found, forward, example, peek):
                 break
     return found, peek is not None
 
 
 def _trace(
-    forward: Forward, example: Example, settings: Settings, uses: Uses, for_any_grad_mode: bool, is_literal: bool
-) -> tuple[Record, TracedCall, Peek[GraphCall] | None]:
+    forward: Forward,
+    example: Example,
+    new_record: Callable[[], Record],
+    for_any_grad_mode: bool,
+    is_literal: bool,
+    varying: Varying,
+) -> tuple[Record, TracedCall, Peek[Any] | None]:
     """People compile with gradients enabled, and then call both ways. One trace serves both, if it can."""
     if example.has_gradients and not example.trains:
-        run = TracedCall(forward, record := Record(settings, uses), example.trains, is_literal)
+        run = TracedCall(forward, record := new_record(), example.trains, is_literal, varying)
         run.compiler.needs_any_grad_mode = for_any_grad_mode
         with contextlib.suppress(ReadsGradMode), torch.enable_grad():
             peek = run.capture.peek(forward, example.args, example.kwargs)
             run.compiler.needs_any_grad_mode = False
             if peek or not for_any_grad_mode:
                 return record, run, peek
-    run = TracedCall(forward, record := Record(settings, uses), example.trains, is_literal)
+    run = TracedCall(forward, record := new_record(), example.trains, is_literal, varying)
     return record, run, run.capture.peek(forward, example.args, example.kwargs)
 
 

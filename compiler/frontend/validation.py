@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compiler.frontend.dynamo.effects import Effects
+from compiler.frontend.ledger import own_calls
 from compiler.frontend.reachable import Reachable
 from compiler.ir.serialization import dtype_name
 from compiler.support.errors import UsageError, summarize
@@ -53,7 +54,7 @@ def error_of(
         with contextlib.suppress(ValueError):  # A built-in function may have no signature.
             inspect.signature(forward, follow_wrapped=False).bind(*args, **kwargs)
         if effects.raises:
-            with silently(), contextlib.suppress(EffectError), no_effects():
+            with silently(), own_calls(), contextlib.suppress(EffectError), no_effects():
                 forward(*args, **kwargs)
     except Exception as error:
         return error

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from compiler.fusion.attention import match_attention, normed_keys, unstored_score_terms
+from compiler.fusion.attention import (
+    inlined_gathers,
+    normed_keys,
+    pinned_parts,
+    score_terms,
+    sorted_masks,
+    unstored_score_terms,
+)
 from compiler.fusion.strides import view_base
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
@@ -15,8 +22,10 @@ from compiler.lowering.ops.reductions import Row
 from compiler.lowering.ops.scatters import needs_own_kernel
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.lowering.value import Axis
+from compiler.passes.handwritten import find_attention
 from compiler.passes.phases import BACKWARD, phases_of
 from compiler.passes.projections import are_gated
+from compiler.support.pacing import give_way
 
 _LOAD_COST = 4
 _SHARED_COST = 24  # Above this, a value that several ops use is computed once and stored.
@@ -76,13 +85,17 @@ class Grouping:
         """For a deferred node: the cost of recomputing it, by the nodes that contribute."""
         self._code: dict[Node, dict[Node, int]] = {}
         """For a deferred node: the size of the code that recomputes it, in the same units."""
-        matches = [match for node in graph.nodes if (match := match_attention(node, self.users, device))]
+        matches = find_attention(graph, device)
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
-        self.unstored = unstored_score_terms(graph.nodes, self._attention.values(), device)
+        self._in_no_epilogue = inlined_gathers(graph.nodes) | sorted_masks(self._attention.values())
+        terms = score_terms(graph.nodes, self._attention.values())
+        self.unstored = self._in_no_epilogue | unstored_score_terms(terms, device)
         """The ops of a bias or mask that each kernel computes for itself."""
-        self._kept_deferred = self.unstored | normed_keys(graph.nodes)
+        self._pinned = {part for term in terms for part in pinned_parts(term, self.unstored)}
+        self._kept_deferred = self.unstored | normed_keys(graph.nodes, self._attention.values())
         for node in graph.nodes:
+            give_way()
             self._place(node)
 
     def cost(self, node: Node) -> int:
@@ -154,7 +167,7 @@ class Grouping:
         return self.phase[operand] < group.phase or self._latest.get(operand, -1) < group.rank
 
     def _extend_epilogue(self, node: Node) -> bool:
-        if self._latest[node] < 0:
+        if self._latest[node] < 0 or node in self._in_no_epilogue:
             return False
         group = self.groups[self._latest[node]]
         inside = [operand for operand in node.operands if operand in group.positions]
@@ -204,6 +217,8 @@ class Grouping:
 
     def _defer(self, node: Node) -> None:
         """Leaves a node to be inlined into its readers, unless recomputing it would cost too much."""
+        if node in self._pinned:  # It will be in memory, and cost its readers a load.
+            return
         lowering = LOWERINGS[node.op]
         work = {part: cost for operand in node.operands for part, cost in self._work_of(operand).items()}
         # Through a map the same operand is read at another position, so no work is shared with its other uses.
@@ -255,7 +270,7 @@ class Grouping:
         node = source
         while node in self._work and kind_of(node) == "pointwise" and self.phase[node] == self.phase[source]:
             placed_users = [user for user in self.users[node] if user in self._latest]
-            if len(placed_users) > 1 or node.shape != source.shape:
+            if len(placed_users) > 1 or node.shape != source.shape or node in self.unstored:
                 break
             chain.insert(0, node)
             if len(node.operands) != 1:

@@ -24,6 +24,7 @@ from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.phases import RUN
+from compiler.support.pacing import give_way
 
 _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 
@@ -37,6 +38,7 @@ def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: froz
     specs: dict[str, KernelSpec] = {}
     steps = []
     for group in _in_order(cutouts, graph):
+        give_way()
         cutout = cutouts[group]
         allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
         spec = cutout.spec(allows_tf32 and switches.use("tf32"), device)
@@ -69,6 +71,7 @@ class _Cutout:
     """One group's subgraph: from the values that it stores back to the operands that it finds in memory."""
 
     def __init__(self, group: Group, storage: Storage) -> None:
+        give_way()
         self._group, self._storage = group, storage
         self.buffers: list[Buffer] = storage.written.get(group, [])
         self.operands: dict[Operand, Node] = {}

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from compiler.fusion.attention import pinned_parts
 from compiler.fusion.demands import Accept, Demand, demands_of, exactly, has_wider_pixels, padded_shape
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
@@ -16,6 +17,7 @@ from compiler.ir.options import Switches
 from compiler.lowering.index import weighted_sum
 from compiler.lowering.ops.table import LOWERINGS, kind_of
 from compiler.passes.phases import CONSTANT, RUN
+from compiler.support.pacing import give_way
 
 _SHORT_SEQUENCE = 256
 _MANY_ELEMENTS = 1 << 20
@@ -185,9 +187,11 @@ class Storage:
         return Operand(buffer, buffer.type, 0)
 
     def _place_score_terms(self, group: Group) -> None:
-        """Stores a bias or mask that is computed from weights, contiguous along the keys."""
+        """Stores a bias or mask that is computed from weights, contiguous along the keys, or else its parts."""
         for member in (*group.inner[1:], group.anchors[-1]):
             for operand in (operand for operand in member.operands if operand not in group and operand.shape):
+                for part in pinned_parts(operand, self._grouping.unstored):
+                    self.operands[group, part] = self._in_memory(exactly(part, tuple(part.args["strides"])))
                 base = view_base(operand)
                 is_prepared = self._grouping.phase[operand] < group.phase and base.op != "input"
                 is_prepared = is_prepared and base not in self._grouping.unstored
@@ -244,6 +248,7 @@ class Storage:
         return self._private(output, output.type.strides, RUN)
 
     def _store(self, node: Node, strides: Strides, writer: Group | None = None) -> None:
+        give_way()
         if writer is None:
             writer = self._grouping.group_of.get(node)
             if writer is None or not writer.takes_any_output:

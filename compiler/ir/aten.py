@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from compiler.ir import attention_op  # noqa: F401 (registers nbtune.attention)
+from compiler.ir import attention_op, grouped_op  # noqa: F401 (they register their ops)
 from compiler.ir.graph import Graph, Node, map_operands
 from compiler.ir.layout import conform
+from compiler.ir.sort_ops import LEADERS, RANKS, leaders, ranks
 from compiler.support.draws import draw_privately, draws_are_private, op_draws
+from compiler.support.pacing import give_way
 from compiler.support.torch_private import schema_of
 
 
@@ -53,7 +55,8 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     "nbtune.recall": lambda source: source,
     "nbtune.strided": _strided,
     "nbtune.normalize": _normalize,
-    # The first `count` positions of a stable sort, and then zeros.
+    LEADERS: leaders,
+    RANKS: ranks,
     "nbtune.embedding_bag": _embedding_bag,
     "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
     "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,
@@ -106,6 +109,7 @@ def run_graph(
     last_user = {operand: node for node in graph.nodes for operand in node.operands}
     kept = set(graph.outputs)
     for node in graph.nodes:
+        give_way()
         values[node] = run(node.op, map_operands(node.args, values.__getitem__))
         for operand in node.operands:
             if last_user[operand] is node and operand not in kept:

@@ -5,6 +5,8 @@ A pass may give a node of this op two hints, as further arguments. They never ch
 - `tile_order` lists the mask's tiles for each `MASK_TILE` queries: the full ones, then the mixed, then the empty. An
   entry is the tile's kind times the length of the list, plus its place along the keys.
 - `key_norms` bounds the keys' Euclidean norms. It is not finite if any key or value is not.
+
+Handwritten attention has them on its second GEMM. There `key_norms` includes the scale of the scores.
 """
 
 from __future__ import annotations

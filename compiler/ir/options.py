@@ -20,6 +20,7 @@ OPTIONS = {
     "tf32": "Multiply float32 in TF32 wherever torch's flags allow it, not only where the library chooses to.",
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
+    "short_sorts": "Run `topk` and short sorts as generated kernels.",
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
     "cat_in_place": "Write the pieces of a cat straight into its buffer, so that joining them costs no copy.",
     "scatter_in_place": "Let a scatter write into its base, where nothing reads that afterwards.",

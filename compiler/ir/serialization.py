@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from compiler.ir.graph import Graph, Node, TensorType
+from compiler.ir.sizes import Size
 from compiler.support.errors import UnsupportedGraphError
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
@@ -21,6 +22,10 @@ def digest(data: Any, length: int) -> str:
 def inputs_label(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """A short label for a call: the shapes and dtypes of its first three tensors."""
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and not value.is_nested]
+    return types_label(tensors)
+
+
+def types_label(tensors: Sequence[torch.Tensor | TensorType]) -> str:
     return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors[:3])
 
 
@@ -57,7 +62,7 @@ def graph_to_json(graph: Graph, with_devices: bool = True) -> dict[str, Any]:
             return {"device": value.type if with_devices else ""}
         if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
             return {type(value).__name__: str(value)}
-        if value is None or isinstance(value, bool | int | float | str):
+        if value is None or isinstance(value, bool | int | float | str | Size):  # A `Size` is left to the caller.
             return value
         raise UnsupportedGraphError(f"an op takes a {type(value).__name__}")
 

@@ -22,12 +22,13 @@ from compiler.kernels.anchors.tma import Descriptors
 from compiler.kernels.anchors.variant import Variant
 from compiler.kernels.candidate import Candidate, Space
 from compiler.kernels.source import KernelSource
+from compiler.support.pacing import give_way
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled, Planes, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
-    "convolution": (Pointers, Descriptors, Patches, Library),
+    "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3),
     "bags": (Bags,),
@@ -56,6 +57,7 @@ def suggestions(spec: KernelSpec, device: Device) -> tuple[Candidate, ...]:
     """Feasible candidates, the most promising first. The first is the default."""
     ranked = []
     for variant, _ in _variants(spec, device).values():
+        give_way()
         proposals = sorted(variant.proposals(), key=lambda proposal: proposal[0])
         feasible = ((cost, knobs) for cost, knobs in proposals if not variant.objection(knobs))
         for place, (cost, knobs) in enumerate(itertools.islice(feasible, _MOST_SUGGESTIONS)):
@@ -82,4 +84,5 @@ def objection(spec: KernelSpec, candidate: Candidate, device: Device) -> str | N
 @lru_cache(maxsize=2048)
 def sources(spec: KernelSpec, candidate: Candidate, device: Device) -> tuple[KernelSource, ...]:
     """What must be built for a candidate that has no objection."""
+    give_way()
     return tuple(variant_of(spec, candidate, device).write(candidate.knobs))

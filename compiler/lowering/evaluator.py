@@ -108,6 +108,9 @@ class Site:
 
     def lookup(self, indices: Node, position: Position, size: int, wrap: bool = False) -> Index:
         """Loads an index from a tensor. One that is out of range fails a device assertion, as in eager."""
+        bounds = [indices.args[name] for name in ("min", "max")] if indices.op == "aten.clamp.default" else [None]
+        if all(type(bound) is int and 0 <= bound < size for bound in bounds):  # A loop that asserts is not pipelined.
+            return self.index(self.read(indices, position), size)
         value = self.read(indices, position).to(torch.int64)
         value = where(value < 0, value + size, value) if wrap else value
         valid = (value >= 0) & (value < size)

@@ -51,7 +51,7 @@ class Value:
     is_half: bool = False
     """Whether this float32 stands for a 16-bit float, so that fast approximate math is accurate enough."""
     role: str = "value"
-    """`value`, `index`, `load`, `cast`, `statement`, or a reduction: `sum`, `max` or `min`."""
+    """`value`, `index`, `load`, `cast`, `statement`, or a reduction: `sum`, `max`, `argmax` and so on."""
     number: Number | None = None
     """Set for a bare literal."""
 

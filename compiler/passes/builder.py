@@ -12,6 +12,7 @@ from compiler.ir.graph import Graph, Node, Origin, TensorType
 from compiler.ir.layout import collapsed, dense_strides, resized
 from compiler.ir.options import Switches
 from compiler.passes.phases import has_effect
+from compiler.support.pacing import give_way
 
 Rewrite = Callable[["Builder", Node], Node | None]
 """Gives what replaces a node, or None to keep it. The node's operands are already rewritten."""
@@ -22,7 +23,7 @@ class Builder:
 
     def __init__(self, device: str, switches: Switches, rewrites: Mapping[str, Sequence[Rewrite]]) -> None:
         self.device, self.switches, self._rewrites = device, switches, rewrites
-        self._origin = Origin()
+        self.origin = Origin()
         self._nodes: dict[Any, Node] = {}
         self._rebuilt: dict[Node, Node] = {}
         self._replacements: Mapping[Node, Rewrite] = {}
@@ -31,17 +32,20 @@ class Builder:
         """`replacements` are rewrites for single nodes, chosen by a look at the whole graph."""
         self._rebuilt, self._replacements = {node: node for node in graph.inputs}, replacements or {}
         for node in graph.nodes:
+            give_way()
             self.rebuilt(node)
-        outputs = [self._rebuilt[output] for output in graph.outputs]
-        return without_dead_nodes(Graph(graph.inputs, list(self._nodes.values()), outputs))
+        return self.finish(graph.inputs, [self._rebuilt[output] for output in graph.outputs])
+
+    def finish(self, inputs: list[Node], outputs: list[Node]) -> Graph:
+        return without_dead_nodes(Graph(inputs, list(self._nodes.values()), outputs))
 
     def rebuilt(self, node: Node) -> Node:
         """What a node of the old graph has become. A rewrite may ask for one that comes later."""
         if node not in self._rebuilt:
-            copy, origin = node.with_operands(self.rebuilt), self._origin
-            self._origin = node.origin
+            copy, origin = node.with_operands(self.rebuilt), self.origin
+            self.origin = node.origin
             replacement = self._replacements[node](self, copy) if node in self._replacements else None
-            self._rebuilt[node], self._origin = replacement or self.add(copy), origin
+            self._rebuilt[node], self.origin = replacement or self.add(copy), origin
         return self._rebuilt[node]
 
     def add(self, node: Node) -> Node:
@@ -62,7 +66,7 @@ class Builder:
         tensors = Node(op, keywords, None).operands
         device = keywords["device"].type if keywords.get("device") else tensors[0].type.device
         result = TensorType(tuple(shape), dense_strides(shape), result_dtype, device)
-        return self.add(Node(op, keywords, result, self._origin))
+        return self.add(Node(op, keywords, result, self.origin))
 
     def reshape(self, node: Node, shape: Sequence[int]) -> Node:
         return self.make("aten.reshape.default", shape, node.dtype, node, list(shape))

@@ -9,6 +9,7 @@ from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import densified
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import refusal
+from compiler.passes.biases import shrink_gathered_biases
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.cats import join_projections
 from compiler.passes.folding import fold_batch_norms
@@ -22,6 +23,7 @@ from compiler.passes.norms import NORM_REWRITES
 from compiler.passes.parts import PART_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
+from compiler.passes.sorts import SORT_REWRITES
 from compiler.passes.training_layouts import TRAINING_LAYOUT_REWRITES
 from compiler.passes.training_norms import TRAINING_NORM_REWRITES
 from compiler.passes.views import VIEW_REWRITES
@@ -49,13 +51,14 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
     def rewritten(graph: Graph, replacements: dict[Node, Rewrite]) -> Graph:
         return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
 
-    rewrites = _TRAINING_REWRITES if graph.has_backward else _merged(REWRITES, BAG_REWRITES)
+    rewrites = _TRAINING_REWRITES if graph.has_backward else _merged(REWRITES, BAG_REWRITES, SORT_REWRITES)
     graph = Builder(device, switches, rewrites).rebuild(_pin_layouts(graph, device))
     if not graph.has_backward:  # A backward pass reads the very weights and results that these replace.
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
         graph = rewritten(graph, join_projections(graph, device, switches))
+        graph = rewritten(graph, shrink_gathered_biases(graph, device, switches))
         graph = rewritten(graph, sort_mask_tiles(graph, device, switches))
     graph.verify()
     return graph

@@ -52,6 +52,8 @@ class ConstantFolder:
             return [results[buffer].copy_(tensor) if buffer in stale else tensor for buffer, tensor in made]
 
         run_steps(steps, last_uses(steps, set()), dict(enumerate(inputs)), in_place)
+        names = _names([step for step in plan.steps if plan.runs_once(step)], len(inputs))
+        self._results.update({names[buffer]: tensor for buffer, tensor in results.items()})
 
     def _in_aten(self, step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
         return Kernel(step.spec, ATEN, self._machine)(operands)

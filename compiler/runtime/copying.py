@@ -8,7 +8,8 @@ from torch import Tensor
 
 from compiler.support.torch_private import copy_each, multiply_each
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float64, torch.float32, *_HALVES)
 
 
 def _batches(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:
@@ -23,7 +24,10 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         targets[0].copy_(sources[0])
         return
     for dtype, places in _batches(targets).items():
-        if len(places) > 1 and (dtype in _FLOATS or dtype == torch.int64):
+        if len(places) > 1 and dtype in _HALVES:  # As floats they would be widened, which changes a NaN's bits.
+            bits = [[tensors[place].view(torch.int16) for place in places] for tensors in (targets, sources)]
+            copy_each(bits[0], bits[1])
+        elif len(places) > 1 and (dtype in _FLOATS or dtype == torch.int64):
             copy_each([targets[place] for place in places], [sources[place] for place in places])
         else:
             for place in places:

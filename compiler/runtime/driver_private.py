@@ -13,6 +13,7 @@ from torch.cuda._utils import _check_cuda, _get_gpu_runtime_library
 from compiler.support.torch_private import current_stream_id
 
 _NON_BLOCKING = _THREAD_LOCAL = 1
+_RELAXED = 2
 _driver = functools.cache(_get_gpu_runtime_library)
 
 
@@ -62,3 +63,9 @@ def _destroy(executable: ctypes.c_void_p, index: int, pool: Any) -> None:
     if executable:
         _driver().cuGraphExecDestroy(executable)
     torch._C._cuda_releasePool(index, pool)
+
+
+def ignore_other_captures() -> None:
+    """From now on, this thread's allocations and waits do not void a CUDA graph that another thread is capturing."""
+    if not torch.version.hip:
+        _check_cuda(_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED))))

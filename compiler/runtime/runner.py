@@ -17,6 +17,7 @@ from compiler.runtime.launch import Kernel, copy_unless_there
 from compiler.runtime.schedule import Schedule, make_schedule
 from compiler.runtime.watching import current_watcher
 from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.support.pacing import give_way
 
 Buffers = dict[int, Tensor]
 
@@ -33,6 +34,7 @@ def run_steps(
 ) -> None:
     """`launch` may return fresh tensors. Those that are slices of a buffer are then copied there."""
     for step, finished in zip(steps, dying, strict=True):
+        give_way()
         operands = zip(step.inputs, step.spec.graph.inputs, strict=True)
         inputs = [view_of(buffers[slot.buffer], node.type, slot.offset) for slot, node in operands]
         _keep(step, launch(step, inputs), buffers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import le
 from typing import Any
 
 import torch
@@ -30,6 +31,31 @@ def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str,
     return named
 
 
+def tensor_names(arguments: Mapping[str, Description]) -> list[str]:
+    """For each of a call's tensors, how to get it from the arguments."""
+    names: dict[int, str] = {}
+
+    def visit(description: Description, name: str) -> None:
+        parts = []
+        match description:
+            case ["tensor", position]:
+                names.setdefault(position, name)
+            case ["tuple" | "list", items]:
+                parts = [(item, f"{name}[{place}]") for place, item in enumerate(items)]
+            case ["dict", pairs]:
+                parts = [
+                    (item, f"{name}[{'...' if key[0] == 'digest' else quoted(constant(key))}]") for key, item in pairs
+                ]
+            case ["named_tuple" | "object" | "output", *groups]:
+                parts = [(item, f"{name}.{key}") for group in groups for key, item in group]
+        for part in parts:
+            visit(*part)
+
+    for name, description in arguments.items():
+        visit(description, name)
+    return [names[position] for position in sorted(names)]
+
+
 class Signature:
     def __init__(
         self,
@@ -37,8 +63,11 @@ class Signature:
         arguments: Mapping[str, Description],
         types: Sequence[TensorType],
         device: torch.device,
+        least: Sequence[Sequence[int]] | None = None,
     ) -> None:
+        """With `least`, each tensor may have any sizes from those up to its type's."""
         self._positional, self._arguments, self._types = positional, arguments, types
+        self._least = least or [each.shape for each in types]
         self._devices = [device if each.device == device.type else torch.device(each.device) for each in types]
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], dict[int | str, Any]]:
@@ -82,7 +111,9 @@ class Signature:
     def _take(self, position: int, value: Any, name: str, found: dict[int | str, Any]) -> None:
         wanted, device = self._types[position], self._devices[position]
         is_tensor = isinstance(value, Tensor) and is_plain_tensor(value)
-        if not (is_tensor and value.shape == wanted.shape and value.dtype == wanted.dtype):
+        if not (
+            is_tensor and (value.shape == wanted.shape or self._fits(position, value)) and value.dtype == wanted.dtype
+        ):
             raise self._mismatch(name, ["tensor", position], value)
         if value.device != device:
             raise UsageError(
@@ -95,6 +126,10 @@ class Signature:
                 "To pass different ones, compile and save the model with different ones."
             )
 
+    def _fits(self, position: int, tensor: Tensor) -> bool:
+        least, most = self._least[position], self._types[position].shape
+        return tensor.dim() == len(most) and all(map(le, least, tensor.shape)) and all(map(le, tensor.shape, most))
+
     def _mismatch(self, name: str, description: Description, value: Any) -> UsageError:
         return UsageError(
             f"{name} is {_seen(value)}, but this model was saved for {self._shown(description)}.\n{_CURE}"
@@ -103,7 +138,10 @@ class Signature:
     def _shown(self, description: Description) -> str:
         match description:
             case ["tensor", position]:
-                return _tensor(self._types[position].dtype, self._types[position].shape)
+                spans = zip(self._least[position], self._types[position].shape, strict=True)
+                return _tensor(
+                    self._types[position].dtype, [most if low == most else f"{low}..{most}" for low, most in spans]
+                )
             case ["tuple" | "list" | "named_tuple", items]:
                 return f"a sequence of {len(items)}"
             case ["dict", pairs]:
@@ -143,8 +181,8 @@ def _seen(value: Any) -> str:
     return "missing" if value is _MISSING else f"of type {type(value).__name__}"
 
 
-def _tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
-    return f"{dtype_name(dtype)}{list(shape)}"
+def _tensor(dtype: torch.dtype, shape: Sequence[int | str]) -> str:
+    return f"{dtype_name(dtype)}[{', '.join(map(str, shape))}]"
 
 
 def _keys(keys: list[Any]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -15,9 +14,11 @@ from compiler.engine.inputs import default_modes
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, Settings
 from compiler.ir.device import Device, describe
+from compiler.ir.graph import Graph
 from compiler.ir.layout import allocate
 from compiler.ir.options import OPTIONS
 from compiler.kernels.candidate import ATEN, Choices
+from compiler.runtime.constant_folding import ConstantFolder
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import check_types
@@ -42,8 +43,10 @@ class CheckedRunner:
         checksum: str,
         device: torch.device,
         settings: Settings,
+        folder: ConstantFolder | None = None,
     ) -> None:
-        self._contents, self._checksum, self._device = contents, checksum, device
+        """A `folder` is that of a range of sizes, of which this is one plan."""
+        self._contents, self._checksum, self._device, self._folder = contents, checksum, device, folder
         self._settings = replace(settings, disable=contents.disable, chooser=self._choose)
         self._runner: FileRunner | None = None
         self._lock = threading.Lock()
@@ -54,7 +57,7 @@ class CheckedRunner:
         settings.on_phase("lookup")
         known = verified_cache.find(verified_cache.file_key(checksum, device, settings.executor))
         settings.on_phase("check")
-        trial = trial_inputs(contents.graph, stored, device, for_check=known is None)
+        trial = trial_inputs(contents.graph, stored, device, for_check=known is None, sizes_vary=folder is not None)
         self._known = None if trial is None or known is None else Tuning.from_json(known)
         self._is_verified = self._known is not None
         """Whether calls need no more checks."""
@@ -64,18 +67,19 @@ class CheckedRunner:
         else:
             self._build(trial)
             if not self._is_verified:
-                self._check(trial, is_real=False)
+                self._check(contents.graph, trial, is_real=False)
         self._settings = replace(self._settings, on_phase=lambda phase: None)
 
     def __call__(self, given: list[Tensor]) -> list[Tensor]:
         if not self._is_verified:
-            with self._lock, default_modes(self._device):
-                self._check_first_call(given)
+            self.check_on(given)
         assert self._runner is not None
         return self._runner(given)
 
-    def __reduce__(self) -> NoReturn:
-        raise UsageError("A loaded model cannot be copied or pickled. Call nbtune.load on its file again.")
+    def check_on(self, given: list[Tensor]) -> None:
+        """What its first call does before it answers."""
+        with self._lock, default_modes(self._device):
+            self._check_first_call(given)
 
     def _check_first_call(self, given: list[Tensor]) -> None:
         """On copies, so that the call acts once. If the graph raises on these arguments, the next call is checked."""
@@ -85,18 +89,27 @@ class CheckedRunner:
             raise UsageError(
                 "A loaded model's first call is checked, which a CUDA graph cannot hold. Call it once first."
             )
-        copies = iter(given)
+        copies, graph = iter(given), self._graph_for(given)
         inputs = [
             self._weights[place] if place in self._weights else allocate(node.type, self._device).copy_(next(copies))
-            for place, node in enumerate(self._contents.graph.inputs)
+            for place, node in enumerate(graph.inputs)
         ]
         if self._runner is None:
             try:
                 self._build(inputs)
             except InvalidError as error:
                 raise SavedModelError(f"Cannot run the loaded model: {error}. Save the model again.") from None
-        self._check(inputs, is_real=True)
+        self._check(graph, inputs, is_real=True)
         self._is_verified = True
+
+    def _graph_for(self, given: list[Tensor]) -> Graph:
+        return self._contents.graph
+
+    def _check_types(self, inputs: list[Tensor]) -> None:
+        check_types(self._contents.graph, inputs)
+
+    def _new_runner(self, inputs: list[Tensor], settings: Settings) -> FileRunner:
+        return FileRunner(self._contents, inputs, settings, folder=self._folder)
 
     def _choose(self, graph_key: str, device: Device) -> Choices:
         if self._known:
@@ -107,13 +120,13 @@ class CheckedRunner:
         """A program checks its kernels as it is built, but leaves a near miss to a check of the whole."""
         if not self._known:
             with private_draws():
-                check_types(self._contents.graph, inputs)
+                self._check_types(inputs)
         self._install(inputs, self._settings)
 
-    def _check(self, inputs: list[Tensor], is_real: bool) -> None:
+    def _check(self, graph: Graph, inputs: list[Tensor], is_real: bool) -> None:
         assert self._runner is not None
         try:
-            check = Expectation(self._contents.graph, inputs, self._device, tf32=False).check
+            check = Expectation(graph, inputs, self._device, tf32=False).check
             check(self._runner.outputs_on(inputs, self._device), alone=False)
         except torch.OutOfMemoryError:
             return self._note("Memory was too short to check the model as a whole.")
@@ -127,18 +140,20 @@ class CheckedRunner:
             if is_real:
                 self._runner.remember_as_verified(self._checksum, self._device, self._settings.executor)
             return None
+        return self._fall_back(inputs, fallback)
+
+    def _fall_back(self, inputs: list[Tensor], fallback: Fallback) -> None:
         self._runner = None  # Frees its memory for the next one.
-        in_aten = Choices(frozenset(OPTIONS), lambda spec: ATEN)
-        self._install(inputs, replace(self._settings, executor="auto", chooser=lambda key, device: in_aten))
+        self._install(inputs, in_aten(self._settings))
         self.report.fallbacks.append(fallback)
         self._is_verified = True
 
     def _install(self, inputs: list[Tensor], settings: Settings) -> None:
         builds, report = builds_so_far(), self.report
-        self._runner = FileRunner(self._contents, inputs, settings)
+        self._runner = self._new_runner(inputs, settings)
         executable = self._runner.program.executable
         report.triton_kernels, report.library_calls = executable.triton_kernels, executable.library_calls
-        report.config_match = _match(self._contents.tuning, self._runner.program)
+        report.config_match = _match(self._contents.tuning, self._runner.program, is_one_of_many=bool(self._folder))
         report.builds += builds_so_far() - builds
         report.fallbacks = list(executable.fallbacks)
         self._note(*executable.notes)
@@ -147,10 +162,18 @@ class CheckedRunner:
         self.report.notes += [note for note in notes if note not in self.report.notes]
 
 
-def _match(tuning: Tuning, program: Program) -> str:
+def in_aten(settings: Settings) -> Settings:
+    """For a plan with no fusion and no kernel of ours."""
+    choices = Choices(frozenset(OPTIONS), lambda spec: ATEN)
+    return replace(settings, executor="auto", chooser=lambda key, device: choices)
+
+
+def _match(tuning: Tuning, program: Program, is_one_of_many: bool) -> str:
     """As for a tuned config: how much of what was saved is in use."""
     if program.device.is_gpu != (tuning.arch != "cpu"):
         return "none"
     if (program.device.name, program.device.arch) != (tuning.device, tuning.arch):
         return "other_device"
-    return "exact" if program.executable.picks == tuning.picks else "partial"
+    picks = program.executable.picks
+    saved = {signature: tuning.picks.get(signature) for signature in picks} if is_one_of_many else tuning.picks
+    return "exact" if picks == saved else "partial"

@@ -20,7 +20,8 @@ from compiler.saved.errors import SavedModelError, SavedModelNotFoundError
 from compiler.support.file_kinds import CONFIG, LFS_POINTER, MODEL, kind_of_file
 from compiler.support.files import replacing
 
-FORMAT = 2
+FORMAT = 3
+_ONE_SIZE_FORMAT = 2  # A file with no range needs nothing newer, so more releases read it.
 _FORMAT_KEY, _MODEL_KEY, _CHECKSUM_KEY = "nbtune_format", "nbtune_model", "nbtune_sha256"
 
 
@@ -28,7 +29,8 @@ def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tens
     """Returns the file's checksum. What was at `path` stays until the new file is whole."""
     stored = {name: _storable(tensor) for name, tensor in tensors.items()}
     text = json.dumps({**description, "tensors": _fingerprints(stored)}, separators=(",", ":"), allow_nan=False)
-    metadata = {_FORMAT_KEY: str(FORMAT), _MODEL_KEY: text, _CHECKSUM_KEY: _checksum(text)}
+    number = FORMAT if "branches" in description else _ONE_SIZE_FORMAT
+    metadata = {_FORMAT_KEY: str(number), _MODEL_KEY: text, _CHECKSUM_KEY: _checksum(text)}
     try:
         with replacing(path, MODEL) as draft:
             save_file(stored, draft, metadata)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -126,7 +127,7 @@ class Contents:
 
     @staticmethod
     def from_json(data: Any) -> Contents:
-        try:
+        with reading():
             graph = graph_from_json(data["graph"])
             graphs.check_graph(graph)
             contents = Contents(
@@ -142,8 +143,6 @@ class Contents:
                 Tuning.from_json(data["tuning"]),
             )
             contents._check()
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
-            raise InvalidError(f"its description is malformed ({quoted(summarize(error))})") from error
         return contents
 
     def _check(self) -> None:
@@ -157,6 +156,15 @@ class Contents:
         values.builder(self.result, len(self.results))(returned)
         require(taken.keys() >= set(range(count)), "its graph reads a tensor that no argument gives")
         require(all(type(key) is int or key in taken for key in returned), "it returns a value that no argument gives")
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Around code that takes a description's structure on trust."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, ArithmeticError) as error:
+        raise InvalidError(f"its description is malformed ({quoted(summarize(error))})") from error
 
 
 class _Taken(dict[int | str, Any]):

@@ -65,7 +65,7 @@ def check_graph(graph: Graph) -> None:
 
 
 def check_op(node: Node) -> None:
-    if node.op in ("getitem", "nbtune.strided", "nbtune.attention.default"):
+    if node.op in ("getitem", "nbtune.strided", "nbtune.attention.default", "nbtune.grouped_mm.default"):
         return
     match str(node.op).split("."):
         case ["aten", name, variant] if name in ATEN_OPS and hasattr(torch.ops.aten, name):

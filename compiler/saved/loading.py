@@ -10,11 +10,13 @@ import torch
 from compiler.engine.inputs import default_modes
 from compiler.engine.settings import Settings
 from compiler.saved import container
+from compiler.saved.all_sizes import AllSizes
 from compiler.saved.checked_runner import CheckedRunner
 from compiler.saved.contents import Contents
 from compiler.saved.errors import InvalidError, SavedModelError
 from compiler.saved.graphs import DEVICE_TYPES, UnknownOpError
-from compiler.saved.model import LoadedModel
+from compiler.saved.model import Calls, LoadedModel, OneSize
+from compiler.saved.ranges import Range
 from compiler.support.errors import NbtuneError, UsageError, summarize
 from compiler.support.files import as_path
 from compiler.support.phase_clock import PhaseClock
@@ -52,19 +54,23 @@ def load(
 
 def _load(file: Path, wanted: str | torch.device | None, settings: Settings, clock: PhaseClock) -> LoadedModel:
     description, stored, checksum = container.read(file)
-    contents, notes = Contents.from_json(description), []
+    sizes = Range.from_json(description) if "branches" in description else None
+    contents, notes = sizes.branches[0].contents if sizes else Contents.from_json(description), []
     device = find_device(wanted, contents.device_type if settings.executor == "auto" else "cpu")
     if device.type != contents.device_type:
         notes.append(f"It was saved on {contents.device_type}, so its tuning does not apply on {device.type}.")
-        contents = contents.moved(device.type)
+        contents, sizes = contents.moved(device.type), sizes and sizes.moved(device.type)
     with default_modes(device):
         clock.begin("weights")
         tensors = contents.tensors(stored, device)
         del stored
-        runner = CheckedRunner(contents, tensors, checksum, device, settings)
+        if sizes:
+            calls: Calls = AllSizes(sizes, tensors, checksum, device, settings)
+        else:
+            calls = OneSize(contents, CheckedRunner(contents, tensors, checksum, device, settings), device)
     clock.begin("done")
-    runner.report.notes[:0], runner.report.phase_seconds = notes, clock.seconds
-    return LoadedModel(contents, runner, device)
+    calls.report.notes[:0], calls.report.phase_seconds = notes, clock.seconds
+    return LoadedModel(calls, device)
 
 
 def find_device(wanted: str | torch.device | None, saved: str) -> torch.device:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from compiler.engine.settings import Fallback
+from compiler.support.event import Event
 from compiler.support.redaction import redacted
 
 
@@ -24,6 +25,9 @@ class LoadReport:
     phase_seconds: dict[str, float] = field(default_factory=dict)
     trials: int = 0
     speedup: None = None
+    calls: dict[str, int] = field(default_factory=lambda: {"compiled": 0, "eager": 0})
+    events: list[Event] = field(default_factory=list)
+    """For a model with a range of sizes: the latest plans that calls had to wait for."""
 
     def to_dict(self) -> dict[str, Any]:
         return redacted(asdict(self))
@@ -35,5 +39,6 @@ class LoadReport:
             f"{self.builds} kernels were built. "
             + ("Its first answer is checked." if self.checked else "The answer was checked here before."),
             *(f"{fallback.op} runs in ATen: {fallback.reason}" for fallback in self.fallbacks),
+            *(f"A call waited {event.seconds:.2f} s for the plan for {event.inputs}." for event in self.events),
         ]
         return "\n".join([*lines, *self.notes])

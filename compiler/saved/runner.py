@@ -9,29 +9,56 @@ import torch
 from torch import Tensor
 
 from compiler.capture.fx_import import Captured, Result
+from compiler.engine.padded_program import PaddedProgram, Padding
 from compiler.engine.pipeline import compile_program
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
 from compiler.ir.layout import conform, overlap
+from compiler.ir.sizes import Point
+from compiler.runtime.constant_folding import ConstantFolder
 from compiler.saved.contents import Contents, Tuning
 from compiler.support.draws import private_draws
 from compiler.support.errors import UsageError
 from compiler.verify import verified_cache
 
 
+def captured_of(contents: Contents, constants: Sequence[Tensor]) -> Captured:
+    """The graph's own outputs follow the results, so that they can be checked."""
+    results = (*contents.results, *(Result(output, False, None) for output in _plain_outputs(contents)))
+    return Captured(contents.graph, tuple(constants), results, contents.mutations)
+
+
+def _plain_outputs(contents: Contents) -> list[int]:
+    written = {output for _, output in contents.mutations}
+    return [output for output in range(len(contents.graph.outputs)) if output not in written]
+
+
 class FileRunner:
     """From the arguments' tensors to the results'. `tensors` has one for each of the graph's inputs."""
 
-    def __init__(self, contents: Contents, tensors: Sequence[Tensor], settings: Settings) -> None:
-        graph, self._contents = contents.graph, contents
+    def __init__(
+        self,
+        contents: Contents,
+        tensors: Sequence[Tensor],
+        settings: Settings,
+        padding: Padding | None = None,
+        folder: ConstantFolder | None = None,
+    ) -> None:
+        """With a `padding` of `captured_of(contents)`, it serves a bucket. A `folder` shares folded weights."""
+        graph, self._contents, self._padding = contents.graph, contents, padding
         self._first = len(contents.places("weight", "state"))
         count = self._first + len(contents.places("argument"))
-        # The graph's own outputs follow the results, so that they can be checked.
-        written = {output for _, output in contents.mutations}
-        self._plain = [output for output in range(len(graph.outputs)) if output not in written]
-        results = (*contents.results, *(Result(output, False, None) for output in self._plain))
-        captured = Captured(graph, tuple(tensors[count:]), results, contents.mutations)
-        self.program = compile_program(lambda: Program(captured, tensors[:count], settings))
+        self._plain = _plain_outputs(contents)
+
+        def capture() -> Program:
+            if padding:
+                program: Program = PaddedProgram(padding, tensors[:count], settings)
+            else:
+                program = Program(captured_of(contents, tensors[count:]), tensors[:count], settings)
+            program.inputs.folder = folder or program.inputs.folder
+            return program
+
+        self.program = compile_program(capture)
         self._weights = tensors[: self._first]
         self._written = [place - self._first for place, _ in contents.mutations if place >= self._first]
         viewed = {each.source for each in contents.results if each.of_input and each.view}
@@ -46,6 +73,8 @@ class FileRunner:
         # A result that is a view of an argument was measured out in the saved layout.
         laid_out = given.copy()
         for place, strides in self._viewed.items():
+            if self._padding:
+                strides = Point(self._padding.symbols.read([*self._weights, *given]))(strides)
             laid_out[place] = conform(given[place], strides)
         results = self._run(laid_out)
         for place in self._written:

@@ -7,8 +7,9 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from compiler.capture.places import definition_of
 from compiler.engine.inputs import default_modes
 from compiler.engine.settings import Settings
 from compiler.frontend.controller import Controller
+from compiler.frontend.example import Example
 from compiler.frontend.private_copy import PrivateCopy
 from compiler.frontend.python_check import NESTED, NotRepeatableError, difference
 from compiler.frontend.reachable import Reachable
@@ -28,14 +30,19 @@ from compiler.ir.layout import allocate, overlap
 from compiler.kernels.candidate import Choices
 from compiler.saved import container
 from compiler.saved.arguments import by_name
+from compiler.saved.branch_tracing import ReturnsSizeError, TracedBranch
+from compiler.saved.checked_runner import in_aten
 from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.graphs import UnknownOpError, check_op
 from compiler.saved.loading import find_device
 from compiler.saved.privacy import describe_call, drop_messages, refuse_leaks
+from compiler.saved.range_tracing import RangeTracer, shapes_of
+from compiler.saved.ranges import MOST_BRANCHES, Branch, Range, range_to_json
 from compiler.saved.refusals import refuse_breaks, refuse_hooks
 from compiler.saved.runner import FileRunner
 from compiler.saved.tracing import TracedModel, dense, trace_model
+from compiler.saved.trial_inputs import accepts
 from compiler.saved.values import digests_in
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import NbtuneError, UnsupportedGraphError, UsageError, summarize
@@ -46,6 +53,7 @@ from compiler.support.structure import flatten
 from compiler.support.writes import WriteGuard
 from compiler.verify.baseline import Baseline, Trial
 
+_GUARD_PROBES = 24
 _INSTEAD = "Change that, or save only its weights with torch.save(model.state_dict(), ...)."
 
 
@@ -56,35 +64,106 @@ def save(controller: Controller, path: str | os.PathLike[str]) -> None:
         refuse_breaks(controller.fallbacks)
         raise UsageError("The model is not compiled yet. Call it once, or pass example inputs, and then save it.")
     example, found = compilation.of_example()
-    forward, others = compilation.forward, len(compilation.specializations) - 1
     with compile_lock, example.modes(), torch.no_grad():
         refuse_breaks(found.fallbacks)
-        try:
-            refuse_hooks(controller.model, Reachable(forward))
-            traced = trace_model(forward, example.args, example.kwargs, definition_of(forward))
-            contents, tensors = _contents(controller, traced)
-            # What is tried is what a load will read, so a file that it would refuse is never written.
-            contents = Contents.from_json(json.loads(json.dumps(contents.to_json())))
-            device = find_device(next((each.device for each in tensors if each.is_cuda), None), contents.device_type)
-            runner = _try_out(contents, tensors, traced, _settings(controller, found), device)
-        except UnknownOpError as error:
-            place = f" at {error.node.origin}" if str(error.node.origin) else ""
-            raise SavedModelError(f"Cannot save the model: {error}. Replace it{place} with other ops.") from None
-        except (InvalidError, UnsupportedGraphError) as error:
-            raise SavedModelError(f"Cannot save the model, because {error}.\n{_INSTEAD}") from error
-        except (NbtuneError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise SavedModelError(f"Cannot save the model, since its graph failed: {summarize(error)}") from error
-        contents = replace(contents, tuning=Tuning.of(runner.program.executable, runner.program.device))
-        checksum = container.write(file, contents.to_json(), contents.to_store(tensors))
+        with _as_refusals():
+            refuse_hooks(controller.model, Reachable(compilation.forward))
+        if compilation.largest_example is None:
+            caveats = _save_example(controller, example, found, file)
+        else:
+            caveats = _save_range(controller, example, compilation.largest_example, file)
+    for caveat in caveats:
+        warnings.warn(f"{file} {caveat}", stacklevel=3)
+
+
+@contextlib.contextmanager
+def _as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except UnknownOpError as error:
+        place = f" at {error.node.origin}" if str(error.node.origin) else ""
+        raise SavedModelError(f"Cannot save the model: {error}. Replace it{place} with other ops.") from None
+    except (InvalidError, ReturnsSizeError, UnsupportedGraphError) as error:
+        raise SavedModelError(f"Cannot save the model, because {error}.\n{_INSTEAD}") from error
+    except (NbtuneError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise SavedModelError(f"Cannot save the model, since its graph failed: {summarize(error)}") from error
+
+
+def _save_example(controller: Controller, example: Example, found: Specialization, file: Path) -> list[str]:
+    """Gives what to warn of."""
+    forward, others = controller.compilation.forward, len(controller.compilation.specializations.all) - 1
+    with _as_refusals():
+        traced = trace_model(forward, example.args, example.kwargs, definition_of(forward))
+        contents, tensors = _contents(controller, traced)
+        # What is tried is what a load will read, so a file that it would refuse is never written.
+        contents = Contents.from_json(json.loads(json.dumps(contents.to_json())))
+        device = _device_of(contents, tensors)
+        runner = _try_out(contents, tensors, traced, _settings(controller, found), device)
+    contents = replace(contents, tuning=Tuning.of(runner.program.executable, runner.program.device))
+    checksum = container.write(file, contents.to_json(), contents.to_store(tensors))
     runner.remember_as_verified(checksum, device, controller.settings.executor)
-    if others:
-        warnings.warn(
-            f"{file} holds the model for its example alone, not for the {others} other kinds of call that it has met. "
-            "Compile and save it once for each that you need.",
-            stacklevel=3,
-        )
+    caveat = (
+        f"holds the model for its example alone, not for the {others} other kinds of call that it has met. "
+        "Compile it with up_to= to save a range of sizes, or save it once for each call that you need."
+    )
+    return [caveat] if others else []
+
+
+def _save_range(controller: Controller, example: Example, largest: Example, file: Path) -> list[str]:
+    """Gives what to warn of."""
+    compilation, own = controller.compilation, flatten((example.args, example.kwargs))[1]
+    with _as_refusals():
+        tracer, branches = RangeTracer(compilation.forward, example, largest), []
+        for branch in tracer.branches:
+            contents, tensors = _contents(controller, branch.model)
+            branches.append((contents, branch.domain, branch.domain.values_of(shapes_of(branch.model.given))))
+        refuse_leaks(contents, _inputs_of(branch.model, own), {}, ())
+        description = json.loads(json.dumps(range_to_json(tracer.largest, branches)))
+        device = _device_of(contents, tensors)
+        settings = in_aten(replace(controller.settings, freeze=True, target=None, on_phase=lambda phase: None))
+        for branch, read in zip(tracer.branches, Range.from_json(description).branches, strict=True):
+            _try_out_branch(tracer, branch, read, replace(settings, workspaces={}), device)
+    description["tuning"] = _tuning_of_all(compilation.specializations.all).to_json()
+    container.write(file, description, contents.to_store(tensors))
+    return [
+        f"leaves out some sizes, such as {', '.join(str(list(each)) for each in shapes)}: the model takes more than "
+        f"{MOST_BRANCHES} ways within its range, or one that a file cannot hold."
+        for shapes in tracer.left_out[:1]
+    ]
+
+
+def _try_out_branch(
+    tracer: RangeTracer, traced: TracedBranch, read: Branch, settings: Settings, device: torch.device
+) -> None:
+    """Its conditions against Dynamo's guards, and its graph against eager at both ends. A load checks the plans."""
+    probes = [shapes_of(traced.model.given), *tracer.probes_of(traced, _GUARD_PROBES)]
+    for shapes in dict.fromkeys(probes):
+        model = traced.on(*tracer.call_with(shapes))
+        if shapes in (probes[0], probes[-1]):
+            contents, tensors = read.at(read.domain.values_of(shapes)), _inputs_of(model, model.given)
+            # A cut call may have indices that are now too large.
+            if accepts(contents.graph, list(map(dense, tensors))):
+                _try_out(contents, tensors, model, settings, device)
+
+
+def _tuning_of_all(specializations: Sequence[Specialization]) -> Tuning:
+    """The picks of all the buckets in use. The largest decides which fusions are off."""
+    runners = [runner for each in specializations for runner in each.record.buckets]
+    runners += [runner for each in specializations for runner in each.runners]
+    if not runners:
+        return Tuning()
+    picks = {name: pick for runner in reversed(runners) for name, pick in runner.program.executable.picks.items()}
+    return replace(Tuning.of(runners[0].program.executable, runners[0].program.device), picks=picks)
+
+
+def _inputs_of(traced: TracedModel, given: Sequence[Tensor]) -> list[Tensor]:
+    return [*traced.weights, *given, *traced.captured.constants]
+
+
+def _device_of(contents: Contents, tensors: Sequence[Tensor]) -> torch.device:
+    return find_device(next((each.device for each in tensors if each.is_cuda), None), contents.device_type)
 
 
 def _contents(controller: Controller, traced: TracedModel) -> tuple[Contents, list[Tensor]]:
@@ -118,7 +197,7 @@ def _contents(controller: Controller, traced: TracedModel) -> tuple[Contents, li
         disable=controller.settings.disable,
         tuning=Tuning(),
     )
-    tensors = [*weights, *given, *captured.constants]
+    tensors = _inputs_of(traced, given)
     refuse_leaks(contents, tensors, named, reachable.tensors)
     return contents, tensors
 

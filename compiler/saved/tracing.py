@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from compiler.capture.aten_tracing import lower
-from compiler.capture.fx_graphs import without_grad_switches
+from compiler.capture.fx_graphs import example_value, without_grad_switches
 from compiler.capture.fx_import import Captured, Result, import_fx
 from compiler.frontend.dynamo.capture import DynamoCapture, Peek
 from compiler.frontend.dynamo.effects import find_effects
-from compiler.frontend.dynamo.rules_private import Rules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.dynamo.varying import Varying
 from compiler.frontend.graph_compiler import as_fallback, input_order
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import Wiring
@@ -25,6 +25,7 @@ from compiler.frontend.validation import error_of
 from compiler.ir.graph import InputOrder, TensorType
 from compiler.ir.layout import conform, densified
 from compiler.saved.errors import InvalidError, SavedModelError, require
+from compiler.saved.guards_private import WatchingRules
 from compiler.saved.refusals import refuse_breaks
 from compiler.saved.values import leaves_of
 from compiler.support.errors import summarize
@@ -45,7 +46,11 @@ class _Kept:
     def compile_whole(self, trace: Trace, forward: Forward, arguments: Any) -> Any:
         if self.trace is not None:
             raise LookupError
-        self.trace, self.order = trace, input_order(trace, Reachable(forward), flatten(arguments)[1])
+        sizes = _sizes_in(trace)
+        order = input_order(
+            replace(trace, arguments=trace.arguments - sizes), Reachable(forward), flatten(arguments)[1]
+        )
+        self.trace, self.order = trace, order and [each for each in order if each not in sizes]
         return self
 
     def compile_fragment(self, trace: Trace) -> NoReturn:
@@ -74,31 +79,83 @@ class TracedModel:
     """The strings and bytes among the arguments that the model never reads."""
 
 
+@dataclass(frozen=True)
+class WholeCall:
+    """A call as the one graph that Dynamo makes of it."""
+
+    call: tuple[Forward, tuple[Any, ...], dict[str, Any]]
+    given: list[Tensor]
+    capture: DynamoCapture[Any]
+    peek: Peek[Any]
+    trace: Trace
+    order: list[Any]
+    wiring: Wiring
+    fakes: dict[int, Tensor]
+    """By position, those of `given` that the model looks at."""
+
+    def unread(self) -> list[str | bytes]:
+        forward, args, kwargs = self.call
+        texts = {leaf for leaf in leaves_of([args, kwargs]) if isinstance(leaf, str | bytes)}
+        structure = flatten((args, kwargs))[0]
+        return [text for text in texts if _is_unread(text, self.capture, forward, structure, self.given)]
+
+
+class NotWholeError(Exception):
+    def __init__(self, breaks: Sequence[GraphBreak], is_models_error: bool) -> None:
+        self.breaks, self.is_models_error = breaks, is_models_error
+
+
 def trace_model(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], where: str) -> TracedModel:
-    kept = _Kept()
-    capture: DynamoCapture[Any] = DynamoCapture(kept, lambda: Rules(traces_numpy=True, fast_paths=False))
+    try:
+        whole = trace_whole(forward, args, kwargs)
+    except NotWholeError as error:
+        refuse(forward, args, kwargs, error.breaks, where)
+    peek, trace = whole.peek, whole.trace
+    assert trace.graph is not None
+    graph = without_grad_switches(trace.graph)
+    with torch.inference_mode(False), torch.no_grad():
+        lowered = lower(graph, list(map(dense, peek.tensors)))
+    captured = import_fx(lowered.graph, [place for place in range(len(peek.tensors)) if place not in trace.arguments])
+    captured, weights = in_file_order(captured, list(whole.order), peek, whole.wiring, len(whole.given))
+    return TracedModel(
+        graph, peek, whole.call, captured, weights, whole.given, lowered.mutated, whole.wiring, whole.unread()
+    )
+
+
+def trace_whole(
+    forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Varying | None = None
+) -> WholeCall:
+    """May raise a `NotWholeError`."""
+    kept, attempts = _Kept(), list[WatchingRules]()
+
+    def new_rules() -> WatchingRules:
+        if kept.trace is None:
+            attempts.append(WatchingRules(given))
+            return attempts[-1]
+        return WatchingRules(())
+
+    capture: DynamoCapture[Any] = DynamoCapture(kept, new_rules, varying=varying)
     try:
         structure, tensors = flatten((args, kwargs))
         given = list(map(dense, tensors))
         args, kwargs = builder(structure)(given)
         peek, trace = capture.peek(forward, args, kwargs), kept.trace
         if peek is None or trace is None or trace.graph is None:
-            _refuse(forward, args, kwargs, kept.breaks, where)
+            raise NotWholeError(kept.breaks, bool(attempts) and attempts[-1].met_models_error)
         require(not trace.conversions, "its first call converts one of its attributes, and has yet to be made")
         require(not trace.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
-        wiring = Wiring.of(peek, trace.arguments, given, Reachable(forward, args, kwargs))
+        wiring = Wiring.of(peek, trace.arguments - _sizes_in(trace), given, Reachable(forward, args, kwargs))
     except NotRebuildableError as error:
         raise InvalidError(f"it takes or returns {error}") from error
     require(kept.order is not None, "it reads a NumPy array, or an argument that is not a plain tensor")
-    graph = without_grad_switches(trace.graph)
-    with torch.inference_mode(False), torch.no_grad():
-        lowered = lower(graph, list(map(dense, peek.tensors)))
-    captured = import_fx(lowered.graph, [place for place in range(len(peek.tensors)) if place not in trace.arguments])
-    require(len(captured.results) == len(peek.outputs or ()), "it changes the shape of an input or a buffer in place")
-    captured, weights = _in_file_order(captured, list(kept.order or ()), peek, wiring, len(given))
-    texts = {leaf for leaf in leaves_of([args, kwargs]) if isinstance(leaf, str | bytes)}
-    unread = [text for text in texts if _is_unread(text, capture, forward, structure, given)]
-    return TracedModel(graph, peek, (forward, args, kwargs), captured, weights, given, lowered.mutated, wiring, unread)
+    order = list(kept.order or ())
+    return WholeCall((forward, args, kwargs), given, capture, peek, trace, order, wiring, attempts[-1].fakes)
+
+
+def _sizes_in(trace: Trace) -> set[int]:
+    """The inputs that are symbolic sizes."""
+    placeholders = trace.graph.graph.find_nodes(op="placeholder") if trace.graph else []
+    return {place for place, node in enumerate(placeholders) if not isinstance(example_value(node), Tensor)}
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -106,7 +163,7 @@ def dense(tensor: Tensor) -> Tensor:
     return conform(tensor.detach(), densified(tensor.shape, tensor.stride())) if is_plain_tensor(tensor) else tensor
 
 
-def _refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBreak], where: str) -> NoReturn:
+def refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBreak], where: str) -> NoReturn:
     effects = find_effects(forward, args, kwargs)
     if error := error_of(forward, args, kwargs, effects):
         raise SavedModelError(
@@ -119,10 +176,11 @@ def _refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBrea
     raise InvalidError("it runs no op on tensors")
 
 
-def _in_file_order(
+def in_file_order(
     captured: Captured, order: list[Any], peek: Peek[Any], wiring: Wiring, arguments: int
 ) -> tuple[Captured, list[Tensor]]:
     """Reorders the inputs as a file stores them. A weight that the model only returns becomes an input too."""
+    require(len(captured.results) == len(peek.outputs or ()), "it changes the shape of an input or a buffer in place")
     count, graph = len(order) - arguments, captured.graph
     weights = [peek.tensors[place] for place in order[:count]]
     places = {id(each): place for place, each in enumerate(weights)}

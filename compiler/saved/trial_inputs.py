@@ -39,14 +39,14 @@ class _RefusedError(Exception):
 
 
 def trial_inputs(
-    graph: Graph, stored: Sequence[Tensor | None], device: torch.device, for_check: bool
+    graph: Graph, stored: Sequence[Tensor | None], device: torch.device, for_check: bool, sizes_vary: bool = False
 ) -> list[Tensor] | None:
     """`stored`, with made-up tensors for the missing ones. None if the graph refuses all that were tried.
 
     `for_check` prefers those that give no NaN, which would hide a kernel's faults. That takes a run of the whole graph.
     """
     missing = [node for node, tensor in zip(graph.inputs, stored, strict=True) if tensor is None]
-    at_risk = _at_risk(graph)
+    at_risk = _at_risk(graph, sizes_vary)
     last = max((place for place, node in enumerate(graph.nodes) if node in at_risk), default=-1)
     screened = graph if for_check else Graph(graph.inputs, graph.nodes[: last + 1], [])
     accepted = None
@@ -62,6 +62,16 @@ def trial_inputs(
             return inputs
         accepted = accepted or inputs
     return accepted
+
+
+def accepts(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    """Whether no op raises on their values."""
+    try:
+        with private_draws():
+            _run_screened(graph, inputs, _at_risk(graph, sizes_vary=True))
+    except _RefusedError:
+        return False
+    return True
 
 
 def _attempts(made: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -105,9 +115,11 @@ def _operand(tensor: TensorType) -> Node:
     return Node("input", {"alignment": 0}, replace(tensor, dtype=torch.float32) if is_odd else tensor)
 
 
-def _at_risk(graph: Graph) -> set[Node]:
-    """The ops that raise on some values, where those values differ between calls."""
+def _at_risk(graph: Graph, sizes_vary: bool) -> set[Node]:
+    """The ops that raise on some values, where those differ between calls. With other sizes, any may be too large."""
     varying, found = {node for node in graph.inputs if node.args["role"] in ("argument", "state")}, set()
+    if sizes_vary:
+        varying |= {*graph.inputs, *(node for node in graph.nodes if not node.operands)}
     for node in graph.nodes:
         if not varying.isdisjoint(node.operands):
             varying.add(node)

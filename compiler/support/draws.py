@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler.support.draw_patterns import draw_in_pattern, draws_are_patterned
+from compiler.support.pacing import give_way
 from compiler.support.torch_private import (
     TorchDispatchMode,
     fused_dropout,
@@ -73,6 +75,10 @@ def draw_privately(op: Any, named: dict[str, Any]) -> Any:
     """Call an op for which `op_draws` holds. A fused kernel's dropout takes no generator, so it is left out."""
     if rates := [name for name in ("dropout_p", "dropout") if name in named]:
         return _call(op, named | {rates[0]: 0.0})
+    return draw_in_pattern(op, named, _draw) if draws_are_patterned() else _draw(op, named)
+
+
+def _draw(op: Any, named: dict[str, Any]) -> Any:
     tensors = [value for value in named.values() if isinstance(value, Tensor)]
     generator = private_generator(torch.device(named.get("device") or (tensors[0].device if tensors else "cpu")))
     if op is torch.ops.aten.native_dropout.default:
@@ -121,6 +127,7 @@ class Drawing(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        give_way()
         named = dict(zip(_argument_names(func), args, strict=False)) | (kwargs or {})
         if not op_draws(func, named):
             return func(*args, **(kwargs or {}))

@@ -1,14 +1,24 @@
-"""Gives unused memory back to the GPU."""
+"""Gives unused memory back to the GPU, and tells whether there is room."""
 
 import gc
 
 import torch
 
+from compiler.support.pacing import in_background
+
 
 def release_cached_memory(device: torch.device) -> None:
     """Call before allocating long-lived tensors: one placed in a large cached block would pin the whole block."""
-    if device.type == "cuda":
+    if device.type == "cuda" and not in_background():  # There it would stall the calls that go on meanwhile.
         torch.cuda.empty_cache()
+
+
+def is_crowded(device: torch.device) -> bool:
+    """A call needs no more than is in use already, so there is room for another while half is free."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    return 2 * free < total
 
 
 def recover_memory(device: torch.device) -> None:

@@ -53,6 +53,28 @@ def containers_in(value: Any) -> list[Any]:
     return [container for _, container in splitter.containers.values()]
 
 
+def floats_in(structure: Structure) -> list[str]:
+    if structure[:1] == ("float",) and type(structure[1]) is str:
+        return [structure[1]]
+    return [text for part in structure if type(part) is tuple for text in floats_in(part)]
+
+
+def without_floats(structure: Structure) -> Structure:
+    if structure[:1] == ("float",) and type(structure[1]) is str:
+        return ("float",)
+    return tuple([without_floats(part) if type(part) is tuple else part for part in structure])
+
+
+def has_numbers(structure: Structure) -> bool:
+    if structure[:1] == ("float",) or structure[:2] in (
+        ("constant", int),
+        ("constant", bool),
+        ("constant", torch.Size),
+    ):
+        return True
+    return any(type(part) is tuple and has_numbers(part) for part in structure)
+
+
 def is_record(value: Any) -> bool:
     """Whether this is an instance of a user-defined class that keeps its state in attributes."""
     library = str(type(value).__module__).partition(".")[0]
@@ -79,6 +101,8 @@ class _Splitter:
             return ("float", value.hex())  # NaN does not equal itself, and -0.0 equals 0.0.
         if isinstance(value, numpy.generic):
             return ("constant", kind, value)
+        if isinstance(value, torch.Generator):  # A draw from one is left to Python, so no graph depends on which.
+            return ("opaque", kind, value.device)
         if isinstance(value, _BY_IDENTITY):
             return ("shared", _Same(value))
         if id(value) in self.containers:
@@ -151,7 +175,7 @@ def _part(structure: Structure) -> _Part:
             return lambda tensors, made: value
         case ("float", text):
             return _part(("constant", float, float.fromhex(text)))
-        case ("shared", same) if not isinstance(same.value, nn.Module | torch.Generator):
+        case ("shared", same) if not isinstance(same.value, nn.Module):
             return lambda tensors, made: same.value
         case ("tuple", kind, items) if kind is tuple or hasattr(kind, "_make") or hasattr(kind, "n_sequence_fields"):
             make: Any = getattr(kind, "_make", kind)

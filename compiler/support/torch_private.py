@@ -56,8 +56,12 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """A view that does not keep the memory alive. It must not be used once that has been freed."""
     storage = tensor.untyped_storage()
     view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return on_storage(tensor, view)
+
+
+def on_storage(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:

@@ -17,6 +17,7 @@ from compiler.support.draws import private_draws
 from compiler.support.errors import KernelError, UnsuitableError
 from compiler.support.memory import release_cached_memory
 from compiler.verify.accuracy import judge, reference_dtype
+from compiler.verify.orders import orders_match
 from compiler.verify.reference import Upcasting
 
 _ROUNDING_EPSILONS = 16  # In float32, a miss this small comes from the order of additions, not from a fault.
@@ -38,10 +39,13 @@ class Expectation:
         floats = [torch.finfo(dtype) for dtype in _dtypes_in(graph) if dtype.is_floating_point]
         self._rounding = max([0.0, *(info.eps * (_ROUNDING_EPSILONS if info.bits > 16 else 4) for info in floats)])
         self._tf32_error = _TF32_EPSILON * tf32
+        self._orders_match = orders_match(graph, device)
 
     def check(self, outputs: Sequence[Tensor], alone: bool = True) -> None:
         """A kernel `alone` may use the TF32 that the flags allow even if the library did not: whether that
         shows in the answer is decided for the plan as a whole."""
+        if not self._orders_match:
+            raise UnsuitableError("it would order ties or NaN otherwise than torch does here")
         verdict = judge(outputs, self._eager, self._reference)
         if not verdict.right and not (alone and verdict.error < self._tf32_error):
             is_rounding = verdict.error <= self._rounding + 8 * (verdict.eager_error + self._tf32_error)

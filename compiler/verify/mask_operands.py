@@ -8,11 +8,13 @@ from torch import Tensor
 
 from compiler.ir.attention_op import EMPTY, FULL, MASK_TILE, MIXED
 from compiler.ir.graph import Node
+from compiler.lowering.ops.table import ATTENTION
 
 
 def match_tile_order(attention: Node, operands: Mapping[Node, Tensor]) -> None:
     """Hides about half of the keys, in place. A mask that the kernel computes stays as it is, with every tile mixed."""
-    order, mask = operands[attention.args["tile_order"]], operands.get(attention.args["mask"])
+    order = operands[attention.args["tile_order"]]
+    mask = operands.get(attention.args["mask"]) if attention.op == ATTENTION else None
     count = order.shape[-1]
     kinds = torch.full((count,), MIXED, device=order.device)
     if mask is not None:

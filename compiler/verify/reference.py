@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from compiler.ir.attention_op import attention
 from compiler.support.autocast import NO_AUTOCAST, autocasting
+from compiler.support.memory import release_cached_memory
 from compiler.support.torch_private import (
     TorchDispatchMode,
     convolve_without_tf32,
@@ -68,9 +69,11 @@ class Upcasting(TorchDispatchMode):
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
             return _attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
         if func is torch.ops.aten.convolution.default and args[0].is_cuda:
-            return convolve_without_tf32(*pytree.tree_map(self.widen, args), **kwargs)
+            return _convolve_in_pieces(*pytree.tree_map(self.widen, args), **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)  # A view must alias its base.
+        if func is torch.ops.aten.full.default and type(args[1]) is float and kwargs.get("dtype") is None:
+            kwargs = kwargs | {"dtype": torch.get_default_dtype()}  # It may be `finfo(x.dtype).min` of a wide tensor.
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
         new_args, new_kwargs = pytree.tree_map(self.narrow if is_random else self.widen, (args, kwargs))
         if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
@@ -91,7 +94,7 @@ class Upcasting(TorchDispatchMode):
         """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
         is_large = type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES
         if is_large and _unused_bytes(result.device) > self._unfreeable + _MOST_CACHED_BYTES:
-            torch.cuda.empty_cache()
+            release_cached_memory(result.device)
             self._unfreeable = min(self._unfreeable or math.inf, _unused_bytes(result.device))
 
     def widen(self, value: Any) -> Any:
@@ -156,6 +159,14 @@ def _copy_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
     if original.shape != copy.shape:  # An `out=` argument is resized by its op.
         original.resize_(copy.shape)
     return original.copy_(copy)
+
+
+def _convolve_in_pieces(images: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """In a wide dtype cuDNN may unroll its input, with a copy for each tap of the filter."""
+    unrolled = images.nbytes * math.prod(weight.shape[2:])
+    pieces = images.chunk(max(min(len(images), math.ceil(unrolled / _MOST_CACHED_BYTES)), 1))
+    results = [convolve_without_tf32(piece, weight, *args, **kwargs) for piece in pieces]
+    return torch.cat(results) if len(results) > 1 else results[0]
 
 
 def _attend_in_pieces(

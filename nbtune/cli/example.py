@@ -4,13 +4,13 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler.support.errors import UsageError, summarize
 from nbtune.shadowing import SIBLINGS
@@ -28,10 +28,40 @@ def find_example(text: str) -> tuple[Path, str]:
     return file.resolve(), function
 
 
-def load_example(file: Path, function_name: str) -> tuple[Any, Any, dict[str, Any] | None]:
-    """The model, its inputs and its keyword inputs."""
+class Loaded(NamedTuple):
+    model: Any
+    inputs: Any
+    kwargs: dict[str, Any] | None
+    up_to: Any
+
+
+def find_largest(text: str, file: Path) -> str:
+    """The name of a function in the example's file. That file may be named again."""
+    if text.isidentifier():
+        return text
+    if not text.rpartition(":")[2].isidentifier() or not text.rpartition(":")[0] or find_example(text)[0] != file:
+        raise UsageError(f"--up-to is {text!r}. Name a function in {file.name} that returns the largest inputs.")
+    return text.rpartition(":")[2]
+
+
+def load_example(file: Path, function_name: str, largest_name: str | None) -> Loaded:
     with _blaming(file):
         module = _import(file)
+    make = _function(module, file, function_name, "(model, inputs)")
+    make_largest = _function(module, file, largest_name, "the largest inputs") if largest_name else lambda: None
+    with _blaming(file):
+        result, largest = make(), make_largest()
+    if largest_name and largest is None:
+        raise UsageError(f"{largest_name}() returned None. Return the largest inputs, in the form of the example's.")
+    if isinstance(result, tuple | list) and len(result) == 2:
+        return Loaded(result[0], result[1], None, largest)
+    if isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], dict | None):
+        return Loaded(result[0], result[1], result[2], largest)
+    found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+    raise UsageError(f"{function_name}() returned {found}. Return (model, inputs), with several inputs in a tuple.")
+
+
+def _function(module: ModuleType, file: Path, function_name: str, returns: str) -> Callable[[], Any]:
     function = getattr(module, function_name, None)
     if not callable(function):
         own = [
@@ -39,16 +69,9 @@ def load_example(file: Path, function_name: str) -> tuple[Any, Any, dict[str, An
             for name, value in vars(module).items()
             if inspect.isfunction(value) and value.__module__ == module.__name__
         ]
-        cure = f"It has: {', '.join(own[:10])}." if own else "Add one that returns (model, inputs)."
+        cure = f"It has: {', '.join(own[:10])}." if own else f"Add one that returns {returns}."
         raise UsageError(f"{file.name} has no function {function_name}. {cure}")
-    with _blaming(file):
-        result = function()
-    if isinstance(result, tuple | list) and len(result) == 2:
-        return result[0], result[1], None
-    if isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], dict | None):
-        return result[0], result[1], result[2]
-    found = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
-    raise UsageError(f"{function_name}() returned {found}. Return (model, inputs), with several inputs in a tuple.")
+    return function
 
 
 def _import(file: Path) -> ModuleType:

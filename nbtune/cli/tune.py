@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nbtune.cli.example import find_example, load_example
+from nbtune.cli.example import find_example, find_largest, load_example
 from nbtune.cli.output import FAILED, complain, say
 
 _INTERRUPTED = 130
@@ -31,7 +31,10 @@ def tune(
         list[str] | None, typer.Option(metavar="NAMES", help="Fusions to leave off, with commas or repeated.")
     ] = None,
     compile_after: Annotated[int, typer.Option(metavar="N", help="Eager calls before a new shape is compiled.")] = 2,
-    max_plans: Annotated[int, typer.Option(metavar="N", help="How many input shapes are compiled.")] = 16,
+    max_plans: Annotated[int, typer.Option(metavar="N", help="How many plans are kept.")] = 16,
+    up_to: Annotated[
+        str | None, typer.Option(metavar="FUNCTION", help="In the same file. Returns the largest inputs to tune for.")
+    ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on this Ray cluster's GPUs: ray://HOST:10001, or auto.")
     ] = None,
@@ -40,6 +43,7 @@ def tune(
 ) -> None:
     """Tune the model that a function returns, and save the winners."""
     file, function = find_example(example)
+    largest = None if up_to is None else find_largest(up_to, file)
 
     from autotune.api import autotune, example_of, open_archive
     from autotune.config import ConfigStore
@@ -66,7 +70,7 @@ def tune(
         probe(address)
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        model, inputs, kwargs = load_example(file, function)
+        model, inputs, kwargs, options["up_to"] = load_example(file, function, largest)
         fast = autotune(model, inputs, kwargs=kwargs, budget=budget, trials=trials, config=path, **options)
         if (report := fast.report).mode == "pending" and report.notes and (example_call := example_of(inputs, kwargs)):
             fast(*example_call[0], **example_call[1])  # As the note says, only a real call compiles it.

@@ -62,7 +62,7 @@ def test_a_workload_that_fails_is_recorded_and_fails_the_run(tmp_path):
         (["--budget", "soon"], "The budget is 'soon'"),
         (["--jobs", "0"], "1 or more"),
         (["--memory"], "Leave it out on a CPU"),
-        (["--startup"], "--startup needs --no-tune and --config"),
+        (["--startup"], "--startup needs --no-tune"),
         (["--no-tune", "--replay"], "--replay needs a config"),
         (["--no-tune", "--config", "absent.json"], "absent.json does not exist"),
     ],

@@ -4,10 +4,13 @@ import json
 import os
 
 import pytest
+import torch
 
 from benchmarks.zoo import models
 from benchmarks.zoo.command import main
-from benchmarks.zoo.outcome import Outcome, totals
+from benchmarks.zoo.outcome import Outcome, summary, totals
+from benchmarks.zoo.specimen import Specimen, images
+from benchmarks.zoo.trial import Conditions, try_model
 from benchmarks.zoo.workers import run_all
 
 
@@ -16,6 +19,32 @@ def test_one_model_is_compiled_and_reported(device, tmp_path, capsys):
     (model,) = json.loads((tmp_path / "zoo.json").read_text())["models"]
     assert (model["status"], model["one_graph"], model["frozen"]) == ("right", True, True)
     assert 0 < model["generated_ops"] <= model["ops"] and "1 models tried, 0 skipped" in capsys.readouterr().out
+    assert model["sizes"][0].startswith("5x3x64x64") and (model["traces"], model["eager_calls"]) == (1, 0)
+
+
+class Unrolled(torch.nn.Module):
+    def forward(self, x):
+        return sum(x[row].sin() for row in range(len(x)))
+
+
+class Square(torch.nn.Module):
+    def forward(self, x):
+        return torch.linalg.det(x @ x.mT / 8 + torch.eye(x.size(2), device=x.device))
+
+
+def test_further_sizes_tell_the_traces_and_what_is_not_padded(device, monkeypatch):
+    layers = {
+        "plain": torch.nn.Conv2d(3, 4, 3),
+        "unrolled": Unrolled(),
+        "square": Square(),
+    }
+    monkeypatch.setattr(models, "build", lambda name, *_: Specimen(layers[name].to(device), (images(3, 8, 8),)))
+    outcomes = [try_model(name, Conditions(device, torch.float32)) for name in layers]
+    assert [(each.status, each.traces) for each in outcomes] == [("right", 1), ("right", 2), ("right", 1)]
+    assert outcomes[0].sizes == ["5x3x12x14 float32", "3x3x10x10 float32"] and not outcomes[0].unpadded
+    total = totals(outcomes)
+    assert (total["three_sizes"], total["one_trace"], total["unpadded_dimension"]) == (3, 2, 1)
+    assert "aten._linalg_det.default (1)" in summary(outcomes).partition("Not padded")[2]
 
 
 def test_names(capsys):

@@ -62,6 +62,7 @@ CASES = {
     "tf32": lambda: convolutions(4),
     "dead_taps": lambda: convolutions(1),
     "split_reduction": lambda: (Weighted(lambda x: x.amax(-1)), (2, 1 << 16)),
+    "short_sorts": lambda: (Weighted(lambda x: x.sort(stable=True).values), (2, 16)),
     "channels_last": lambda: convolutions(4),
     "dependent_launch": lambda: convolutions(4),
     "parallel_branches": lambda: linears(lambda x, a, b: (a(x).softmax(-1) @ x.mT, b(x.sin()).softmax(-1))),
@@ -81,7 +82,7 @@ def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     fast = nbtune.compile(model, example, disable=[name], **options)
     assert_right(fast, model, x)
     assert fast.report.disabled == [name]
-    assert not fast.report.fallbacks
+    assert [each.op for each in fast.report.fallbacks] == (["aten.sort.stable"] if name == "short_sorts" else [])
     [program] = controller_of(fast).programs
     assert name not in program.executable.options
     assert program.executable.uses_graph == (device == "cuda" and name != "cuda_graph")
@@ -111,3 +112,10 @@ def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(UsageError, match="'epilog'") as raised:
         nbtune.compile(torch.sin, torch.ones(2), disable=["attention", "epilog"])
     assert ", ".join(OPTIONS) in str(raised.value)
+
+
+@torch.no_grad()
+def test_long_convolutions_on_a_cpu_are_as_accurate_as_eagers():
+    model, x = nn.Sequential(nn.Conv2d(1024, 64, 3, padding=1), nn.Conv2d(64, 16, 1)).eval(), torch.randn(2, 1024, 8, 8)
+    assert_right(fast := nbtune.compile(model, x, strict=True), model, x)
+    assert fast.report.calls == {"compiled": 1, "eager": 0}

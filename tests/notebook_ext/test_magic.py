@@ -31,8 +31,8 @@ def test_the_compiled_model_is_bound_and_the_report_shown_as_text(shell, run):
     assert succeeded, shown
     fast = shell.user_ns["net_compiled"]
     assert fast.report.triton_kernels == 1
-    torch.testing.assert_close(fast(shell.user_ns["x"]), shell.user_ns["y"])
     assert shown == f"{fast.report!r}\nThe compiled model is net_compiled.\n"
+    torch.testing.assert_close(fast(shell.user_ns["x"]), shell.user_ns["y"])
     assert "nbt-card" in shell.display_formatter.format(fast.report)[0]["text/html"]
 
 
@@ -43,6 +43,30 @@ def test_tuning_writes_a_config_that_needs_no_second_search(shell, run, tmp_path
     report = shell.user_ns["net_compiled"].report
     assert (report.config_match, report.trials) == ("exact", 0)
     assert "tuned" in shell.user_ns
+
+
+@pytest.mark.parametrize(("largest", "call"), [("big", "net(x)"), ("'dict(input=big)'", "net(input=x)")])
+def test_up_to_is_evaluated_after_the_cell(shell, run, largest, call):
+    succeeded, shown = run(f"%%compile --strict --up-to {largest}\nbig = torch.randn(9, 8)\n{call}")
+    assert succeeded, shown
+    fast, x = shell.user_ns["net_compiled"], torch.randn(7, 8)
+    torch.testing.assert_close(fast(x), shell.user_ns["net"](x))
+    assert fast.report.calls == {"compiled": 1, "eager": 0}
+
+
+@pytest.mark.parametrize(
+    ("largest", "words"),
+    [
+        ("9x8", "Give a Python expression"),
+        ("absent", "--up-to absent raised NameError"),
+        ("None", "is None"),
+        ("9,8", "a call like the example"),
+        ("x[:2]", "a smaller tensor than the example"),
+    ],
+)
+def test_a_bad_up_to_gets_a_short_error(shell, run, largest, words):
+    succeeded, shown = run(f"%%compile --up-to {largest}\nnet(x)")
+    assert not succeeded and words in shown and len(shown.splitlines()) <= 2 and "net_compiled" not in shell.user_ns
 
 
 def test_running_a_cell_again_keeps_compiling_and_frees_the_old_model(shell, run):

@@ -31,7 +31,7 @@ class Net(torch.nn.Linear):
         # A remark.
         y = super().forward(x).relu() * len("/home/ann/data/set.csv")
         with torch.profiler.record_function("/home/ann/data/span.txt"):
-            return twice(y).sort().indices
+            return twice(y).cummax(0).indices
     def upload(self):
         return "method secret"
 def twice(x): return x * 2
@@ -131,7 +131,7 @@ def test_a_profile_holds_only_what_ran_of_a_cell(shell, tmp_path, magic):
     for cell in (magic + SOURCE, setup, "%%profile\nPASSWORD = 'cell secret'\nnet = Net(4, 4)\nnet(row)"):
         (outcome := shell.run_cell(cell, store_history=True)).raise_error()
     outcome.result.save(page := tmp_path / "profile.html")
-    assert "twice(y).sort()" in text_of(page) and "secret" not in text_of(page)
+    assert "twice(y).cummax(0)" in text_of(page) and "secret" not in text_of(page)
 
 
 def test_a_comparison_a_load_report_and_a_config(tmp_path):

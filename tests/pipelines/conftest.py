@@ -1,6 +1,7 @@
 import pytest
 
 from compiler.engine.program import Program
+from compiler.frontend.dynamo.frames_private import Frame
 
 
 @pytest.fixture
@@ -14,3 +15,11 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Program, "_run", counting)
     return counts
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """An item for each frame that Dynamo traces."""
+    found, trace = [], Frame.trace
+    monkeypatch.setattr(Frame, "trace", lambda frame, *args: found.append(frame.code) or trace(frame, *args))
+    return found

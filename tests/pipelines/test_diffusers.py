@@ -47,9 +47,9 @@ def pipeline(controlnets, device):
     return pipe.to(device)
 
 
-def picture(pipe, seed):
+def picture(pipe, seed, size=(8, 8), scale=0.5):
     draws, count = torch.Generator().manual_seed(seed), len(getattr(pipe.controlnet, "nets", ()))
-    image, *hints = torch.rand(3, 1, 3, 8, 8, generator=draws)
+    image, *hints = torch.rand(3, 1, 3, *size, generator=draws)
     text, negative = torch.randn(2, 1, 3, 8, generator=draws)
     return pipe(
         prompt_embeds=text,
@@ -57,6 +57,7 @@ def picture(pipe, seed):
         image=image,
         mask_image=hints[0][:, :1].round(),
         control_image=hints[:count] if count else hints[0],
+        controlnet_conditioning_scale=scale,
         num_inference_steps=STEPS,
         generator=draws,
         output_type="pt",
@@ -80,6 +81,21 @@ def test_the_picture_is_eagers(several, device, launches):
     assert isinstance(pipe.unet, kinds[0]) and isinstance(pipe.controlnet, kinds[1])
     assert pipe.unet.config.in_channels == 4 and pipe.device.type == device and pipe.components["unet"] is pipe.unet
     assert not [each for part in (pipe.unet, pipe.controlnet, pipe.vae.decoder) for each in part.report.fallbacks]
+
+
+def test_a_third_and_fourth_resolution_and_scale_need_no_tracing(device, traces):
+    pipe = pipeline(controlnet(), device)
+    requests = [((8, 16), 0.5), ((16, 24), 0.8), ((24, 24), 0.3), ((40, 16), 1.0)]
+    wanted = [picture(pipe, 0, *each) for each in requests]
+    pipe.unet = nbtune.compile(pipe.unet, strict=True, compile_after=0)
+    pipe.controlnet = nbtune.compile(pipe.controlnet, strict=True, compile_after=0)
+    counts = []
+    for request, right in zip(requests, wanted, strict=True):
+        torch.testing.assert_close(picture(pipe, 0, *request), right, atol=1e-4, rtol=0)
+        counts.append(len(traces))
+    assert counts[1] == counts[3]
+    for part in (pipe.unet, pipe.controlnet):
+        assert part.report.calls == {"compiled": 4 * STEPS, "eager": 0} and not part.report.fallbacks
 
 
 def test_a_tuned_part_keeps_its_output_class_and_saves_as_it_did(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections import defaultdict
@@ -14,25 +15,27 @@ import torch
 from torch import Tensor
 
 from compiler.capture.fx_graphs import output_values, returned_inputs
+from compiler.capture.symbols_private import hint_of
 from compiler.capture.tracing_private import set_frame_callback
 from compiler.frontend.dynamo import frames_private as dynamo
 from compiler.frontend.dynamo.rules_private import OPTIMIZERS, FragmentRules, Rules
+from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import Assumptions, GraphBreak, Trace
+from compiler.frontend.dynamo.varying import NotGeneral, Varying
+from compiler.frontend.ledger import BUSY, CAPTURING, recompiling, this_thread
 from compiler.frontend.libraries import is_triton_launch
 from compiler.support.lock import compile_lock_if_free
+from compiler.support.structure import flatten
 
 MAX_VERSIONS = 8
 """How often one function is traced again for one input shape, when values that it reads keep changing."""
 _MAX_LAYERS = 64
 _MAX_LOOP_BREAKS = 16  # Each costs a trace, and nests a frame that keeps its tensors alive.
+_NEW_CODE = "The call reached code that was not compiled yet."
 
 Graph = TypeVar("Graph", bound=Callable[[Sequence[Tensor]], Sequence[Any]])
 Graph_co = TypeVar("Graph_co", covariant=True)
 Forward = Callable[..., Any]
-
-
-class RunEagerly(BaseException):
-    """Raised by a whole call's graph before anything has changed, to have the user's own Python make the call."""
 
 
 class _Stop(BaseException):
@@ -73,6 +76,7 @@ class _Version:
 class _Thread(threading.local):
     peeks: list[Peek[Any]] | None = None
     """A list while this thread is in `peek`."""
+    only_matches = False
 
 
 _thread = _Thread()
@@ -114,18 +118,26 @@ def trace_only(callback: Any, enter: Forward, *call: Any) -> Peek[Any] | None:
 class DynamoCapture(Generic[Graph]):
     """The model for one kind of call: one graph if it can be, and else fragments with Python between them."""
 
-    def __init__(self, compiler: Compiler[Graph], whole_rules: Callable[[], Rules], trains: bool = False) -> None:
+    def __init__(
+        self,
+        compiler: Compiler[Graph],
+        whole_rules: Callable[[], Rules],
+        trains: bool = False,
+        varying: Varying | None = None,
+    ) -> None:
         """`whole_rules` makes those for each trace of the whole call."""
         while _abandoned:  # Here, since a finalizer could run in the middle of one of Dynamo's lookups.
             dynamo.forget_if_abandoned(_abandoned.pop())
         self._compiler, self._whole_rules, self._trains = compiler, whole_rules, trains
-        self._enter = entry_point()
+        self._enter, self._varying = entry_point(), varying
         self._accepted: list[_Version] = []
         self._counts: defaultdict[int, float] = defaultdict(float)
         self._skipped: set[int] = set()
         """Dynamo would skip these for good, and so hide their graph breaks from the next model."""
         self._is_warm, self._loop_breaks = False, 0
         self._codes: list[CodeType] = []
+        self._causes: dict[int, str] = {}
+        """Why each function was last traced."""
         on_frame = weakref.WeakMethod(self._on_frame)
         self._callback = dynamo.frame_callback(lambda frame: on_frame()(frame), on_frame)  # type: ignore[misc]
         weakref.finalize(self, _abandoned.extend, self._codes)
@@ -152,17 +164,32 @@ class DynamoCapture(Generic[Graph]):
         finally:
             self._is_warm |= bool(self._accepted)
 
+    def match(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Peek[Graph] | None:
+        """As `peek`, but None if the call would have to be traced."""
+        _thread.only_matches = True
+        try:
+            return trace_only(self._callback, self._enter, forward, args, kwargs)
+        finally:
+            _thread.only_matches = False
+
     def _on_frame(self, frame: dynamo.Frame) -> Any:
         code, is_whole = frame.code, frame.code is self._enter.__code__
+        if _thread.only_matches:
+            return dynamo.SKIP_WITH_CALLEES
         if id(code) in self._skipped:
             return dynamo.SKIP_FRAME
         if code.co_filename.startswith(OPTIMIZERS) or is_triton_launch(code):
             return dynamo.SKIP_WITH_CALLEES
         with compile_lock_if_free() as is_held:  # If not, a later call compiles.
             if not is_held or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+                this_thread.outcome.obstacle = CAPTURING if is_held else BUSY
                 return dynamo.SKIP_WITH_CALLEES
             if self._counts[id(code)] >= MAX_VERSIONS:
                 self._compiler.on_too_many_versions(None if is_whole else code)
+                this_thread.outcome.obstacle = (
+                    "The model reads a value that keeps changing, and is compiled for no more of them. "
+                    f"The last change that it followed: {self._causes[id(code)]}"
+                )
                 return dynamo.SKIP_WITH_CALLEES
             # Within the first call, each of a model's like layers may need a version of its own. So does
             # each step of a loop, whenever its branch is first taken.
@@ -170,15 +197,40 @@ class DynamoCapture(Generic[Graph]):
             self._codes.append(code)
             peeks, _thread.peeks = _thread.peeks, None
             try:
-                return self._compile(frame, is_whole)
+                self._causes[id(code)] = cause = self._cause(frame)
+                with recompiling(cause):
+                    return self._compile(frame, is_whole)
             finally:
                 _thread.peeks = peeks
 
+    def _cause(self, frame: dynamo.Frame) -> str:
+        for version in self._accepted:
+            version.assumptions.failure = None
+        guard = frame.failed_guard()
+        return guard or next(filter(None, (each.assumptions.failure for each in self._accepted)), _NEW_CODE)
+
     def _compile(self, frame: dynamo.Frame, is_whole: bool) -> Any:
+        """With ever fewer symbols, until it works."""
+        varying, call = self._varying, frame.variables
+        # In a first call, like layers with other constants would pass for a float that changes.
+        if varying and (is_whole or self._is_warm or varying.dims or varying.has_floats):
+            tensors = flatten((call["args"], call["kwargs"]))[1] if is_whole else None
+            for attempt in varying.attempts(is_whole):
+                symbols = SymbolRules(attempt, tensors, frame.code.co_qualname)
+                with contextlib.suppress(NotGeneral):
+                    return self._compile_with(frame, is_whole, symbols)
+            varying.floats.rigid |= symbols.floats
+        return self._compile_with(frame, is_whole, SymbolRules())
+
+    def _compile_with(self, frame: dynamo.Frame, is_whole: bool, symbols: SymbolRules) -> Any:
         version = _Version()
         weak = weakref.ref(version)
         rules = self._whole_rules() if is_whole else FragmentRules(self._loop_breaks < _MAX_LOOP_BREAKS, self._trains)
-        trace = frame.trace(rules, lambda *tensors: _run(weak(), tensors))
+        trace = frame.trace(rules, lambda *tensors: _run(weak(), tensors), symbols)
+        trace.varying = symbols.seen
+        if symbols.are_to_blame(trace):
+            trace.inputs.clear()
+            raise NotGeneral
         self._loop_breaks += trace.resumes_loop
         for found in trace.breaks:
             self._compiler.on_break(found)
@@ -215,5 +267,5 @@ def _run(version: Any, tensors: Sequence[Tensor]) -> Sequence[Any]:
 def _stand_ins(trace: Trace) -> Callable[[Sequence[Tensor]], list[Any]]:
     assert trace.graph is not None
     inputs = returned_inputs(trace.graph)  # The bytecode may store one back where it came from.
-    values = [torch.empty(0) if isinstance(each, Tensor) else each for each in output_values(trace.graph)]
+    values = [torch.empty(0) if isinstance(each, Tensor) else hint_of(each) for each in output_values(trace.graph)]
     return lambda tensors: [tensors[inputs[place]] if place in inputs else each for place, each in enumerate(values)]

@@ -18,10 +18,14 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
 
+from compiler.capture.symbols_private import SYMBOLIC, hint_of
 from compiler.capture.tracing_private import sparing_generators
+from compiler.frontend.dynamo.guards_private import explain
 from compiler.frontend.dynamo.loops_private import TUPLE_ITERATOR
 from compiler.frontend.dynamo.rules_private import Rules
+from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.ir.symbols import box
 from compiler.support.errors import summarize
 from compiler.support.quiet import quietly
 
@@ -29,6 +33,7 @@ SKIP_FRAME = ConvertFrameReturn(apply_to_code=False)
 """Run this call of the frame as Python. The functions that it calls are still offered."""
 SKIP_WITH_CALLEES = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
+_OUR_GUARD = "nbtune"
 _SEQUENTIAL = nn.Sequential.forward.__code__
 _OFFERED = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
 _SETTINGS = {
@@ -57,15 +62,22 @@ class Frame:
     def __init__(self, frame: Any, convert: Callable[[], Any], backend: _Backend) -> None:
         self.code: CodeType = frame.f_code
         self.variables: dict[str, Any] = frame.f_locals
+        self._globals: dict[str, Any] = frame.f_globals
         self._convert, self._backend = convert, backend
         self._result: Any = None
 
-    def trace(self, rules: Rules, run: Callable[..., Any]) -> Trace:
+    def trace(self, rules: Rules, run: Callable[..., Any], symbols: SymbolRules | None = None) -> Trace:
         """`run` takes the graph's place in the frame's new bytecode."""
         trace, known = rules.trace, len(utils.graph_break_reasons)
         self._backend.pending, self._result = (trace, run), None
         try:
-            with config.patch(_SETTINGS | rules.settings), quietly(), sparing_generators(), rules.applied():
+            with (
+                config.patch(_SETTINGS | rules.settings),
+                quietly(),
+                sparing_generators(),
+                rules.applied(),
+                (symbols or SymbolRules()).applied(),
+            ):
                 self._result = self._convert()
         except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
             start = traceback.FrameSummary(self.code.co_filename, self.code.co_firstlineno, self.code.co_name)
@@ -80,6 +92,17 @@ class Frame:
             del utils.graph_break_reasons[known:]
         return trace
 
+    def failed_guard(self) -> str | None:
+        """Why its last used version does not serve this call. None if it has none, or if `accept`'s guard failed."""
+        for entry in eval_frame._debug_get_cache_entry_list(self.code):
+            if entry.backend is self._backend:
+                try:
+                    guard = entry.guard_manager.check_verbose(self.variables).verbose_code_parts[0]
+                except Exception:  # Dynamo drops the guards of a version once an object that they name is freed.
+                    guard = ""
+                return None if guard == _OUR_GUARD else explain(guard, self.variables, self._globals)
+        return None
+
     @property
     def is_within_loop(self) -> bool:
         """Whether it is the rest of a loop that had a graph break."""
@@ -91,7 +114,7 @@ class Frame:
 
     def accept(self, guard: Callable[[], bool]) -> Any:
         """The callback's answer that runs the last trace, now and whenever Dynamo's guards and `guard` hold."""
-        self._result.guarded_code.guard_manager.root.add_lambda_guard(lambda variables: guard(), ["nbtune"], None)
+        self._result.guarded_code.guard_manager.root.add_lambda_guard(lambda variables: guard(), [_OUR_GUARD], None)
         return self._result
 
 
@@ -105,12 +128,16 @@ class _Backend:
     def __call__(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         assert self.pending is not None
         trace, run = self.pending
-        trace.graph, trace.inputs = graph, list(inputs)
+        trace.graph, trace.inputs = graph, [each if isinstance(each, torch.Tensor) else _boxed(each) for each in inputs]
         for place, node in enumerate(graph.graph.find_nodes(op="placeholder")):
             source = node.meta["grapharg"].source.name
             if "L['args']" in source or "L['kwargs']" in source or "from_numpy" in source:
                 trace.arguments.add(place)
         return run
+
+
+def _boxed(value: Any) -> Any:
+    return box(hint_of(value)) if isinstance(value, SYMBOLIC) else value
 
 
 class _Converter:

@@ -114,7 +114,7 @@ class Rules:
         ]
         with contextlib.ExitStack() as stack:
             for owner, name, hook in hooks:
-                stack.enter_context(mock.patch.object(owner, name, _around(hook, getattr(owner, name))))
+                stack.enter_context(mock.patch.object(owner, name, around(hook, getattr(owner, name))))
             yield
         found = enumerate(map(id, self.trace.inputs))
         self.trace.conversions = {place: self._conversions[key] for place, key in found if key in self._conversions}
@@ -252,7 +252,9 @@ class Rules:
 
     def _assume_variable(self, name: str) -> None:
         value = os.environ.get(name)
-        self.trace.assumptions.add_test(lambda: os.environ.get(name) == value)
+        self.trace.assumptions.add_test(
+            lambda: os.environ.get(name) == value, f"The environment variable {name} changed."
+        )
 
     def _assume_definitions(self, objects: list[Any]) -> None:
         """Patching a class, or reloading its file, changes a function that was traced or which function it has."""
@@ -283,7 +285,7 @@ class Rules:
                 result = call() if len(Changes(tx.output).objects) == len(before) else MISS
         if result is MISS:
             leave_to_python("Cached function", "Its first call has effects, or draws random numbers.")
-        self.trace.assumptions.add_test(lambda: call() is result)
+        self.trace.assumptions.add_test(lambda: call() is result, "The result of a cached function changed.")
         return _known(tx, result)
 
     def _call_pure_method(self, tx: Any, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -302,7 +304,7 @@ class Rules:
             return None
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         attributes, before = vars(owner), dict(vars(owner))
-        self.trace.assumptions.add_test(lambda: attributes == before)
+        self.trace.assumptions.add_test(lambda: attributes == before, f"A {type(owner).__name__} changed.")
         return _known(tx, result)
 
     def _log(self, original: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -323,7 +325,9 @@ class Rules:
             return MISS
         is_enabled = logger.isEnabledFor(level)
         if name == "isEnabledFor" or not is_enabled:
-            self.trace.assumptions.add_test(lambda: logger.isEnabledFor(level) == is_enabled)
+            self.trace.assumptions.add_test(
+                lambda: logger.isEnabledFor(level) == is_enabled, "A logger's level changed."
+            )
             return is_enabled if name == "isEnabledFor" else None
         if kwargs or not (self.defers_logs and args and logs.is_standard(logger, name) and all(map(_is_literal, args))):
             return MISS
@@ -386,7 +390,7 @@ def _is_literal(variable: Any) -> bool:
     )
 
 
-def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: hook(original, *args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,22 +27,39 @@ class Assumptions:
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._values: list[Any] = []
-        self._tests: list[Callable[[], bool]] = []
+        self._tests: list[tuple[Callable[[], bool], str]] = []
+        self.failure: str | None = None
+        """What had changed when they last did not hold."""
 
     def add_attribute(self, owner: Any, name: str) -> None:
         self._owners.append(owner)
         self._names.append(name)
         self._values.append(getattr(owner, name))
 
-    def add_test(self, test: Callable[[], bool]) -> None:
-        self._tests.append(test)
+    def add_test(self, test: Callable[[], bool], change: str) -> None:
+        """`change` says in a sentence what has happened if the test fails."""
+        self._tests.append((test, change))
 
     def hold(self) -> bool:
         try:
-            same = list(map(getattr, self._owners, self._names)) == self._values
-            return same and (not self._tests or all(test() for test in self._tests))
+            if (values := list(map(getattr, self._owners, self._names))) != self._values:
+                self.failure = self._patch_among(values)
+                return False
+            for test, change in self._tests:
+                if not test():
+                    self.failure = change
+                    return False
         except Exception:  # An attribute is gone, or its new value cannot be compared.
+            self.failure = "Something that the model uses was removed or replaced."
             return False
+        return True
+
+    def _patch_among(self, values: list[Any]) -> str:
+        rows = zip(self._owners, self._names, values, self._values, strict=True)
+        owner, name = next((owner, name) for owner, name, new, old in rows if new is not old)
+        if type(owner) is FunctionType:
+            return f"`{owner.__qualname__}` was patched or reloaded."
+        return f"`{getattr(owner, '__name__', type(owner).__name__)}.{name}` was patched or replaced."
 
 
 @dataclass
@@ -51,6 +69,8 @@ class Trace:
     """The real value of each placeholder."""
     arguments: set[int] = field(default_factory=set)
     """The inputs that come from a variable `args` or `kwargs` of the frame, or from a NumPy array."""
+    varying: dict[int, frozenset[int]] = field(default_factory=dict)
+    """By an input's identity, the dimensions that are known to vary."""
     breaks: list[GraphBreak] = field(default_factory=list)
     error: Exception | None = None
     """Why there is no bytecode for the frame."""

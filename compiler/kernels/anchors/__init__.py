@@ -5,7 +5,7 @@
 | pointwise           | `pointwise`, and `strips` for depthwise convolutions                                |
 | reduction           | `reduction`                                                                         |
 | matmul, convolution | `pointers` (split-K), `tma` and `patches`, which share `gemm` and `gemm_problem`    |
-|                     | `tf32x3` runs the first two on a matmul's float32 operands, split in two            |
+|                     | `tf32x3` runs the first two on float32 operands, split in two                       |
 | grouped             | `grouped`                                                                           |
 | attention           | `attention`, whose source `flash_kernel` and `flash_tiles` write                    |
 

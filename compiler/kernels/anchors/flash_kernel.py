@@ -15,9 +15,11 @@ from compiler.kernels.anchors.flash_tiles import HeadMatrix, dot_tf32x3, head_ma
 from compiler.kernels.anchors.variant import Knobs, ceil_div, next_power_of_two
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
+from compiler.lowering.epilogue_index import propagate_all
 from compiler.lowering.index import ZERO, Index, Position, along, broadcast, unflatten
 from compiler.lowering.memory import mask_for
 from compiler.lowering.value import HALVES, TRITON_TYPES, Axis, Value, apply, typed, variable, where
+from compiler.passes.handwritten import Masking, find_attention, masking_of
 
 WIDEST_PIECE = 256
 """Wider keys are multiplied in pieces. Wider values are cut into slabs, and each program computes one."""
@@ -64,6 +66,13 @@ def _head_of(operand: Node, result: Node, heads: Position) -> Position:
     return tuple(index // (ours // theirs) for index, ours, theirs in sizes)
 
 
+def _masking(spec: KernelSpec) -> Masking:
+    [match] = find_attention(spec.graph, spec.anchors[-1].type.device)
+    masking = masking_of(match)
+    assert masking is not None
+    return masking
+
+
 class FlashKernel:
     """A program takes a block of queries of one head, and walks the keys."""
 
@@ -74,7 +83,8 @@ class FlashKernel:
         self.mask, self.is_causal = self.result.args.get("mask"), bool(self.result.args.get("is_causal"))
         self.is_additive = self.mask is not None and self.mask.dtype != torch.bool
         self.order = self.result.args.get("tile_order")
-        scale = self.result.args.get("scale")
+        self.masking = _masking(writer.spec) if self.is_handwritten and self.order else None
+        scale = 1.0 if self.is_handwritten else self.result.args["scale"]
         self.scale = self.sizes["k"] ** -0.5 if scale is None else scale
         self.matrices = head_matrices(writer.spec) if uses_tma else None
         self.blocks = ceil_div(self.sizes["m"], knobs["block_m"])
@@ -160,7 +170,7 @@ class FlashKernel:
         """Visits the mask's full tiles without reading it, and then its mixed ones."""
         assert self.order is not None
         writer, count, block_n = self.writer, self.order.shape[-1], self.knobs["block_n"]
-        row = (*self.heads, along(writer.scalar_axis("tile_row", self.sizes["m"], f"m_start // {MASK_TILE}")))
+        row = (*self._mask_heads(), along(writer.scalar_axis("tile_row", self.sizes["m"], f"m_start // {MASK_TILE}")))
 
         def code(place: Axis) -> Value:
             assert self.order is not None
@@ -177,16 +187,25 @@ class FlashKernel:
             if is_masked and self.is_additive and self.scale > 0:
                 writer.line(f"peak *= {self.scale}")  # From here on, scores are scaled before they are compared.
             loop = f"range({steps})"
-            if is_masked and self.is_additive and self.sizes["k"] > 64:  # With more, one program would fill an SM.
+            reads_floats = is_masked and (self.is_additive or self.is_handwritten)
+            if reads_floats and self.sizes["k"] > 64:  # With more, one program would fill an SM.
                 loop = f"tl.range({steps}, num_stages={min(2, self.knobs['stages'])})"
             with writer.block(f"for step in {loop}:"):
                 tile = writer.emit(code(writer.scalar_axis(writer.fresh_name("place"), count, f"step // {parts}")))
                 writer.line(f"n_start = {tile} % {count} * {MASK_TILE} + step % {parts} * {block_n}")
                 self._visit_keys("n_start", is_masked and self.sizes["n"] % MASK_TILE != 0, is_masked)
 
+    def _mask_heads(self) -> Position:
+        """The program's head as the mask counts it. A GEMM has the batch and the heads in one dimension."""
+        if not self.masking:
+            return self.heads
+        spec = self.writer.spec
+        positions = propagate_all(spec.graph.nodes, {spec.anchors[0]: (*self.heads, ZERO, ZERO)}, None)
+        return positions[self.masking.masks[0].node][:-2]
+
     def _check_scores(self) -> None:
         """Emits `may_skip`. In eager a hidden key still counts if its score is huge, or if anything is not finite."""
-        assert self.mask is not None
+        depth = self.masking.depth if self.masking else hiding_depth(self.result.args["mask"].dtype)
         writer, norms = self.writer, self.result.args["key_norms"]
         tokens = writer.block_axis("tokens", norms.shape[-2], next_power_of_two(norms.shape[-2]), None)
         norm = writer.evaluator.value(norms, (*_head_of(norms, self.result, self.heads), along(tokens), ZERO))
@@ -194,7 +213,7 @@ class FlashKernel:
         largest = f"tl.max({largest})" if tokens.size > 1 else largest
         squares = " + ".join(f"tl.sum({tile}.to(tl.float32) * {tile}.to(tl.float32), 1)" for tile in self.queries)
         writer.line(f"bound = tl.sqrt({squares}) * {largest} * {abs(self.scale)}")
-        writer.line(f"may_skip = tl.min((bound < {hiding_depth(self.mask.dtype) / 4}).to(tl.int32)) > 0")
+        writer.line(f"may_skip = tl.min((bound < {depth / 4}).to(tl.int32)) > 0")
 
     def _tile(self, operand: Node, position: Position, blocks: dict[Axis, int]) -> str:
         """Emits an operand of `tl.dot`, broadcast to the full tile and zero outside the tensor."""
@@ -258,6 +277,8 @@ class FlashKernel:
         if self.is_handwritten:
             first, softmax, _ = writer.spec.anchors
             writer.place({first: position}, {first: scores})
+            for step in self.masking.masks if self.masking and not is_masked else ():
+                writer.evaluator.provide(step.node, writer.evaluator.value(step.scores, ()))
             return writer.evaluator.value(softmax.source, ()), 1.0
         mask, scale = self.mask if is_masked else None, self.scale
         if scale <= 0 or (mask and self.is_additive):

@@ -15,6 +15,7 @@ from compiler.kernels.anchors.variant import Knobs, next_power_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.writer import COLUMN, Writer
 from compiler.lowering.index import Index, along
+from compiler.lowering.ops.grouped import GROUPED_MM
 from compiler.lowering.value import Axis
 
 
@@ -69,4 +70,4 @@ class GroupedLibrary(Library):
     def space(self) -> Space | None:
         """Elsewhere torch loops over the groups on the host, which a CUDA graph cannot replay."""
         has_kernel = self.device.capability // 10 in (9, 10) and self.spec.anchors[0].dtype == torch.bfloat16
-        return {} if has_kernel else None
+        return {} if has_kernel and self.spec.anchors[0].op == GROUPED_MM else None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from compiler.ir.sort_ops import LEADERS, RANKS
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
@@ -21,7 +22,9 @@ from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, 
 
 _MOST_PER_THREAD = 128
 _LONG_ROW, _SECTOR_BYTES = 256, 32
+_RANKED_TOGETHER = 8  # They share one read of the row that they are compared with.
 _COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})"}
+_KEEPS = {"argmax": ">=", "argmin": "<="}
 
 
 class Rows(Variant):
@@ -45,14 +48,19 @@ class Rows(Variant):
         is_scarce = length >= _LONG_ROW and count < 32 * self.device.processors
         largest = max((node.type for node in self.spec.graph.inputs), key=lambda tensor: tensor.extent, default=None)
         together = min(count, _SECTOR_BYTES // largest.dtype.itemsize if largest and is_scarce else 32)
+        selects, ranks = (any(anchor.op == op for anchor in self.spec.anchors) for op in (LEADERS, RANKS))
+        # Only more programs can hide a selection's long chain of steps. Ranks spill from a larger tile.
+        best_tile = 512 if selects else 2048 if ranks else 4096
         for rows in space["rows"]:
             for columns in space["columns"]:
                 tile, programs = rows * columns, ceil_div(count, rows)
                 idle = max(0.0, math.log2(self.device.processors / programs))
-                misfit = 0.5 * abs(math.log2(tile / 4096)) + idle * (0.3 if rows_are_adjacent else 1)
-                misfit += 0 if columns >= length else 3
+                misfit = 0.5 * abs(math.log2(tile / best_tile)) + idle * (0.3 if rows_are_adjacent else 1)
+                misfit += 0 if columns >= length else 0.5 if ranks else 3
+                misfit += max(0.0, math.log2(_RANKED_TOGETHER / rows)) if ranks else 0
                 misfit += 1.5 * max(0.0, math.log2(together / rows)) if rows_are_adjacent else 0
                 ideal = min(16, max(1, tile // 256 if tile <= 1024 else 4 if tile <= 4096 else tile // 1024))
+                ideal = min(16, rows, ceil_div(tile, 128)) if selects else ideal  # Within a warp it needs no barrier.
                 for warps in {ideal, min(16, ideal * 2), max(1, ideal // 2)}:
                     cost = (LAUNCH_US + self.memory_us) * (1 + 0.04 * (misfit + 0.8 * (warps != ideal)))
                     yield cost, {"rows": rows, "columns": columns, "warps": warps}
@@ -69,14 +77,14 @@ class Rows(Variant):
         kept = unflatten(along(row_axis), shape, [dim for dim in spec.order if dim not in dims])
         reduced = unflatten(along(column_axis), shape, [dim for dim in spec.order if dim in dims])
         position = tuple(outer + inner for outer, inner in zip(kept, reduced, strict=True))
-        row = writer.evaluator.row = Row(position, shape, tuple(dims), row_axis)
+        row = writer.evaluator.row = Row(position, shape, tuple(dims), row_axis, knobs["columns"] < length)
         seeds = {anchor: propagate(anchor, {}, row) or () for anchor in spec.anchors if kind_of(anchor) == "reduction"}
         writer.place(dict.fromkeys(spec.anchors, position) | seeds)
         stores = [output.stored() for output in writer.outputs()]
         writer.pdl_wait()
         writer.pdl_trigger()
         passes = _Passes(writer, column_axis, knobs["rows"], knobs["columns"])
-        (passes.write_whole if knobs["columns"] >= length else passes.write_looped)(stores)
+        (passes.write_looped if row.is_looped else passes.write_whole)(stores)
         return [writer.finish(ceil_div(count, knobs["rows"]), knobs["warps"])]
 
 
@@ -108,13 +116,17 @@ class _Passes:
             partials = {reduction: writer.fresh_name("partial") for reduction in due}
             for reduction, name in partials.items():
                 start = writer.emit(_identity(reduction))
-                writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[reduction.dtype]}) + {start}")
+                writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[reduction.args[0].dtype]}) + {start}")
+                if reduction.role in _KEEPS:
+                    writer.line(f"{name}_step = tl.zeros({self._tile}, tl.int32)")
             with self._loop():
                 for reduction, name in partials.items():
                     term = writer.emit(self._masked(reduction))
-                    writer.line(f"{name} = {_COMBINE[reduction.role].format(name, term)}")
+                    self._accumulate(reduction, name, term)
             for reduction, name in partials.items():
-                writer.bind(reduction, self._reduce(reduction, name))
+                writer.bind(
+                    reduction, (self._first_place if reduction.role in _KEEPS else self._reduce)(reduction, name)
+                )
         for store in stores:
             if self._column not in store.axes:
                 writer.emit(store)
@@ -122,6 +134,23 @@ class _Passes:
             with self._loop():
                 for store in full:
                     writer.emit(store)
+
+    def _accumulate(self, reduction: Value, name: str, term: str) -> None:
+        if reduction.role not in _KEEPS:
+            self._writer.line(f"{name} = {_COMBINE[reduction.role].format(name, term)}")
+            return
+        self._writer.line(f"keeps = ({name} {_KEEPS[reduction.role]} {term}) | ({name} != {name})")  # NaN wins.
+        self._writer.line(f"{name}, {name}_step = tl.where(keeps, {name}, {term}), tl.where(keeps, {name}_step, step)")
+
+    def _first_place(self, reduction: Value, name: str) -> str:
+        """Each column has kept its first extreme, and the step that brought it."""
+        writer, result = self._writer, self._writer.fresh_name(reduction.role)
+        writer.line(f"is_nan = {name} != {name}")
+        writer.line("has_nan = tl.max(is_nan.to(tl.int32), 1, keep_dims=True) > 0")
+        writer.line(f"found = tl.where(has_nan, is_nan, {name} == tl.{reduction.role[3:]}({name}, 1, keep_dims=True))")
+        place = f"{name}_step.to(tl.int64) * {self._columns} + tl.arange(0, {self._columns}){ROW}"
+        writer.line(f"{result} = tl.min(tl.where(found, {place}, {self._column.size}), 1, keep_dims=True)")
+        return result
 
     @contextmanager
     def _loop(self) -> Iterator[None]:
@@ -141,9 +170,9 @@ class _Passes:
 
 
 def _identity(reduction: Value) -> Value:
+    dtype, is_max = reduction.args[0].dtype, reduction.role.endswith("max")
     if reduction.role == "sum":
-        return constant(0, reduction.dtype)
-    if reduction.dtype.is_floating_point:
-        return constant(-math.inf if reduction.role == "max" else math.inf, reduction.dtype)
-    limits = torch.iinfo(reduction.dtype)
-    return constant(limits.min if reduction.role == "max" else limits.max, reduction.dtype)
+        return constant(0, dtype)
+    if dtype.is_floating_point:
+        return constant(-math.inf if is_max else math.inf, dtype)
+    return constant(torch.iinfo(dtype).min if is_max else torch.iinfo(dtype).max, dtype)

@@ -21,8 +21,6 @@ _HIGH_PART = "(({0}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float3
 _DEEPEST_STEP = 32  # Tensor cores truncate as they add, so each step's sum starts afresh and is kept short.
 _MOST_PER_THREAD = 64  # A step's sum needs as many registers as the total.
 _FEWEST_FLOPS = 1 << 21  # Below this, the launch is all that a GEMM costs.
-# A plan with smaller tiles of pointers, in convolutions, made an illegal access on an H100. The cause is not known.
-_SMALLEST_TILE, _SIDES = 64, ("block_m", "block_n")
 _SPLIT_BYTES_PER_US = 200e3
 _WAITS_US = 0.2  # A step waits for each of its products, which a second program on the SM mostly hides.
 
@@ -107,9 +105,7 @@ class PointersTf32x3(Tf32x3, Pointers):
     name = "pointers_tf32x3"
 
     def space(self) -> Space | None:
-        space = self.narrowed(super().space()) or {}
-        tiles = {side: tuple(size for size in space.get(side, ()) if size >= _SMALLEST_TILE) for side in _SIDES}
-        return {**space, **tiles} if all(tiles.values()) else None
+        return self.narrowed(super().space())
 
 
 class DescriptorsTf32x3(Tf32x3, Descriptors):

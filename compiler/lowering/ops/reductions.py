@@ -19,7 +19,7 @@ from compiler.lowering.value import HALVES, Axis, Value, apply, where
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
-REDUCE_OPS = ("sum", "max", "min")
+REDUCE_OPS = ("sum", "max", "min", "argmax", "argmin")
 LONGEST_TILE = 16_384
 _FEW_RESULTS = 32
 
@@ -34,6 +34,8 @@ class Row:
     """The reduced dimensions."""
     across: Axis
     """The axis that counts rows."""
+    is_looped: bool = False
+    """Whether the row is read in pieces, and so once for each reduction that depends on another."""
 
     @property
     def length(self) -> int:
@@ -57,6 +59,8 @@ class Row:
         return where(self.extreme("max", fn.is_nan(value)), math.nan, self.reduce(kind, value))
 
     def first_extreme(self, kind: str, value: Value) -> Value:
+        if self.is_looped and value.dtype.is_floating_point and len(self.dims) == 1:
+            return Value(f"arg{kind}", (value,), torch.int64, frozenset([self.across]), role=f"arg{kind}")
         found = value.equals(self.extreme(kind, value)) | fn.is_nan(value)
         return self.reduce("min", where(found, self.place.to(torch.int64), self.length))
 

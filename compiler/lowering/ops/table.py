@@ -11,6 +11,7 @@ from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
 from compiler.lowering.ops.sampling import SAMPLING
 from compiler.lowering.ops.scatters import SCATTER_ROWS
+from compiler.lowering.ops.sorting import SORTING, SORTS, sort_refusal
 from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import HALVES, TRITON_TYPES
@@ -43,6 +44,7 @@ LOWERINGS: dict[str, Lowering] = {
     **SAMPLING,
     **REDUCTIONS,
     **GROUPED,
+    **SORTING,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.addmm.default": Lowering("matmul", refusal=_gemm_refusal),
@@ -53,6 +55,8 @@ LOWERINGS: dict[str, Lowering] = {
 
 def refusal(node: Node, device: str) -> str | None:
     """Why a node runs in ATen in a plan for this kind of device, or None if it has a lowering."""
+    if node.op in SORTS:  # What has a kernel has been rewritten.
+        return sort_refusal(node) or "its kernel needs `short_sorts`, inference, and the plan's own device"
     if node.op not in LOWERINGS:
         return "nbtune has no kernel for this op"
     for tensor in (node.type, *(operand.type for operand in node.operands)):

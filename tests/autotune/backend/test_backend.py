@@ -1,7 +1,6 @@
 import copy
 import gc
 import tomllib
-import warnings
 import weakref
 from pathlib import Path
 
@@ -10,19 +9,10 @@ import torch
 from torch import nn
 
 import nbtune
-from autotune.backend import telling
 from compiler.engine.program import Program
 from nbtune.backend import FallbackWarning, backend, reports
+from tests.autotune.backend.support import compiled, gradients, make_net
 from tests.nbtune.test_import import run_python
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    telling._reports.clear()
-    with warnings.catch_warnings(action="error", category=FallbackWarning):
-        yield
 
 
 @pytest.fixture
@@ -31,19 +21,6 @@ def runs(monkeypatch):
     seen, call = [], Program._run
     monkeypatch.setattr(Program, "_run", lambda self, tensors: seen.append(weakref.ref(self)) or call(self, tensors))
     return seen
-
-
-def compiled(model, dynamic=None, fullgraph=False, **options):
-    options = {"strict": True, "executor": "auto", **options}
-    return torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options)
-
-
-def make_net():
-    return nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()).eval()
-
-
-def gradients(model, x):
-    return torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()])
 
 
 def test_by_name_in_a_process_that_never_imports_nbtune(tmp_path):
@@ -126,30 +103,6 @@ def test_a_graph_break_and_a_written_input():
     result = compiled(step)(x)
     assert x.tolist() == [2] * 4 and result.data_ptr() == x[1:].data_ptr()
     assert reports()[0].fallbacks[0].kind == "graph_break" and __file__ in reports()[0].fallbacks[0].where
-
-
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_new_shapes_and_scalars_are_specialised_within_bounds(dynamic):
-    norm = nn.LayerNorm(8).eval()
-
-    def scaled(x, scale, base):
-        return norm(x.view(x.size(0) // 2, 2, 8)) * scale + base**2, x.size(0) + 1
-
-    fast = compiled(scaled, dynamic, compile_after=1, max_plans=2)
-
-    @torch.no_grad()
-    def compiles(rows, scale, base):
-        before, x = len(reports()), torch.randn(rows, 8)
-        torch.testing.assert_close(fast(x, scale, base), scaled(x, scale, base))
-        return len(reports()) > before
-
-    assert dynamic or compiles(12, 0.25, 5)
-    assert compiles(4, 0.5, -2) and not compiles(4, 0.5, -2)
-    assert not any(compiles(rows, 0.5, -2) for rows in range(6, 40, 2))
-    assert not compiles(4, 1.5, -2) and compiles(4, 1.5, -2)
-    assert all(report.mode == "cpu" and not report.fallbacks for report in reports())
-    with pytest.warns(FallbackWarning, match="max_plans"):
-        compiles(6, 0.5, -2)
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -17,6 +17,7 @@ from compiler import frontend as compiled_module
 from compiler.build import pool
 from compiler.engine import choosing
 from compiler.engine.timed_calls import TimedCalls
+from compiler.frontend.ledger import Ledger
 from compiler.ir.device import Device
 from compiler.kernels import registry
 from compiler.kernels.candidate import Candidate
@@ -198,7 +199,7 @@ class _Controller:
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings
-        self.compilation = self
+        self.compilation, self.ledger = self, Ledger()
         self.notes, self.fallbacks, self.verdict, self.runs_eagerly = [], [], Verdict(), False
 
     @property
@@ -207,7 +208,7 @@ class _Controller:
 
     def prepare(self, args, kwargs):
         self.settings.on_phase("plan")
-        self.programs = [_Program(self.world, self.model, self.settings)]
+        self.programs = self.searched_programs = [_Program(self.world, self.model, self.settings)]
         self.world.now += self.world.loading_seconds
         self.settings.on_phase("check")
         self.world.now += 0.2

@@ -172,10 +172,10 @@ def test_like_layers_keep_their_own_weights_after_a_break(freeze):
 
 
 def test_a_value_that_keeps_changing_stops_the_compiling(graphs):
-    settings = {"gain": 0.0}
+    settings = {"gain": 0}
     fast, controller = prepared(lambda x: x * settings["gain"], torch.ones(2))
     for step in range(3 * MAX_VERSIONS):
-        settings["gain"] = float(step)
+        settings["gain"] = step
         assert fast(torch.ones(2)).tolist() == [step, step]
     assert len(graphs) == 1 + MAX_VERSIONS
     assert any("keeps changing" in note for note in controller.notes)

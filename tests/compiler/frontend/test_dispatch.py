@@ -27,24 +27,27 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     assert (phases[:2], phases[-2:]) == (["capture", "eager"], ["check", "prepared"])
 
 
-def test_a_new_shape_is_compiled_after_enough_calls(runs, freeze):
-    fast, controller = prepared(torch.sin, torch.ones(1), freeze=freeze, compile_after=2)
+def test_a_new_kind_of_call_is_compiled_after_enough_calls(runs, freeze):
+    x = torch.ones(2)
+    fast, controller = prepared(lambda x, count: x * count, x, 1, freeze=freeze, compile_after=2)
     programs = controller.programs
     runs.clear()
-    for length in [*range(2, 202), 2]:
-        fast(torch.ones(length))
+    for count in [*range(2, 202), 2]:
+        fast(x, count)
     assert runs == []
-    assert_close(fast(torch.ones(2)), torch.ones(2).sin())
+    assert_close(fast(x, 2), x * 2)
     assert runs and controller.programs == programs
 
 
-def test_shapes_beyond_the_limit_run_eagerly(runs):
-    fast, controller = prepared(torch.neg, torch.ones(1), freeze=True, compile_after=0)
-    lengths = range(1, Settings.max_plans + 3)
-    for _ in range(2):
+def test_more_kinds_than_plans_do_not_take_turns_for_ever(runs):
+    x, counts = torch.ones(2), range(1, 6)
+    fast, controller = prepared(lambda x, count: x * count, x, 1, freeze=True, compile_after=0, max_plans=3)
+    for _ in range(3):
         runs.clear()
-        assert [fast(torch.ones(length)).sum() for length in lengths] == [-length for length in lengths]
-    assert len(runs) == Settings.max_plans and "further ones run eagerly" in controller.notes[0]
+        compilations = sum(event.kind == "compiled" for event in controller.ledger.events)
+        assert [fast(x, count)[0] for count in counts] == list(counts)
+    assert len(runs) == 3 and "max_plans" in controller.notes[0]
+    assert compilations == sum(event.kind == "compiled" for event in controller.ledger.events)
 
 
 def test_all_that_a_graph_assumes_is_in_the_key():

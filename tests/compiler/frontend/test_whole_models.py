@@ -20,7 +20,7 @@ LOGGER = logging.getLogger("whole models")
 def assert_frozen(monkeypatch):
     """Checks that a model is one graph, and that a call gets past Dynamo's guards."""
     taken, call = [], Shortcut.__call__
-    monkeypatch.setattr(Shortcut, "__call__", lambda self, tensors: (taken.append(1), call(self, tensors))[1])
+    monkeypatch.setattr(Shortcut, "__call__", lambda *args: (taken.append(1), call(*args))[1])
 
     def check(controller):
         assert [program.settings.freeze for program in controller.programs] == [True]

@@ -184,7 +184,7 @@ def test_a_large_bias_is_computed_from_its_parts(attention, device, monkeypatch)
     terms = [torch.randn(shape).half().to(device) for shape in ((4, 1, 1), (65, KEYS), (1, 1, 1, KEYS))]
     inputs = [*heads(device, queries=65), *terms]
     assert stores_bias(plan_of(layers, inputs))
-    monkeypatch.setattr("compiler.fusion.attention._CACHED_BYTES", 0)
+    monkeypatch.setattr("compiler.fusion.attention.CACHED_BYTES", 0)
     compiled = compiled_as("flash_tma", layers, inputs, device)
     assert not stores_bias(compiled.executable.plan)
     assert_right(compiled, layers, inputs)

@@ -94,3 +94,19 @@ def test_tiles_of_planes_match_eager(device, layout, columns):
     planes = Candidate.of("planes", rows=32, columns=columns, warps=1)
     compiled = check(function, inputs, device, chooser=lambda key, gpu: Choices(pick=lambda spec: planes))
     assert planes in compiled.executable.picks.values()
+
+
+def test_the_place_of_a_long_rows_extreme_takes_one_pass(device):
+    def inputs():
+        x = random((8, 150), torch.float16, device).round()  # With many ties.
+        x[0], x[1], x[2] = -torch.inf, torch.inf, torch.nan
+        x[3, [40, 72, 100]], x[4, [149, 7]] = torch.nan, torch.inf
+        return [x]
+
+    looped = Candidate.of("rows", rows=4, columns=32, warps=1)
+    chooser = lambda key, gpu: Choices(pick=lambda spec: looped)  # noqa: E731
+    compiled = check(lambda x: (x.argmax(-1), x.argmin(-1)), inputs, device, chooser=chooser)
+    assert set(compiled.executable.picks.values()) == {looped}
+    [source] = large_kernels(lambda x: x.argmax(-1), [first(512, 151_936)])
+    assert source.text.count("tl.load") == 1
+    assert not spills(build_for(source, "sm90"))

@@ -82,6 +82,14 @@ def test_infinities_nan_and_the_largest_values_act_as_in_eager(variant, knobs, d
     torch.testing.assert_close(ours[7:], F.linear(x, w)[7:])
 
 
+def test_a_convolution_with_an_infinite_pixel(device):
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 12, 11, 12, device=device), torch.randn(40, 12, 3, 3, device=device)
+    x[0, 1, 0, 0] = math.inf
+    with torch.backends.cudnn.flags(enabled=False):  # Winograd's transform would spread it.
+        assert_right(lambda x, w: F.conv2d(x, w, padding=1).relu(), [x, w], "pointers_tf32x3", block_m=128, split=1)
+
+
 def test_two_gemms_of_a_gate(device):
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=device) for shape in ((100, 96), (60, 96), (60, 96))]

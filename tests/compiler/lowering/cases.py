@@ -86,7 +86,7 @@ REDUCTIONS = _cases("""
     d.norm(1, 0); x.norm(math.inf, 1); x.norm(0, 1); d.norm(3); x.softmax(1); image.softmax(1); d.log_softmax(0)
     x.cumsum(1); m.cumsum(0); d.cumprod(0); d.prod(0); d[:2, :3].prod(); image.any((0, 2)); image.all((1, 3))
     aten._safe_softmax(x.masked_fill(m[:, :1], -math.inf), 1); torch._weight_norm(d, d[:, :1], 0)
-    F.embedding_bag(i, d)
+    x.abs().sort(stable=True)[1]; F.embedding_bag(i, d)
     F.cross_entropy(d[:5], i[0], ignore_index=2)
     d.logsumexp(1); F.layer_norm(d, [20], d[0], d[1]); F.layer_norm(image, [7, 6]); F.rms_norm(d, [20], d[0])
     F.group_norm(image, 2, d[0, :4], d[1, :4]); F.normalize(d); F.adaptive_avg_pool2d(image, 1)
@@ -106,6 +106,7 @@ WINDOWS = _cases("""
 GEMMS = _cases("""
     (d @ d.t()).relu(); F.linear(d, d[:5], d[0, :5]).relu(); (image @ image.mT).relu()
     torch._grouped_mm((d[:4, :8] + 1).bfloat16(), d[:4, :8].repeat(1, 2, 1).bfloat16(), d.new_full([1], 4).int())
+    torch.ops.nbtune.grouped_mm(d[:4, :5] + 1, d[:5, :7].repeat(2, 1, 1), d.new_full([2], 1).int())
     F.conv2d(image, d[:5, :16].reshape(5, 4, 2, 2), d[0, :5], 2, 1).relu()
     F.scaled_dot_product_attention(image, image * 0.5, image, is_causal=True)
 """)

@@ -45,7 +45,8 @@ def test_a_larger_plan_moves_the_others_into_its_block(monkeypatch):
 @torch.no_grad()
 def test_eight_sizes_take_the_memory_of_the_largest(freeze):
     model = nn.Sequential(nn.Linear(64, 8192), nn.GELU(), nn.Linear(8192, 64)).eval().cuda().half()
-    inputs = [torch.randn(rows, 64, device="cuda", dtype=torch.half) for rows in range(8192, 16384, 1024)]
+    shapes = [(8192 + 1024 * step, *[1] * step, 64) for step in range(8)]  # Of other ranks, so none is padded.
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.half) for shape in shapes]
     wanted = [model(x) for x in inputs]
     gc.collect()
     torch.cuda.empty_cache()

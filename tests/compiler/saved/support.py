@@ -8,13 +8,25 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from compiler.engine.settings import Settings
+from compiler.frontend import compile_model, controller_of
+from compiler.saved.saving import save
 from tests.compiler.frontend.support import prepared
 
-SAMPLE, SAMPLE_2 = (Path(__file__).with_name(f"format-{number}.nbt") for number in (1, 2))
+SAMPLE, SAMPLE_2, SAMPLE_3 = (Path(__file__).with_name(f"format-{number}.nbt") for number in (1, 2, 3))
 
 
 def compiled(model, *args, kwargs=None, **options):
     return prepared(model, *args, kwargs=kwargs, **{"freeze": True, **options})[0]
+
+
+def ranged(model, small, largest, **options):
+    """Compiled for the range up to `largest`. Both are tuples of arguments."""
+    fast = compile_model(model, Settings(**{"strict": True, "freeze": True, "max_plans": 2, **options}))
+    controller = controller_of(fast)
+    controller.save, controller.compilation.largest = save, (largest, {})
+    controller.compilation.prepare(small, {})
+    return fast
 
 
 def opened(path):
@@ -42,6 +54,22 @@ def row(description, op):
 
 def set_argument(description, op, name, value):
     next(pair for pair in row(description, op)[1] if pair[0] == name)[1] = value
+
+
+class Sampled(torch.nn.Module):
+    """The model in the sample of format 3, which has up to 3 rows of up to 12 ids."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.linspace(-2, 2, 40).sin().view(5, 8))
+        self.register_buffer("long_calls", torch.zeros(()))
+
+    def forward(self, ids):
+        x = self.table[ids]
+        if ids.shape[1] > 6:
+            self.long_calls += 1
+            x = x[:, ::2] / ids.shape[1]
+        return {"mean": (x @ self.table.t()).softmax(1).amax(1) + x.mean() + self.long_calls, "last": ids[:, -1]}
 
 
 def sample_call(device="cpu"):

@@ -1,8 +1,10 @@
 """The file itself: what it holds, and what a load makes of one that is damaged or made up."""
 
+import functools
 import getpass
 import hashlib
 import json
+import operator
 import pickle
 import sys
 
@@ -19,6 +21,8 @@ from compiler.saved.op_names import ATEN_OPS
 from tests.compiler.saved.support import (
     SAMPLE,
     SAMPLE_2,
+    SAMPLE_3,
+    Sampled,
     compiled,
     description_of,
     edited,
@@ -84,6 +88,49 @@ def test_the_sample_of_format_2_opens_whole(device):
 )
 def test_a_description_of_format_2_that_does_not_add_up(edit, words, path):
     refused(edited(SAMPLE_2, path, edit), words)
+
+
+def test_the_sample_of_format_3_opens_whole(device):
+    """Every release must pass this. Never edit the sample: add another beside it."""
+    assert hashlib.sha256(SAMPLE_3.read_bytes()).hexdigest()[:16] == "ee5789d483ce657a"
+    loaded, model = nbtune.load(SAMPLE_3, device, strict=True, executor=executor_for(device)), Sampled().to(device)
+    for sizes in [(2, 9), (3, 5), (1, 1), (3, 12)]:
+        assert_close(loaded(ids := torch.randint(5, sizes, device=device)), model(ids))
+    assert loaded.report.triton_kernels > 0
+
+
+def with_sizes(*rows):
+    """An edit that adds rows to a table of sizes. In them, `...` is the row before."""
+
+    def edit(description):
+        table = description["branches"][0]["sizes"]
+        for new in [["symbol", 0], *rows]:
+            table.append([{"size": len(table) - 1} if each is ... else each for each in new])
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (with_sizes(["eval", 1]), "computed with 'eval'"),
+        (with_sizes(["symbol", 9]), "has no source"),
+        (with_sizes(["mul", "a", ...]), "not a finite number"),
+        (with_sizes(["add", {"size": 999}]), "malformed"),
+        (with_sizes(["pow", 9, ...]), "power of a size"),
+        (with_sizes(*[["pow", ..., 9]] * 3), "too much to compute"),
+        (with_sizes(["round", ..., -(10**9)]), "too much to compute"),
+        (with_sizes(*[["max", ..., ...]] * 20), "too much to compute"),
+        (with_sizes(*[["abs", ...]] * 99), "too much to compute"),
+        (lambda d: d["branches"][0]["symbols"].reverse(), "has no source"),
+        (lambda d: d["branches"][0]["traced"].__setitem__(1, 2), "fails its own conditions"),
+        (lambda d: d["branches"][0]["graph"]["inputs"][0][2]["tensor"].__setitem__(2, "int32"), "different inputs"),
+        (lambda d: d.update(largest=[[2, 2]]), "outside its range"),
+        (lambda d: d.update(branches=d["branches"] * 16), "too many graphs"),
+    ],
+)
+def test_a_description_of_format_3_that_does_not_add_up(edit, words, path):
+    refused(edited(SAMPLE_3, path, edit), words)
 
 
 def test_a_file_from_a_gpu_runs_on_the_cpu(path):
@@ -159,7 +206,7 @@ def test_a_file_that_is_missing_foreign_or_newer(path):
     for write in (torch.save, save_file, lambda tensors, path: path.write_bytes(pickle.dumps(tensors))):
         write({"weight": torch.ones(2)}, path)
         refused(path, "not a saved nbtune model")
-    refused(edited(SAMPLE, path, nbtune_format="3"), "has format 3, and this nbtune reads up to 2. Upgrade")
+    refused(edited(SAMPLE, path, nbtune_format="4"), "has format 4, and this nbtune reads up to 3. Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -187,6 +234,23 @@ def places(value, trail=()):
             yield from places(item, (*trail, key))
     else:
         yield trail
+
+
+def test_text_is_refused_in_every_field_of_a_range(path, monkeypatch):
+    branch = description_of(SAMPLE_3)["branches"][0]
+    fields = {name: branch[name] for name in ("graph", "results", "sizes", "symbols", "conditions", "traced")}
+    monkeypatch.setattr("compiler.saved.loading.AllSizes", lambda *args: pytest.fail(f"{trail} got through"))
+    for trail in {(trail[0], *trail[-2:]): trail for trail in places(fields)}.values():
+
+        def put_text(description, trail=trail):
+            functools.reduce(operator.getitem, trail[:-1], description["branches"][0])[trail[-1]] = "1 + 1"
+
+        refused(edited(SAMPLE_3, path, put_text), "Cannot load")
+
+
+def test_a_range_from_a_gpu_runs_on_the_cpu(path):
+    moved = edited(SAMPLE_3, path, lambda d: d.update(json.loads(json.dumps(d).replace('"cpu"', '"cuda"'))))
+    assert_close(nbtune.load(moved, "cpu", strict=True)(ids := torch.randint(5, (2, 4))), Sampled()(ids))
 
 
 @pytest.mark.parametrize("sample", [SAMPLE, SAMPLE_2], ids=["1", "2"])

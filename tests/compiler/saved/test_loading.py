@@ -20,16 +20,17 @@ from compiler.runtime import launch
 from compiler.saved import checked_runner
 from compiler.saved.contents import Tuning
 from compiler.verify import checking, verified_cache
-from tests.compiler.saved.support import compiled, description_of, edited
+from tests.compiler.saved.support import SAMPLE_3, compiled, description_of, edited
 from tests.models.support import executor_for
 
 IN_A_NEW_PROCESS = """
 import json, os, sys, torch, nbtune
-path, executor, other_cache = sys.argv[1:]
+path, executor, other_cache, ranged = sys.argv[1:]
 torch.backends.cudnn.allow_tf32 = False
 for _ in range(2):
     loaded = nbtune.load(path, strict=True, executor=executor)
     answer = loaded(torch.ones(4, 16, device=loaded.device)).tolist()
+    nbtune.load(ranged, strict=True)(torch.ones(2, 3, dtype=torch.int64))
     heavy = [name for name in ("torch._dynamo", "optuna", "sympy", "tests") if name in sys.modules]
     print(json.dumps([answer, heavy, loaded.report.to_dict()]))
     os.environ["NBTUNE_CACHE_DIR"] = other_cache
@@ -67,7 +68,7 @@ def interpreted(path, **options):
 def test_a_process_without_the_source_neither_traces_nor_tunes(device, model, path, tmp_path):
     executor, x = executor_for(device), torch.ones(4, 16, device=device)
     compiled(model.to(device), torch.randn_like(x), executor=executor).save(path)
-    command = [sys.executable, "-c", IN_A_NEW_PROCESS, path, executor, tmp_path / "other cache"]
+    command = [sys.executable, "-c", IN_A_NEW_PROCESS, path, executor, tmp_path / "other cache", SAMPLE_3]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for line, checked in zip(done.stdout.splitlines(), (False, True), strict=True):

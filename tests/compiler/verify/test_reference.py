@@ -66,3 +66,10 @@ def test_the_reference_keeps_an_op_with_no_wide_kernel_narrow():
 
     with Upcasting(torch.float64):
         assert (narrow(torch.ones(2) + 1) + 1).tolist() == [5, 5]
+
+
+def test_a_constant_may_be_a_limit_of_the_wider_dtype():
+    x = torch.tensor([-torch.inf, 1.0])
+    with Upcasting(torch.float64):
+        wide = x * 2
+        assert wide.maximum(torch.full((), torch.finfo(wide.dtype).min)).tolist() == [torch.finfo(torch.float64).min, 2]

@@ -46,11 +46,36 @@ def test_the_documented_example_tunes_and_a_second_run_matches(run):
     assert "(match: exact)" in out
 
 
+def test_up_to_gives_a_range_of_sizes(run):
+    Path("net.py").write_text(NET)
+    status, out, err = run("tune", "net.py:make", "--up-to", "largest", "--trials", "0", "--strict", "--json")
+    assert status == 0, err
+    assert "up to 4x3x32x32 float32" in [plan["inputs"] for plan in json.loads(out)["plans"]]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("4x3x32x32", "Name a function in net.py"),
+        ("other.py:largest", "Name a function in net.py"),
+        ("larges", "net.py has no function larges. It has: make, largest"),
+        ("nothing", "nothing() returned None"),
+        ("broken", "ZeroDivisionError"),
+        ("make", "up_to must be a call like the example"),
+    ],
+)
+def test_a_bad_up_to_gets_a_short_error(run, given, words):
+    Path("net.py").write_text(NET + "def nothing(): pass\ndef broken(): 1 / 0\n")
+    Path("other.py").touch()
+    status, _, err = run("tune", "net.py:make", "--up-to", given)
+    assert status == 2 and words in err and "Traceback" not in err
+
+
 def test_every_option_of_autotune_can_be_given(run, calls):
-    Path("net.py").write_text("def make(): return 'model', (1, 2), {'mask': 3}")
+    Path("net.py").write_text("def make(): return 'model', (1, 2), {'mask': 3}\ndef big(): return 4, 5")
     options = "--budget 2m --trials 7 -c net.json --freeze --strict --executor interpreter --target sm80"
     more = "--disable epilogue,attention --disable pointwise --compile-after 0 --max-plans 3"
-    more += " --ray auto --storage sqlite:///studies.db"
+    more += " --ray auto --storage sqlite:///studies.db --up-to net.py:big"
     assert run("tune", "net.py:make", *options.split(), *more.split()).status == 0
     assert calls.arguments == {
         "model": "model",
@@ -66,6 +91,7 @@ def test_every_option_of_autotune_can_be_given(run, calls):
         "disable": {"epilogue", "attention", "pointwise"},
         "compile_after": 0,
         "max_plans": 3,
+        "up_to": (4, 5),
         "workers": "auto",
         "storage": calls.arguments["storage"],
     }

@@ -1,0 +1,217 @@
+"""A bucket's program. The copies that every call makes anyway pad its inputs and cut its outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from compiler.capture.fx_import import Captured, Result
+from compiler.engine.buckets import Bucket, Ladder
+from compiler.engine.inputs import default_modes
+from compiler.engine.program import Program, result_of
+from compiler.engine.settings import Settings
+from compiler.ir.graph import TensorType
+from compiler.ir.layout import allocate, densified
+from compiler.ir.sizes import Point, checker, evaluator, symbols_in
+from compiler.ir.symbols import Symbols, Values, box
+from compiler.padding.backward_attention import FORWARD
+from compiler.padding.graph import pad
+from compiler.runtime.copying import copy_all
+from compiler.runtime.cuda_graph import CudaGraph, is_capturing
+
+_REMEMBERED_CUTS = 2048
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What a bucket's plan needs for one call's sizes."""
+
+    values: Values
+    numbers: list[Tensor]
+    """For the graph's last inputs, on the host."""
+    outputs: list[TensorType]
+    results: list[Any]
+    corners: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By an input's position: its static tensor, and the view of that which a call's values go to."""
+
+
+class Lowered(Protocol):
+    """A `SymbolicGraph`, or a saved model's graph."""
+
+    @property
+    def captured(self) -> Captured: ...
+    @property
+    def training(self) -> Any: ...
+
+
+class Padding:
+    """A symbolic graph at a bucket's sizes. Making one may raise `NoRule`."""
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        symbols: Symbols,
+        bucket: Bucket,
+        ladder: Ladder,
+        device: str,
+        call: Values | None = None,
+    ) -> None:
+        """`call` has sizes that it is to serve."""
+        symbolic, training = lowered.captured, lowered.training
+        self.symbols, self.bucket, self._ladder = symbols, bucket, ladder
+        probes = [*ladder.below(bucket), *([Point(call)] if call and bucket.holds(call, ladder.sizes) else [])]
+        self._padded = pad(symbolic.graph, Point(bucket.values), bucket.padded, device, probes)
+        self.graph, self._symbolic, self._device = self._padded.graph, symbolic, device
+        self._satisfies = checker(self._padded.conditions)
+        self.needs_tracing = any(node.op == FORWARD for node in self.graph.nodes)
+        """Whether `captured` does. A tracer patches what guards look at, so it must not run in the background."""
+        outputs = [node.type for node in symbolic.graph.outputs]
+        results = training.results if training else symbolic.results
+        self.cut = functools.lru_cache(_REMEMBERED_CUTS)(_Cutter(outputs, results, self._padded.numbers))
+
+    @functools.cached_property
+    def captured(self) -> Captured:
+        """May raise an `UnsupportedGraphError`."""
+        if not self.needs_tracing:
+            return replace(self._symbolic, graph=self.graph)
+        from compiler.capture.library_attention import with_library_attention  # A loaded model is spared Dynamo.
+
+        return replace(self._symbolic, graph=with_library_attention(self.graph, self._device))
+
+    def serves(self, values: Values) -> bool:
+        """For sizes that the symbolic graph allows."""
+        return self.bucket.holds(values, self._ladder.sizes) and self._satisfies(values)
+
+    def filled(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A call's tensors at the bucket's sizes. Their values repeat, so that kernels are checked on real ones."""
+        grown = list(tensors)
+        for place, node in enumerate(self.graph.inputs[: len(tensors)]):
+            for axis, size in enumerate(node.shape):
+                if size != (own := grown[place].size(axis)):
+                    grown[place] = (
+                        grown[place].detach().index_select(axis, torch.arange(size, device=grown[place].device) % own)
+                    )
+        return grown
+
+
+class _Cutter:
+    """Every call of new sizes waits for it."""
+
+    def __init__(self, outputs: Sequence[TensorType], results: Sequence[Any], numbers: Sequence[Any]) -> None:
+        self._outputs, self._results = outputs, results
+        # No size changes some, such as the gradients of hundreds of weights.
+        self._fixed = [
+            None if symbols_in([each.shape, each.strides]) else _dense(each, each.shape, each.strides)
+            for each in outputs
+        ]
+        layouts = [
+            () if fixed else (each.shape, each.strides) for each, fixed in zip(outputs, self._fixed, strict=True)
+        ]
+        self._evaluate = evaluator(
+            [numbers, layouts, [each.view if type(each) is Result else each for each in results]]
+        )
+
+    def __call__(self, values: Values) -> Cut:
+        numbers, layouts, parts = self._evaluate(values)
+        outputs = zip(self._outputs, self._fixed, layouts, strict=True)
+        return Cut(
+            values,
+            [box(list(each)) for each in numbers],
+            [fixed or _dense(each, *layout) for each, fixed, layout in outputs],
+            [
+                _with_view(each, part) if type(each) is Result else part
+                for each, part in zip(self._results, parts, strict=True)
+            ],
+        )
+
+
+def _dense(tensor: TensorType, shape: tuple[int, ...], strides: tuple[int, ...]) -> TensorType:
+    return TensorType(shape, densified(shape, strides), tensor.dtype, tensor.device)
+
+
+def _with_view(result: Result, view: Any) -> Result:
+    return result if view is None else replace(result, view=view)
+
+
+def corner(padded: Tensor, shape: Sequence[int]) -> Tensor:
+    """The true elements."""
+    return padded.as_strided(shape, padded.stride())
+
+
+class BucketProgram(Program):
+    """What inference and training share: static inputs at the bucket's sizes, with a call's values in their corners."""
+
+    _was_captured = False
+
+    def _with_numbers(self, padding: Padding, tensors: Sequence[Tensor]) -> Captured:
+        """The graph to compile, with these tensors' sizes for its last inputs."""
+        self.padding, self._symbols = padding, padding.symbols
+        self._loaded = padding.cut(padding.symbols.read(tensors))
+        """That of the call whose arguments are in the static inputs."""
+        captured, count = padding.captured, len(padding.captured.graph.inputs)
+        self._numbers = range(count - len(self._loaded.numbers), count)
+        return replace(captured, constants=(*captured.constants, *self._loaded.numbers))
+
+    def example(self) -> list[Tensor]:
+        with self._lock:
+            tensors, point = super().example(), Point(self._loaded.values)
+        with default_modes(self._torch_device):
+            for place, wanted in enumerate(map(point, self._symbols.types)):
+                if not isinstance(wanted, TensorType):
+                    tensors[place] = box(wanted)
+                elif place in self.inputs.arguments:
+                    whole = tensors[place].new_empty(wanted.extent)  # Its own strides are among the symbols' values.
+                    tensors[place] = _write(whole.as_strided(wanted.shape, wanted.strides), tensors[place])
+        return tensors
+
+    def _pad_in(self, tensors: Sequence[Tensor], is_captured: bool) -> Cut:
+        static, count = self.inputs.tensors, len(tensors)
+        cut = self.padding.cut(self._symbols.read(tensors))
+        copied = [place for place in self.inputs.copied if place < count]
+        for place in copied:
+            if (known := cut.corners.get(place)) is None or known[0] is not static[place]:
+                with torch.inference_mode(False):
+                    cut.corners[place] = static[place], corner(static[place], tensors[place].shape)
+        copy_all([cut.corners[place][1] for place in copied], [tensors[place] for place in copied])
+        self._load(cut, is_captured)
+        return cut
+
+    def _load(self, cut: Cut, is_captured: bool) -> None:
+        """A CUDA graph of the user's cannot read the host's memory, and may overwrite the numbers at any time."""
+        self._was_captured |= is_captured
+        if cut is not self._loaded or self._was_captured:
+            self._loaded = cut
+            for place, numbers in zip(self._numbers, cut.numbers, strict=True):
+                if not is_captured:
+                    self.inputs.tensors[place].copy_(numbers, non_blocking=True)
+                    continue
+                for target, number in zip(self.inputs.tensors[place], numbers.tolist(), strict=True):
+                    target.fill_(number)
+
+
+class PaddedProgram(BucketProgram):
+    def __init__(self, padding: Padding, tensors: Sequence[Tensor], settings: Settings) -> None:
+        with default_modes(tensors[0].device):
+            super().__init__(self._with_numbers(padding, tensors), padding.filled(tensors), settings)
+
+    def _launch(self, tensors: Sequence[Tensor], graph: CudaGraph | None) -> list[Any]:
+        cut = self._pad_in(tensors, graph is None and is_capturing())
+        padded = graph.replay() if graph else self.executable.run(self.inputs.tensors)
+        outputs = [corner(each, wanted.shape) for each, wanted in zip(padded, cut.outputs, strict=True)]
+        for number in self._returned:
+            outputs[number] = allocate(cut.outputs[number], self._torch_device).copy_(outputs[number])
+        if mutations := self._captured.mutations:
+            copy_all([tensors[place] for place, _ in mutations], [outputs[number] for _, number in mutations])
+        return [result_of(result, tensors, outputs) for result in cut.results]
+
+
+def _write(target: Tensor, padded: Tensor) -> Tensor:
+    """Along a broadcast dimension, only the first element can be written."""
+    shape = [size if stride else 1 for size, stride in zip(target.shape, target.stride(), strict=True)]
+    corner(target, shape).copy_(corner(padded, shape))
+    return target

@@ -1,0 +1,65 @@
+"""What a trace is to make symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+_DYNAMIC = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
+_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+
+
+class NotGeneral(Exception):
+    """A graph cannot be compiled with its symbols. It may still be without."""
+
+
+class Floats:
+    """The Python floats that a model's traces have read, by where they were found. One that has changed is an input."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, float] = {}
+        self._varying: set[str] = set()
+        self.rigid: set[str] = set()
+        """Those with which the model could not be traced as inputs."""
+
+    def varies(self, source: str, value: float) -> bool:
+        if self._first.setdefault(source, value) != value:
+            self._varying.add(source)
+        return source in self._varying
+
+
+@dataclass(frozen=True)
+class Varying:
+    floats: Floats = field(default_factory=Floats)
+    dims: Mapping[int, frozenset[int]] = field(default_factory=dict)
+    """By a tensor's position in the call: the dimensions that were seen to vary."""
+    has_floats: bool = False
+    """Whether a float among the arguments was."""
+    is_broad: bool = False
+    """Whether to make the arguments' other dimensions symbolic too, which spares a trace when they vary later."""
+    is_steady: bool = False
+    """Whether the latest calls had one size, which therefore gets a plan with no padding."""
+    is_promised: bool = False
+    """Whether the call is the largest of a range, all of which is to be ready."""
+    may_be_whole: bool = True
+    """False if the model has graph breaks even with no symbols."""
+
+    def attempts(self, is_whole: bool) -> list[Varying]:
+        """The ways to trace a frame, the most general first."""
+        return [self, replace(self, is_broad=False)] if self.is_broad and is_whole else [self]
+
+
+def marked_dims(tensor: Tensor) -> frozenset[int]:
+    """Those given to `torch._dynamo.mark_dynamic` or its kin."""
+    return frozenset(dim % tensor.dim() for name in _DYNAMIC for dim in vars(tensor).get(name, ()))
+
+
+def marks_of(tensor: Tensor) -> dict[str, object]:
+    return {name: value for name, value in vars(tensor).items() if name.startswith(_MARKS)}
+
+
+def has_attributes(tensor: Tensor) -> bool:
+    """Other than such marks."""
+    return any(not name.startswith(_MARKS) for name in vars(tensor))
