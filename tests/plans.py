@@ -13,7 +13,7 @@ from tests.support import capture
 
 def default_plan(graph, device="cpu", frozen=False):
     switches = Switches()
-    return fuse(simplify(graph, device, switches, frozen), device, switches, frozen, frozenset())
+    return fuse(simplify(graph, device, switches, frozen), device, switches, frozen, frozenset(), {})
 
 
 def plan_of(function, inputs, weights=()):

@@ -28,6 +28,7 @@ from compiler.runtime.runner import Buffers, Runner
 from compiler.support.draw_patterns import draws_are_patterned
 from compiler.support.draws import draws_are_private
 from compiler.support.errors import summarize
+from compiler.support.tensors import copy_of
 
 _MOST_WEIGHT_SETS = 8  # A plan that is not frozen may be given several in turn.
 _WAITS = "an op waits for the GPU"
@@ -66,6 +67,8 @@ class Executable:
             for buffer in step.outputs
         )
         self.draws = any(draws(step.spec.graph) for step in self.plan.call_steps)
+        self.overwritten = self.plan.overwritten
+        self._trial: tuple[Hashable, Passes] | None = None
         self.graph: CudaGraph | None = None
         """What an inference call replays, if that is known without asking `passes`."""
         self._passes: OrderedDict[Hashable, Passes] = OrderedDict()
@@ -106,11 +109,13 @@ class Executable:
         return KernelUse(spec, candidate, len(steps), origins, listing(spec, shown, self._shown_for, steps[0].origins))
 
     def replay(self) -> None:
-        """One run on the bound inputs, with nothing copied in or out."""
+        """One run on the bound inputs, with nothing copied in or out, and none of them changed."""
         device = self.inputs.device
         if device.type == "cuda" and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
                 return self.replay()
+        if self.overwritten:
+            return self.trial_passes().replay()
         self.graph.replay() if self.graph else self.passes().replay()
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -125,20 +130,35 @@ class Executable:
 
     def passes(self) -> Passes:
         """For the bound weights, and the generator that this thread draws from. Recorded, if they can be."""
-        inputs = self.inputs
-        key = self.draws and (draws_are_private(), draws_are_patterned()), inputs.key
+        inputs, key, self._trial = self.inputs, self._key(), None
         if key not in self._passes:
             while len(self._passes) >= (1 if inputs.trains else _MOST_WEIGHT_SETS):  # Training holds activations.
                 self._passes.popitem(last=False)
-            passes = Passes(self._pass_plans, self.runners, dict(enumerate(inputs.tensors)) | self.constants())
-            if self.uses_graph and (reason := self._record(passes)):
-                self.uses_graph = False
-                self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
-            self._passes[key] = passes
+            self._passes[key] = self._new_passes({})
         self._passes.move_to_end(key)
         found = self._passes[key]
         self.graph = found.graphs[0] if found.graphs and not (self.draws or inputs.trains) else None
         return found
+
+    def trial_passes(self, copies: Buffers | None = None) -> Passes:
+        """As `passes`, on copies of what the plan overwrites: these, or its own. They go at the next real call."""
+        key = self._key(), copies and [each.data_ptr() for each in copies.values()]
+        if self._trial is None or self._trial[0] != key:
+            self._trial = self.graph = None
+            with default_modes(self.inputs.device):
+                copies = copies or {place: copy_of(self.inputs.tensors[place]) for place in self.overwritten}
+            self._trial = key, self._new_passes(copies)
+        return self._trial[1]
+
+    def _key(self) -> Hashable:
+        return self.draws and (draws_are_private(), draws_are_patterned()), self.inputs.key
+
+    def _new_passes(self, copies: Buffers) -> Passes:
+        passes = Passes(self._pass_plans, self.runners, dict(enumerate(self.inputs.tensors)) | self.constants() | copies)
+        if self.uses_graph and (reason := self._record(passes)):
+            self.uses_graph = False
+            self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
+        return passes
 
     def move_into(self, workspace: Workspace) -> None:
         if workspace is not self._workspace:
@@ -147,10 +167,10 @@ class Executable:
 
     def release(self) -> None:
         """Free its CUDA graphs. The next use records them again."""
-        self._passes, self.graph = OrderedDict(), None
+        self._passes, self.graph, self._trial = OrderedDict(), None, None
 
     def forget_weights(self, are_freed: bool) -> None:
-        self.graph = None
+        self.graph = self._trial = None
         if self.plan.frozen:
             self._constants = None
         if are_freed or self.plan.frozen or self.inputs.trains or not self.uses_graph:

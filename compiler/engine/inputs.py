@@ -106,10 +106,15 @@ class Inputs:
                 for place, tensor in enumerate(self.tensors[:count])
             ]
 
-    def without_copying(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def copies_among(self, tensors: Sequence[Tensor], overwritten: Sequence[int]) -> dict[int, Tensor]:
+        """A check or a timing brings copies of what a plan overwrites. A user's call has none."""
+        moved = (place for place in overwritten if tensors[place].data_ptr() != self.key[place])
+        return {place: tensors[place] for place in moved if place not in self.copied}
+
+    def without_copying(self, tensors: Sequence[Tensor], overwritten: Sequence[int]) -> list[Tensor]:
         """For a run outside a CUDA graph, which can read a call's arguments where they are."""
         inputs = list(self.tensors)
-        for place in self.copied:
+        for place in (*self.copied, *self.copies_among(tensors, overwritten)):
             inputs[place] = conform(tensors[place].detach().to(inputs[place].device), self._types[place].strides)
         return inputs
 

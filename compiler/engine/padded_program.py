@@ -15,6 +15,7 @@ from compiler.engine.buckets import Bucket, Ladder
 from compiler.engine.inputs import default_modes
 from compiler.engine.program import Program, result_of
 from compiler.engine.settings import Settings
+from compiler.fusion.scatters import State
 from compiler.ir.graph import TensorType
 from compiler.ir.layout import allocate, densified
 from compiler.ir.sizes import Point, checker, evaluator, symbols_in
@@ -147,6 +148,9 @@ class BucketProgram(Program):
     """What inference and training share: static inputs at the bucket's sizes, with a call's values in their corners."""
 
     _was_captured = False
+
+    def _state(self) -> State:
+        return {}  # Its outputs are cut to a call's sizes on their way back.
 
     def _with_numbers(self, padding: Padding, tensors: Sequence[Tensor]) -> Captured:
         """The graph to compile, with these tensors' sizes for its last inputs."""

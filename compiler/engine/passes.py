@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from compiler.fusion.plan import Plan
+from compiler.ir.graph import TensorType
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.runner import Buffers, Runner
+from compiler.support.tensors import copy_of
 
 
 class PassPlans:
@@ -51,7 +53,10 @@ class Passes:
             def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
                 return runners[0](given, side, block)
 
-            warm_up = run if calls_libraries else None
+            def rehearse(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
+                return runners[0](given | _scratch_copies(given, twin.plans.plans[0].overwritten), side, block)
+
+            warm_up = rehearse if calls_libraries else None
             self.graphs = [CudaGraph(run, device, workspace, runners[0].block_bytes, warm_up, has_branches, draws)]
             return
 
@@ -89,3 +94,13 @@ class Passes:
     def _backward(self, saved: list[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:
         kept = zip(self.plans.saved, saved[len(self.plans.early) :], strict=True)
         return self._runners[1](self._given | dict(kept), side)
+
+
+def _scratch_copies(given: Buffers, overwritten: Sequence[int]) -> Buffers:
+    """For a run whose results nobody reads. Floats index nothing, so all layers' caches can share one copy."""
+    copies: dict[Hashable, Tensor] = {}
+    keys = {place: TensorType.of(given[place]) if given[place].is_floating_point() else place for place in overwritten}
+    for place, key in keys.items():
+        if key not in copies:
+            copies[key] = copy_of(given[place])
+    return {place: copies[key] for place, key in keys.items()}

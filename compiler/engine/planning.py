@@ -8,6 +8,7 @@ from functools import cached_property
 from compiler.engine.settings import Settings
 from compiler.fusion.plan import Plan
 from compiler.fusion.planner import fuse
+from compiler.fusion.scatters import State
 from compiler.ir.aten import is_view
 from compiler.ir.graph import Graph, InputOrder, Node
 from compiler.ir.options import Switches
@@ -29,8 +30,16 @@ class Simplified:
 
 
 class Planner:
-    def __init__(self, graph: Graph, device: str, settings: Settings, keyed_inputs: InputOrder | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: str,
+        settings: Settings,
+        keyed_inputs: InputOrder | None = None,
+        state: State | None = None,
+    ) -> None:
         self.graph, self._device, self._settings, self._keyed_inputs = graph, device, settings, keyed_inputs
+        self._state = state or {}
         flags = {"matmul": fp32_precision("cuda", "matmul"), "convolution": fp32_precision("cuda", "conv")}
         self.tf32 = frozenset(kind for kind, flag in flags.items() if flag == "tf32" and device == "cuda")
         self._simplified: dict[frozenset[str], Simplified] = {}
@@ -45,7 +54,7 @@ class Planner:
 
     def fuse(self, simple: Simplified) -> Plan:
         if simple.plan is None:
-            simple.plan = fuse(simple.graph, self._device, simple.switches, self._settings.freeze, self.tf32)
+            simple.plan = fuse(simple.graph, self._device, simple.switches, self._settings.freeze, self.tf32, self._state)
         return simple.plan
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:
@@ -65,7 +74,7 @@ class Planner:
         """As if the model had been captured on a GPU."""
         if self._device == "cuda":
             return self
-        return Planner(self.graph.moved("cuda"), "cuda", self._settings, self._keyed_inputs)
+        return Planner(self.graph.moved("cuda"), "cuda", self._settings, self._keyed_inputs, self._state)
 
 
 def _without_layouts(graph: Graph) -> Graph:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from compiler.build import has_triton
 from compiler.capture.fx_import import Captured, Result
@@ -19,6 +20,7 @@ from compiler.engine.planning import Planner
 from compiler.engine.settings import Settings
 from compiler.engine.verifying import Verifier
 from compiler.fusion.plan import Plan
+from compiler.fusion.scatters import State
 from compiler.ir.device import describe, main_device, target_device
 from compiler.kernels.candidate import Choices
 from compiler.passes.host_inputs import with_arguments_on
@@ -46,8 +48,14 @@ class Program:
         self.device = describe(device) if self.machine.interprets else self.machine.device
         roles = [(node.type, node.args["role"]) for node in captured.graph.inputs]
         self.inputs = Inputs(roles, [*tensors, *captured.constants], self.machine, settings.freeze)
-        self.planner = Planner(captured.graph, device.type, settings, captured.keyed_inputs)
+        self.planner = Planner(captured.graph, device.type, settings, captured.keyed_inputs, self._state())
         self.verifier, self.key = Verifier(self.planner, self.inputs, settings), self.planner.key
+
+    def _state(self) -> State:
+        """What the graph writes to and can be read in place, unless the caller is to get a copy of its new value."""
+        inputs = self._captured.graph.inputs
+        mutations = ((place, number) for place, number in self._captured.mutations if number not in self._returned)
+        return {place: number for place, number in mutations if inputs[place].args["role"] == "state"}
 
     @cached_property
     def stored_choices(self) -> Choices:
@@ -123,21 +131,28 @@ class Program:
             else:
                 self._workspace.follow_last_stream(device)
                 if executable.uses_graph and not current_watcher():
-                    graph = executable.graph or self._recorded_graph()
+                    copies = executable.overwritten and self.inputs.copies_among(tensors, executable.overwritten)
+                    graph = self._recorded_graph(copies) if copies or not executable.graph else executable.graph
         return self._launch(tensors, graph)
 
-    def _recorded_graph(self) -> CudaGraph | None:
-        return None if in_background() else next(iter(self.executable.passes().graphs), None)
+    def _recorded_graph(self, copies: Any) -> CudaGraph | None:
+        if in_background():
+            return None
+        return next(iter((self.executable.trial_passes(copies) if copies else self.executable.passes()).graphs), None)
 
     def _launch(self, tensors: Sequence[Tensor], graph: CudaGraph | None) -> list[Any]:
-        inputs = self.inputs
+        inputs, overwritten = self.inputs, self.executable.overwritten
         if graph is None:
-            outputs = self.executable.run(inputs.without_copying(tensors))
+            outputs = self.executable.run(inputs.without_copying(tensors, overwritten))
         else:
             static, copied, returned = inputs.tensors, inputs.copied, self._returned
             copy_all([static[place] for place in copied], [tensors[place] for place in copied])
             outputs = [each.clone() if number in returned else each for number, each in enumerate(graph.replay())]
-        if mutations := self._captured.mutations:
+        mutations: Sequence[tuple[int, int]] = self._captured.mutations
+        if overwritten:
+            increment_version([tensors[place] for place in overwritten])
+            mutations = [each for each in mutations if tensors[each[0]].data_ptr() != outputs[each[1]].data_ptr()]
+        if mutations:
             copy_all([tensors[place] for place, _ in mutations], [outputs[number] for _, number in mutations])
         return [result_of(result, tensors, outputs) for result in self._captured.results]
 

@@ -15,6 +15,7 @@ from compiler.capture.joint import TrainingGraph
 from compiler.engine.passes import Passes
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
+from compiler.fusion.scatters import State
 from compiler.ir.device import main_device
 from compiler.ir.layout import allocate
 from compiler.runtime.copying import clone_all, copy_all
@@ -52,6 +53,9 @@ class TrainingProgram(Program):
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
         super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))
         self._count = len(tensors)
+
+    def _state(self) -> State:
+        return {}  # The backward pass may read the old values.
 
     def refresh(self, tensors: Sequence[Tensor]) -> None:
         """Every call reads the weights as they are."""

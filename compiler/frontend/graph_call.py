@@ -153,6 +153,8 @@ class GraphCall:
         except Exception as error:
             if self._forward is None or isinstance(error, NbtuneError | OutdatedError):
                 raise
+            if runner.program.executable.overwritten:  # Made again, the call could write twice.
+                raise
             if self.trace.catches:
                 raise RunEagerly(_CAUGHT) from None
             raise RunEagerly(f"The compiled call raised {type(error).__name__}.", error) from None

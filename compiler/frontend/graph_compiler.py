@@ -72,6 +72,8 @@ class GraphCompiler:
             settings = replace(settings, freeze=False) if is_set_up else self._unfrozen(_CHANGES_ITSELF)
         elif settings.freeze and any(isinstance(tensors[i], Tensor) and tensors[i].is_inference() for i in weights):
             settings = self._unfrozen("they were made under inference_mode, where torch sees no change to them")
+        if trace.catches:  # After an error the Python makes the call again, so nothing may have been written.
+            settings = replace(settings, disable=settings.disable | {"state_in_place"})
         assert trace.graph is not None
         if is_symbolic(trace.graph):
             return self._sized_call(trace, self._sized_graph(trace, tensors, weights), tensors, settings, forward)

@@ -76,6 +76,12 @@ class Plan:
     def call_steps(self) -> list[Step]:
         return [step for step in self.steps if not self.runs_once(step)]
 
+    @property
+    def overwritten(self) -> list[int]:
+        """The graph's inputs that it writes into."""
+        fresh = {buffer for step in self.steps if not step.overwrites for buffer in step.outputs}
+        return sorted({step.outputs[0] for step in self.steps if step.overwrites} - fresh)
+
     def tunable(self) -> list[tuple[KernelSpec, int]]:
         """Each distinct kernel that runs in every call, and how often."""
         return list(Counter(step.spec for step in self.call_steps if step.spec.kind != "aten").items())

@@ -15,7 +15,7 @@ import torch
 from compiler.fusion.cats import shared_cats
 from compiler.fusion.groups import Group, Grouping
 from compiler.fusion.plan import Part, Phase, Plan, Slot, Step
-from compiler.fusion.scatters import overwriting_bases, small_scatters
+from compiler.fusion.scatters import State, overwriting_bases, small_scatters
 from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.fusion.storage import Buffer, Operand, Storage
 from compiler.ir.graph import Graph, Node
@@ -29,9 +29,9 @@ from compiler.support.pacing import give_way
 _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
 
 
-def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: frozenset[str]) -> Plan:
+def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: frozenset[str], state: State) -> Plan:
     """`tf32` holds the kinds of kernel for which torch's flags allow it."""
-    grouping, storage = _group_and_store(graph, device, switches)
+    grouping, storage = _group_and_store(graph, device, switches, state)
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
     cutouts = {group: _Cutout(group, storage) for group in groups}
     numbers = {buffer: number for number, buffer in enumerate(storage.inputs)}
@@ -52,15 +52,15 @@ def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: froz
         steps.append(Step(spec, inputs, outputs, phase, origins, group.unsupported, parts if any(parts) else ()))
     results = tuple((numbers[output.buffer.whole], output.type) for output in storage.outputs)
     buffers = tuple(buffer.type for buffer in numbers)
-    plan = overwriting_bases(Plan(buffers, tuple(steps), results, frozen, frozenset()), switches)
+    plan = overwriting_bases(Plan(buffers, tuple(steps), results, frozen, frozenset()), switches, state)
     return replace(plan, options=frozenset(switches.applied))
 
 
-def _group_and_store(graph: Graph, device: str, switches: Switches) -> tuple[Grouping, Storage]:
+def _group_and_store(graph: Graph, device: str, switches: Switches, state: State) -> tuple[Grouping, Storage]:
     grouping = Grouping(graph, device, switches)
     storage = Storage(graph, grouping, switches)
     cats = shared_cats(graph, grouping, storage, switches)
-    in_place = small_scatters(graph, grouping, storage, switches).union(*(cat.runs for cat in cats))
+    in_place = small_scatters(graph, grouping, storage, switches, state).union(*(cat.runs for cat in cats))
     if in_place:
         grouping = Grouping(graph, device, switches, in_place)
         storage = Storage(graph, grouping, switches, cats)

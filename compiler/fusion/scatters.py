@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from compiler.fusion.cats import BYTES_PER_LAUNCH
@@ -18,9 +19,13 @@ from compiler.lowering.ops.scatters import is_scatter, must_keep_order, needs_ow
 from compiler.lowering.ops.table import refusal
 from compiler.passes.phases import RUN
 
+State = Mapping[int, int]
+"""The inputs that a plan may overwrite, each with the number of the output that is its new value."""
 
-def small_scatters(graph: Graph, grouping: Grouping, storage: Storage, switches: Switches) -> set[Node]:
+
+def small_scatters(graph: Graph, grouping: Grouping, storage: Storage, switches: Switches, state: State) -> set[Node]:
     """Those that, by `grouping` and `storage`, would rewrite all of a base that is in memory and then dead."""
+    updates = {(graph.inputs[place], view_base(graph.outputs[number])) for place, number in state.items()}
     scatters = [node for node in graph.nodes if is_scatter(node) and not refusal(node, grouping.device)]
     place = numbering(graph) if scatters else {}
     chosen: set[Node] = set()
@@ -41,6 +46,7 @@ def small_scatters(graph: Graph, grouping: Grouping, storage: Storage, switches:
         while (base := view_base(chain[-1].source)) in eligible and not (base in chosen or storage.buffers_of(base)):
             chain.append(base)
         is_written = base in chosen or base in grouping.group_of or any(b.writer for b in storage.buffers_of(base))
+        is_written = is_written or ((base, last) in updates and "state_in_place" not in switches.disabled)
         # Updates that are computed from the base are stored first, since the kernel must not read what it writes.
         kernels = [1 + len(grouping.operands_reading_base(node)) for node in chain]
         moved = sum(count * math.prod(update_shape(node)) for count, node in zip(kernels, chain, strict=True))
@@ -50,8 +56,17 @@ def small_scatters(graph: Graph, grouping: Grouping, storage: Storage, switches:
     return chosen
 
 
-def overwriting_bases(plan: Plan, switches: Switches) -> Plan:
+def overwriting_bases(plan: Plan, switches: Switches, state: State) -> Plan:
     """Gives each scatter its base's buffer as its output, where nothing reads that afterwards."""
+    results = [buffer for buffer, _ in plan.outputs]
+    bases = {step.outputs[0]: step.inputs[step.spec.base].buffer for step in plan.steps if step.spec.base is not None}
+    first_updates = set()
+    for place, number in state.items():
+        chain = [results[number]]
+        while chain[-1] in bases:
+            chain.append(bases[chain[-1]])
+        if chain[-1] == place and set(chain[1:]).isdisjoint(results):
+            first_updates.update(chain[-2:-1])
     last_read = {slot.buffer: number for number, step in enumerate(plan.steps) for slot in step.inputs}
     last_read |= {buffer: len(plan.steps) for buffer, _ in plan.outputs}
     writers = {buffer: step for step in plan.steps for buffer in step.outputs}
@@ -62,7 +77,9 @@ def overwriting_bases(plan: Plan, switches: Switches) -> Plan:
         buffer = step.inputs[step.spec.base].buffer
         is_whole = plan.buffers[buffer].extent == step.spec.outputs[0].extent
         is_dead = last_read[buffer] == number and _reads_only_as_base(step, buffer)
-        if is_whole and is_dead and _owns(step, writers.get(buffer)) and switches.use("scatter_in_place"):
+        is_state = step.outputs[0] in first_updates
+        option = "state_in_place" if is_state else "scatter_in_place"
+        if is_whole and is_dead and (is_state or _owns(step, writers.get(buffer))) and switches.use(option):
             renamed[step.outputs[0]] = renamed.get(buffer, buffer)
     if not renamed:
         return plan

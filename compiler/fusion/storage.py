@@ -167,7 +167,8 @@ class Storage:
         """Lays a scatter's base out as its result, in memory that it may be able to overwrite."""
         [scatter], grouping = group.anchors, self._grouping
         base, root, strides = scatter.source, view_base(scatter.source), self.layouts[scatter]
-        if grouping.phase[root] != group.phase or not (root in grouping.group_of or self._is_written(root)):
+        is_fresh = root in grouping.group_of or self._is_written(root)
+        if grouping.phase[root] != group.phase or not (is_fresh or root.args.get("role") == "state"):
             self.bases[group] = self._private(base, strides, group.phase)
             return
         found = self._in_memory(exactly(base, strides))

@@ -24,6 +24,7 @@ OPTIONS = {
     "channels_last": "Keep the activations and weights of convolutions channels-last.",
     "cat_in_place": "Write the pieces of a cat straight into its buffer, so that joining them costs no copy.",
     "scatter_in_place": "Let a scatter write into its base, where nothing reads that afterwards.",
+    "state_in_place": "Let a scatter into one of the model's buffers, such as a KV cache, touch only what it writes.",
     "dependent_launch": "Use PDL, so that a kernel starts while the one before it drains (sm90 and newer).",
     "parallel_branches": "Run independent branches, and the repacking of weights, on a second stream.",
     "cuda_graph": "Replay all launches as one CUDA graph.",
