@@ -43,6 +43,7 @@ class Session:
         self._clock = PhaseClock()
         self._inputs = ""
         self._is_waiting = self._is_measuring = False
+        self._is_search_due = self._has_searched_step = False
         self._earlier_builds = builds_so_far()
 
     def run(self, model: Any, settings: Settings, example: Example | None, largest: Example | None = None) -> Any:
@@ -72,6 +73,7 @@ class Session:
 
         controller.save = save
         controller.compilation.on_prepared = self._on_prepared
+        controller.compilation.on_generating = self._on_generating
         controller.compilation.around_compiling = self._running
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)
 
@@ -110,10 +112,11 @@ class Session:
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if tuning or report.config_match != "none":
             report.config = str(self._chooser.store.path)
+        if tuning and controller.compilation.is_generating:  # One search will serve the prompt and the decoding step.
+            tuning, self._is_search_due = None, True
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
         with self._running() as progress, torch.no_grad(), private_draws():
-            label = f"{report.model} {self._inputs}".strip()
-            subject = Subject(controller, self._chooser, report, progress, self._clock, label)
+            subject = self._subject(progress)
             if tuning and controller.programs:
                 _tune(tuning, subject)
             elif report.mode in ("gpu", "cpu"):
@@ -126,6 +129,24 @@ class Session:
             is_searched = tuning or all(entry and entry.eager_faster for entry in stored)
             if (comparison.favours_eager and is_searched) or (not settings.strict and comparison.is_loss(device)):
                 reporting.prefer_eager(report, controller, comparison)
+
+    def _on_generating(self) -> None:
+        report, controller, has_step = self._report, self._controller, bool(self._controller.step_programs)
+        is_due = self._is_search_due or (has_step and not self._has_searched_step)
+        if not (self._tuning and is_due and controller.programs):
+            return
+        self._is_search_due, self._has_searched_step, builds = False, has_step, builds_so_far()
+        with self._running() as progress, torch.no_grad(), private_draws():
+            self._is_measuring = True
+            _tune(self._tuning, subject := self._subject(progress))
+            reporting.add_plan(report, controller, self._chooser, subject.default_us)
+        report.builds += builds_so_far() - builds
+        if subject.comparison and controller.programs:
+            reporting.add_times(report, subject.comparison)
+
+    def _subject(self, progress: Publisher) -> Subject:
+        label = f"{self._report.model} {self._inputs}".strip()
+        return Subject(self._controller, self._chooser, self._report, progress, self._clock, label)
 
 
 def _tune(tuning: Tuning, subject: Subject) -> None:

@@ -1,91 +1,138 @@
-"""`python -m benchmarks.generation`: tokens a second from transformers' `generate()`, greedy, at batch 1."""
+"""`python -m benchmarks.generation`: tokens a second from transformers' `generate()`."""
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import nbtune
 from autotune.measure.timing import time_calls
+from benchmarks.generators import GENERATORS
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
 from compiler.capture.tracing_private import on_compile_end
-from compiler.frontend import controller_of
+from compiler.engine.background import background
 from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 
+_PARTS = ("unfrozen", "untuned", "tuned")  # The last that is run gives the `nbtune_` figures.
 _STATIC = {"cache_implementation": "static"}
+_TOP_P = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}
+_MB = 1 << 20
 
 
-def _generate(model: Any, subject: Subject, tokens: int, **options: Any) -> torch.Tensor:
-    [prompt] = subject.inputs
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    greedy = {"do_sample": False, "use_cache": True, "pad_token_id": 0, "attention_mask": torch.ones_like(prompt)}
-    return model.generate(prompt, **lengths, **greedy, **options)[:, prompt.shape[1] :]
+class Writer(Subject):
+    """A model that generates."""
+
+    def __init__(self, name: str, options: argparse.Namespace, turns: Turns) -> None:
+        super().__init__(name, options.device, turns)
+        self.tokens = options.tokens
+
+    def generate(self, model: Any, tokens: int | None = None, **options: Any) -> torch.Tensor:
+        [prompt], tokens = self.inputs, tokens or self.tokens
+        options = {"do_sample": False, "use_cache": True, "min_new_tokens": tokens, "max_new_tokens": tokens} | options
+        if not prompt.is_floating_point():
+            options |= {"pad_token_id": 0, "attention_mask": torch.ones_like(prompt)}
+        return model.generate(prompt, **options)[:, -tokens:]
+
+    def ms(self, model: Any, rounds: int = 5, **options: Any) -> float:
+        self.enter(Step.TIME)
+        return time_calls({"text": lambda: self.generate(model, **options)}, self.device, rounds)["text"].ms
+
+    def rate(self, model: Any, rounds: int = 5, **options: Any) -> float:
+        """Of the whole batch. The prompt's own pass counts too."""
+        return 1e3 * self.tokens * len(self.inputs[0]) / self.ms(model, rounds, **options)
+
+    def figures(self, name: str, model: Any, **options: Any) -> dict[str, float]:
+        figures = {"tokens_per_s": self.rate(model, **options), "first_token_ms": self.ms(model, tokens=1, **options)}
+        if self.device.type == "cuda":
+            figures["compiling_peak_mb"] = torch.cuda.max_memory_reserved() / _MB
+            self.release_memory()
+            torch.cuda.reset_peak_memory_stats()
+            self.generate(model, **options)
+            figures["peak_mb"] = torch.cuda.max_memory_reserved() / _MB
+        return {f"{name}_{key}": value for key, value in figures.items()}
 
 
-def _rate(model: Any, subject: Subject, tokens: int, **options: Any) -> float:
-    """The prompt's own pass counts too."""
-    subject.enter(Step.TIME)
-    calls = {"text": lambda: _generate(model, subject, tokens, **options)}
-    return 1e3 * tokens / time_calls(calls, subject.device, rounds=5)["text"].ms
+def measure_ours(job: tuple[str, str, argparse.Namespace], turns: Turns) -> None:
+    name, part, options = job
+    writer, is_last = Writer(name, options, turns), part == max(options.parts, key=_PARTS.index)
+    with tempfile.TemporaryDirectory() as folder:
+        if part == "tuned":
+            writer.enter(Step.TUNE)
+            config = Path(folder) / "tuned.json"
+            fast = nbtune.autotune(writer.model, budget=options.budget, freeze=True, strict=True, config=config)
+        else:
+            fast = nbtune.compile(writer.model, freeze=part == "untuned", strict=True)
+        ours = writer.generate(fast)
+    if is_last:
+        writer.generate(fast, **_TOP_P)
+    background.wait()
+    figures = writer.figures(part, fast)
+    turns.record(**figures)
+    if is_last:
+        turns.record(
+            **{key.replace(part, "nbtune"): value for key, value in figures.items()},
+            plan=part,
+            top_p_tokens_per_s=writer.rate(fast, **_TOP_P),
+            calls=fast.report.calls,
+            plans=[asdict(plan) for plan in fast.report.plans],
+            notes=fast.report.notes,
+        )
+        turns.record(
+            # With random weights the best two logits are often within rounding, and all that follows then differs.
+            equal_tokens=int((ours == writer.generate(writer.model)).all(0).cumprod(0).sum()),
+            eager_tokens_per_s=writer.rate(writer.model, rounds=1),
+        )
 
 
-def measure_ours(options: argparse.Namespace, turns: Turns) -> None:
-    subject, tokens = Subject(options.name, options.device, turns), options.tokens
-    fast = nbtune.compile(subject.model, freeze=True, strict=True)
-    ours = _generate(fast, subject, tokens, **_STATIC)
-    theirs = _generate(subject.model, subject, tokens, **_STATIC, disable_compile=True)
-    _generate(subject.model, subject, tokens)  # Its attention is slow the first time that it meets each length.
-    turns.record(
-        # With random weights the best two logits are often within rounding, and all that follows then differs.
-        equal_tokens=int((ours == theirs).all(0).cumprod(0).sum()),
-        plans=[asdict(plan) for plan in controller_of(fast).plans],
-        notes=fast.report.notes,
-        nbtune_tokens_per_s=_rate(fast, subject, tokens, **_STATIC),
-        eager_tokens_per_s=_rate(subject.model, subject, tokens),
-    )
-
-
-def measure_inductor(options: argparse.Namespace, turns: Turns) -> None:
+def measure_inductor(job: tuple[str, str, argparse.Namespace], turns: Turns) -> None:
     """Given a static cache on a GPU, transformers compiles the decoding step itself, with CUDA graphs."""
-    subject = Subject(options.name, options.device, turns)
+    writer = Writer(job[0], job[2], turns)
     on_compile_end(lambda event: turns.enter(Step.TIME))
-    _generate(subject.model, subject, options.tokens, **_STATIC)
-    turns.record(inductor_tokens_per_s=_rate(subject.model, subject, options.tokens, **_STATIC))
+    writer.generate(writer.model, **_STATIC)
+    turns.record(**writer.figures("inductor", writer.model, **_STATIC))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.generation", description=__doc__)
     add = parser.add_argument
-    add("name", nargs="?", default="llama135m-b1", help="a workload that is a causal language model (llama135m-b1)")
-    add("--tokens", type=int, default=64, help="new tokens in each text (64)")
+    add("names", nargs="*", default=list(GENERATORS), help=f"workloads that generate ({', '.join(GENERATORS)})")
+    add("--tokens", type=int, default=128, help="new tokens in each text (128)")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="each has a process and a copy of the model (all)")
+    add("--budget", type=float, default=60, help="seconds of tuning (60)")
     add("--inductor", action="store_true", help="time torch.compile too")
     add_run_options(parser)
     options = parser.parse_args(argv)
     device = describe(torch.device(options.device))
     try:
-        find_workload(options.name)
+        for name in options.names:
+            find_workload(name)
         if options.inductor and not device.is_gpu:
             raise UsageError("transformers turns to Inductor only on a GPU. Leave out --inductor.")
         results = Results(options.output / f"{short_name(device)}-generation.json", device, provenance(options.commit))
     except (UsageError, OSError) as error:
         parser.exit(2, f"{error}\n")
-    results.add(options.name, {"tokens": options.tokens})
-    rivals = {"nbtune": "measure_ours"} | ({"inductor": "measure_inductor"} if options.inductor else {})
-    tasks = [
-        Task(options.name, rival, f"benchmarks.generation:{function}", options, options.timeout)
-        for rival, function in rivals.items()
-    ]
-    results.run(tasks)
-    entry = results.measured[options.name]
-    print(*(f"{key}: {value}" for key, value in entry.items() if value is not None), f"Wrote {results.path}", sep="\n")
-    return int("failures" in entry)
+    parts = dict.fromkeys(options.parts, "ours") | ({"inductor": "inductor"} if options.inductor else {})
+    for name in options.names:
+        results.add(name, {"tokens": options.tokens} | ({"budget": options.budget} if "tuned" in parts else {}))
+        seconds = options.timeout + options.budget
+        results.run(
+            [
+                Task(name, part, f"benchmarks.generation:measure_{whose}", (name, part, options), seconds)
+                for part, whose in parts.items()
+            ]
+        )
+        print(name, *(f"  {key}: {value}" for key, value in results.measured[name].items() if value), sep="\n")
+    print(f"Wrote {results.path}")
+    return int(any("failures" in entry for entry in results.measured.values()))
 
 
 if __name__ == "__main__":

@@ -97,9 +97,15 @@ _TRAINING = {
 _GENERATION = {
     "Eager": _field("eager_tokens_per_s", "{:.0f}"),
     "Inductor": _field("inductor_tokens_per_s", "{:.0f}"),
-    "nbtune": _field("nbtune_tokens_per_s", "{:.0f}"),
+    "Tuned": _field("nbtune_tokens_per_s", "{:.0f}"),
+    "Untuned": _field("untuned_tokens_per_s", "{:.0f}"),
+    "Not frozen": _field("unfrozen_tokens_per_s", "{:.0f}"),
+    "Top-p": _field("top_p_tokens_per_s", "{:.0f}"),
     "Over Inductor": _ratio("nbtune_tokens_per_s", "inductor_tokens_per_s"),
-    "Tokens equal to eager's": _field("equal_tokens", "{}"),
+    "First token, ms": _field("nbtune_first_token_ms"),
+    "Inductor's, ms": _field("inductor_first_token_ms"),
+    "Peak, MB": _field("nbtune_peak_mb", "{:.0f}"),
+    "Inductor's, MB": _field("inductor_peak_mb", "{:.0f}"),
 }
 _SIZES = {
     "Eager": _field("eager_ms"),

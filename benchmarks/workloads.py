@@ -15,6 +15,7 @@ from torch import nn
 
 from benchmarks.building import Inputs, Workload, from_timm, from_torchvision, ready, text, vision
 from benchmarks.field import FIELD_WORKLOADS
+from benchmarks.generators import GENERATORS
 from compiler.support.errors import UsageError, summarize
 
 
@@ -154,7 +155,7 @@ OTHER_WORKLOADS: dict[str, Workload] = {
 
 def find_workload(name: str) -> Workload:
     """One of those above, or the user's own as `MODULE:FUNCTION`."""
-    known = WORKLOADS | MEMORY_WORKLOADS | OTHER_WORKLOADS | FIELD_WORKLOADS
+    known = WORKLOADS | MEMORY_WORKLOADS | OTHER_WORKLOADS | FIELD_WORKLOADS | GENERATORS
     if name in known:
         return known[name]
     if ":" not in name:

@@ -12,7 +12,7 @@ from compiler.support.source_files import is_standard_library
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n(?! *File ")(?P<code>[^\n]*))?')
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:\.__self__)?|L__self__)")
+_ROOT = re.compile(r"^(?:[LG]\[[^\]]*\](?:(?:\.\w+)*\.__self__)?|L__self__)")
 _INTERNALS = re.compile(r"\.(?:__dict__|_modules)\b|\['_modules'\]")
 _STEP = re.compile(r"\['?([^\]']*)'?\]")
 

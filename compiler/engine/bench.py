@@ -84,7 +84,7 @@ def operand_sets(spec: KernelSpec, inputs: Sequence[Tensor], device: torch.devic
 
 def _streamed_weights(spec: KernelSpec) -> list[int]:
     """The right operands of a GEMM, where they are most of what it reads."""
-    if spec.kind not in ("matmul", "convolution"):
+    if spec.kind not in ("matmul", "gemv", "convolution"):
         return []
     rights = [GemmProblem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
     places = [place for place, node in enumerate(spec.graph.inputs) if node in rights and 0 not in node.type.strides]

@@ -142,7 +142,7 @@ class Executable:
 
     def trial_passes(self, copies: Buffers | None = None) -> Passes:
         """As `passes`, on copies of what the plan overwrites: these, or its own. They go at the next real call."""
-        key = self._key(), copies and [each.data_ptr() for each in copies.values()]
+        key: Hashable = (self._key(), *(each.data_ptr() for each in (copies or {}).values()))
         if self._trial is None or self._trial[0] != key:
             self._trial = self.graph = None
             with default_modes(self.inputs.device):
@@ -154,7 +154,8 @@ class Executable:
         return self.draws and (draws_are_private(), draws_are_patterned()), self.inputs.key
 
     def _new_passes(self, copies: Buffers) -> Passes:
-        passes = Passes(self._pass_plans, self.runners, dict(enumerate(self.inputs.tensors)) | self.constants() | copies)
+        given = dict(enumerate(self.inputs.tensors)) | self.constants() | copies
+        passes = Passes(self._pass_plans, self.runners, given)
         if self.uses_graph and (reason := self._record(passes)):
             self.uses_graph = False
             self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from compiler.ir.graph import TensorType
-from compiler.ir.layout import allocate, conform
+from compiler.ir.layout import ALIGNMENT, allocate, conform
 from compiler.runtime.constant_folding import ConstantFolder
 from compiler.runtime.launch import Machine
 from compiler.support.autocast import NO_AUTOCAST, autocasting
@@ -53,6 +53,8 @@ class Inputs:
         self.arguments = [place for place, (_, role) in enumerate(roles) if role == "argument"]
         self._types, self._devices = [tensor for tensor, _ in roles], [tensor.device for tensor in tensors]
         self._moved: set[int] = set()
+        # Weights that are mapped from a file are often unaligned, which torch's own kernels do not mind.
+        self._alignment = ALIGNMENT if machine.device.is_gpu else 1
         with default_modes(self.device):
             release_cached_memory(self.device)
             self.tensors = [
@@ -133,7 +135,8 @@ class Inputs:
             for place in new_arguments:
                 self.tensors[place] = allocate(self._types[place], self.device).copy_(tensors[place])
             for place, address in zip(self.weights, self._addresses, strict=True):
-                tensor = self.tensors[place] = conform(tensors[place].detach(), self._types[place].strides)
+                strides = self._types[place].strides
+                tensor = self.tensors[place] = conform(tensors[place].detach(), strides, self._alignment)
                 if tensor.data_ptr() != address:  # Unaligned, so kernels cannot read it in place.
                     self.copied.append(place)
                 elif isinstance(tensors[place], Parameter) and tensor.numel():

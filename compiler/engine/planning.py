@@ -48,13 +48,15 @@ class Planner:
         disabled = (disabled | self._settings.disable) - LAUNCH_OPTIONS
         if disabled not in self._simplified:
             switches = Switches(disabled)
-            graph = simplify(self.graph, self._device, switches, self._settings.freeze)
+            graph = simplify(self.graph, self._device, switches, self._settings.freeze, self._settings.owns_cache)
             self._simplified[disabled] = Simplified(graph, switches)
         return self._simplified[disabled]
 
     def fuse(self, simple: Simplified) -> Plan:
         if simple.plan is None:
-            simple.plan = fuse(simple.graph, self._device, simple.switches, self._settings.freeze, self.tf32, self._state)
+            simple.plan = fuse(
+                simple.graph, self._device, simple.switches, self._settings.freeze, self.tf32, self._state
+            )
         return simple.plan
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:

@@ -52,6 +52,8 @@ class Settings:
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
     """Told `eager`, `capture`, `plan`, `build`, `check` or `race` as each begins."""
+    owns_cache: bool = False
+    """Set for `generate()`'s steps: a key that a mask hides is an unused slot, which attention need not read."""
     workspaces: dict[torch.device, Workspace] = field(default_factory=dict, compare=False, repr=False)
     """What all programs of the model share."""
     allowance: RaceAllowance = field(default_factory=RaceAllowance, compare=False, repr=False)

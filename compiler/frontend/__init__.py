@@ -12,9 +12,12 @@ Calls whose sizes vary form `families`. A `sized_call` then stands in for each g
 `spellings` makes calls alike that only pass their arguments differently. The `ledger` counts every call, and keeps the
 cause of each compilation, which `kinds` puts into words.
 
+`generate()` is taken over in `libraries`, and runs on the loop in `decoding`.
+
 The `controller` is what the tuner, reports and saving use.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from compiler.engine.settings import Settings
 from compiler.frontend.controller import Controller
 from compiler.frontend.dropin import CONTROLLER, drop_in, within_data_parallel
+from compiler.frontend.libraries import options_off_for
 from compiler.frontend.validation import check_model
 from compiler.support.errors import UsageError
 from compiler.support.torch_private import without_torch_compile
@@ -35,7 +39,7 @@ def compile_model(model: Any, settings: Settings) -> Any:
     check_model(model)
     if isinstance(model, DistributedDataParallel):
         return within_data_parallel(model, controller_of(compile_model(model.module, settings)))
-    return drop_in(Controller(model, settings))
+    return drop_in(Controller(model, replace(settings, disable=settings.disable | options_off_for(model))))
 
 
 def controller_of(fast: Any) -> Controller:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -63,7 +63,8 @@ class NotRun:
 class Compilation:
     """A model and its specializations. The example is the call that was compiled first."""
 
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings, whole: Compilation | None = None) -> None:
+        """`whole` is that of a model which calls this one on its own, and whose report tells of both."""
         self.model, self.settings, self.uses = model, settings, Uses()
         # A `forward` that is put on the instance later wraps ours, and must not be called by it.
         self.own_forward = vars(model).get("forward") if isinstance(model, nn.Module) else model
@@ -85,7 +86,17 @@ class Compilation:
         """Called once the example is compiled."""
         self.around_compiling: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         """Context manager around on-demand compilation; shows progress."""
+        self.parts: list[Compilation] = []
+        self.steps: dict[Hashable, Specialization] = {}
+        """Those of `generate()`."""
+        self.is_generating = False
+        self.on_generating: Callable[[], None] = lambda: None
+        """Called once a decoding step is compiled, and when a `generate()` ends."""
         self._lock = threading.Lock()
+        if whole:
+            self.uses, self.ledger, self.notes = whole.uses, whole.ledger, whole.notes
+            self.around_compiling = whole.around_compiling
+            whole.parts.append(self)
 
     @property
     def forward(self) -> Forward:
@@ -95,6 +106,15 @@ class Compilation:
     @property
     def has_own_call(self) -> bool:
         return type(self.model).__call__ is not nn.Module.__call__
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        self.is_generating = True
+        try:
+            yield
+        finally:
+            self.is_generating = False
+        self.on_generating()
 
     def key(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> tuple[Hashable, Sequence[Tensor]]:
         key, tensors = call_key(args, kwargs, self.owner is not None and self.owner.training)

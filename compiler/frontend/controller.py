@@ -29,11 +29,13 @@ from compiler.support.quiet import silently
 from compiler.support.torch_private import has_global_hooks, has_hooks
 from compiler.verify.accuracy import Verdict
 
+_TOKENS = 64  # The decoding steps that a search counts for each prompt.
+
 
 class Controller:
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings, whole: Compilation | None = None) -> None:
         self.model, self.settings = model, settings
-        self.compilation = Compilation(model, settings)
+        self.compilation = Compilation(model, settings, whole)
         self.dispatcher, self.ledger = Dispatcher(self.compilation), self.compilation.ledger
         self.compiled: Callable[..., Any] = model
         """What the user calls. `compile_model` sets it."""
@@ -60,8 +62,13 @@ class Controller:
 
     @property
     def searched_programs(self) -> list[Program]:
-        """The example's, and those of the buckets."""
-        return [*self.programs, *(runner.program for runner in self._buckets)]
+        """The example's, and those of its buckets and of `generate()`. Each is listed once for each run."""
+        return [*self.programs, *(runner.program for runner in self._others), *self.step_programs * _TOKENS]
+
+    @property
+    def step_programs(self) -> list[Program]:
+        """That of the decoding step which holds its cache now, if one does."""
+        return [runner.program for runner in self._steps]
 
     @property
     def verdict(self) -> Verdict | None:
@@ -87,7 +94,8 @@ class Controller:
         """Compare the compiled graphs with eager again. A wrong answer is only reported."""
         verdict = self.compilation.of_example()[1].check_again(self.compilation.forward)
         with contextlib.suppress(BadInputs, Declined):
-            return next((found for runner in self._buckets if not (found := runner.check()).right), verdict)
+            others = (*self._others, *self._steps)
+            return next((found for runner in others if not (found := runner.check()).right), verdict)
         return verdict
 
     @contextlib.contextmanager
@@ -124,12 +132,22 @@ class Controller:
 
     @property
     def _all(self) -> list[Specialization]:
-        return self.compilation.specializations.all
+        compilation = self.compilation
+        found = (each for part in (compilation, *compilation.parts) for each in part.specializations.all)
+        return [*found, *list(compilation.steps.values())]
 
     @property
-    def _buckets(self) -> list[GraphRunner]:
+    def _others(self) -> list[GraphRunner]:
+        """Those of the buckets, and of an encoder's example."""
         first = self._first.runners if self._first else []
-        return [runner for found in self._all for runner in list(found.record.buckets) if runner not in first]
+        parts = filter(None, (part.specializations.static.get(part.example_key) for part in self.compilation.parts))
+        buckets = [runner for found in self._all for runner in list(found.record.buckets) if runner not in first]
+        return [*buckets, *(runner for found in parts for runner in found.runners)]
+
+    @property
+    def _steps(self) -> list[GraphRunner]:
+        runners = (runner for found in list(self.compilation.steps.values()) for runner in found.runners)
+        return [runner for runner in runners if runner.program.inputs.has_weights]
 
     def _effects(self, example: Example, found: Specialization) -> Effects:
         """Those of the example's call, as the model is now."""

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compiler.frontend.controller import Controller
+from compiler.frontend.libraries import only_reads, overrides_for
 from compiler.frontend.reachable import Reachable
 from compiler.support.torch_private import MODULE_STORES, call_module
 
@@ -42,7 +43,8 @@ def _module(controller: Controller) -> nn.Module:
 
 
 def _subclass(controller: Controller) -> type:
-    model, cls, call = controller.model, type(controller.model), controller.dispatcher.call
+    model, cls = controller.model, type(controller.model)
+    call, overrides = overrides_for(controller)
 
     @functools.wraps(cls.forward)  # `generate()` chooses what to pass by this signature.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,8 +84,7 @@ def _subclass(controller: Controller) -> type:
         members["save"] = _save
     elif isinstance(getattr(cls, "save", None), FunctionType | MethodType):
         members["save"] = _beside_own_save(cls)
-    if hasattr(cls, "get_compiled_call"):  # On a GPU, `generate()` would hand its decoding steps to torch.compile.
-        members["get_compiled_call"] = lambda self, *args, **kwargs: self.__call__
+    members |= overrides
     if controller.settings.freeze:
         members |= _counting_uses(controller)
     if cls.__call__ is nn.Module.__call__:
@@ -93,12 +94,12 @@ def _subclass(controller: Controller) -> type:
 
 def _counting_uses(controller: Controller) -> dict[str, Any]:
     """Whoever gets at a frozen model's tensors through the compiled one may edit them unseen, as by `.data`."""
-    model, uses = controller.model, controller.compilation.uses
+    model, compilation = controller.model, controller.compilation
 
     def get(self: nn.Module, name: str) -> Any:
         value = getattr(model, name)
         if not torch.compiler.is_dynamo_compiling():
-            uses.count += 1
+            compilation.uses.count += not (compilation.is_generating and only_reads(sys._getframe()))
         return value
 
     def counted(name: str) -> property:

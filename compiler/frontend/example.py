@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler.frontend.libraries import is_unused_cache
 from compiler.runtime.cuda_graph import is_capturing
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.structure import flatten
@@ -80,6 +81,8 @@ def _copied(value: Any) -> Any:
             return type(item)(map(visit, item))
         if type(item) is dict:
             return {name: visit(part) for name, part in item.items()}
+        if is_unused_cache(item):
+            return copy.deepcopy(item)
         if not _is_copyable(item) or sharers[storage_address(item)] > 1 or id(item) in enclosed:
             return item
         if id(item) not in copies:

@@ -22,7 +22,7 @@ _FULL = (
 )
 _GROWING = (
     "Calls that enlarge one of their arguments, such as a KV cache, run eagerly: each has new shapes. "
-    'Give the cache a fixed size, as generate(cache_implementation="static") does.'
+    "Give the cache a fixed size, or call the compiled model's generate()."
 )
 CROWDED = (
     "Further shapes are trained eagerly: each compiled one keeps its activations' memory, "

@@ -42,6 +42,8 @@ def demands_of(kind: str, anchor: Node, natural: Strides | None, switches: Switc
     if kind == "matmul":
         for operand in anchor.operands[-2:]:
             yield _matrix(operand, operand is anchor.operands[-1], switches)
+    elif kind == "gemv":
+        yield _matrix(anchor.operands[-1], True, switches)
     elif kind == "grouped":
         rows, matrices, ends = anchor.operands
         yield from (exactly(rows, dense_strides(rows.shape)), _matrix(matrices, True, switches), exactly(ends, (1,)))

@@ -14,7 +14,7 @@ from compiler.fusion.attention import (
     unstored_score_terms,
 )
 from compiler.fusion.strides import view_base
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, post_order
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import propagate, symbolic_position
 from compiler.lowering.index import Position, broadcast
@@ -22,8 +22,9 @@ from compiler.lowering.ops.reductions import Row
 from compiler.lowering.ops.scatters import needs_own_kernel
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.lowering.value import Axis
+from compiler.passes.gemv import find_gemvs, find_prologues
 from compiler.passes.handwritten import find_attention
-from compiler.passes.phases import BACKWARD, phases_of
+from compiler.passes.phases import BACKWARD, RUN, phases_of
 from compiler.passes.projections import are_gated
 from compiler.support.pacing import give_way
 
@@ -32,6 +33,8 @@ _SHARED_COST = 24  # Above this, a value that several ops use is computed once a
 _LARGEST_SIZE = 400  # Above this, a kernel would take too long to build.
 _MAP_SIZE = 8  # A view's or map's index arithmetic. It is cheap to run, but its code must be built all the same.
 _LONGEST_EPILOGUE = 96
+_MOST_LANES = 8
+_MANY_USERS = 3
 _DEEP_GEMM, _LARGE_GEMM = 512, 1 << 30
 
 
@@ -48,6 +51,8 @@ class Group:
     """Its members, each with the position in it that corresponds to the anchor's."""
     inner: tuple[Node, ...] = ()
     """Members that can never be stored."""
+    lanes: dict[Node, Node] = field(default_factory=dict)
+    """For each member of a GEMV's kernel, an anchor. Members with different ones are computed by other programs."""
     row: Row | None = None
     unsupported: str | None = None
 
@@ -88,6 +93,9 @@ class Grouping:
         matches = find_attention(graph, device)
         self._attention = {match.result: match for match in matches if switches.use("attention")}
         self._inner = {node for match in self._attention.values() for node in match.inner}
+        self._gemvs = find_gemvs(graph, device, switches, self.phase)
+        self._prologues = find_prologues(graph, device, self._gemvs, self.users, self.phase)
+        self._inner |= self._prologues
         self._in_no_epilogue = inlined_gathers(graph.nodes) | sorted_masks(self._attention.values())
         terms = score_terms(graph.nodes, self._attention.values())
         self.unstored = self._in_no_epilogue | unstored_score_terms(terms, device)
@@ -144,6 +152,8 @@ class Grouping:
             group.anchors, group.inner = [match.scores, match.softmax, node], match.inner
         elif kind == "reduction":
             self._place_reduction(node)
+        elif node in self._gemvs:
+            self._place_gemv(node)
         elif kind == "matmul" and (partner := self._gate_partner(node)):
             partner.anchors.append(node)
             self._join(partner, node, symbolic_position(node.shape))
@@ -175,8 +185,8 @@ class Grouping:
             return False
         if not all(operand in inside or self._can_read(group, operand) for operand in node.operands):
             return False
-        position = propagate(node, group.positions, group.row)
-        if position is None:
+        position, lanes = propagate(node, group.positions, group.row), {group.lanes.get(each) for each in inside}
+        if position is None or len(lanes) > 1:
             return False
         if kind_of(node) == "pointwise":
             aligned = all(broadcast(position, operand.shape) == group.positions[operand] for operand in inside)
@@ -184,8 +194,34 @@ class Grouping:
             forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
             if not aligned or forks or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
                 return False
+        if lane := lanes.pop():
+            group.lanes[node] = lane
         self._join(group, node, position)
         return True
+
+    def _place_gemv(self, gemv: Node) -> None:
+        """Joins the others of its row. Alone and with no prologue it stays a GEMM, with all of a GEMM's variants."""
+        left, position = gemv.operands[-2], symbolic_position(gemv.shape)
+        siblings = (self.group_of[user] for user in self.users[left] if user in self._gemvs and user in self.group_of)
+        for group in siblings:
+            has_room = len(group.anchors) < _MOST_LANES and group.anchors[0].operands[-2] is left
+            if has_room and all(self._can_read(group, operand) for operand in gemv.operands):
+                gates = (other for other in group.anchors if are_gated(other, gemv, self.users))
+                gate = next(gates, None)
+                group.lanes[gemv] = group.lanes[gate] if gate and self.switches.use("gated_activation") else gemv
+                group.anchors.append(gemv)
+                self._join(group, gemv, position)
+                break
+        else:
+            group, prologue = self._start("matmul", gemv, position), dict[Node, None]()
+            if left in self._prologues:
+                for node in post_order(
+                    left, lambda node: [*filter(self._prologues.__contains__, node.operands)], prologue
+                ):
+                    prologue[node] = None
+            group.lanes[gemv], group.inner = gemv, tuple(prologue)
+        if (group.inner or len(set(group.lanes.values())) > 1) and self.switches.use("gemv"):
+            group.kind = "gemv"
 
     def _gate_partner(self, gemm: Node) -> Group | None:
         """The group of an earlier GEMM with the same left operand, where one of the two gates the other."""
@@ -230,6 +266,9 @@ class Grouping:
             self._work[node] = {node: lowering.cost + sum(work.values())}
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
         is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
+        # In a decoding step each layer would wait for the same rotary angles' sines.
+        is_in_every_layer = bool(self._gemvs) and self.phase[node] == RUN and len(self.users[node]) > _MANY_USERS
+        is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
         is_costly = is_costly and node not in self._kept_deferred
         if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))

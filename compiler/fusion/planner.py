@@ -23,7 +23,8 @@ from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
 from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
 from compiler.lowering.ops.table import kind_of, refusal
-from compiler.passes.phases import RUN
+from compiler.passes.gemv import FEW_ROWS
+from compiler.passes.phases import CONSTANT, PREPARE, RUN
 from compiler.support.pacing import give_way
 
 _PHASE_NAMES: tuple[Phase, ...] = get_args(Phase)
@@ -35,19 +36,20 @@ def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: froz
     groups = [*storage.written, *(group for group in grouping.groups if group.kind == "aten")]
     cutouts = {group: _Cutout(group, storage) for group in groups}
     numbers = {buffer: number for number, buffer in enumerate(storage.inputs)}
-    specs: dict[str, KernelSpec] = {}
+    specs: dict[tuple[str, str, bool], KernelSpec] = {}
     steps = []
     for group in _in_order(cutouts, graph):
         give_way()
         cutout = cutouts[group]
         allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
-        spec = cutout.spec(allows_tf32 and switches.use("tf32"), device)
+        spec = cutout.spec(allows_tf32 and switches.use("tf32"), device, frozen)
         inputs = tuple(Slot(numbers[each.buffer.whole], each.buffer.offset + each.offset) for each in cutout.operands)
         outputs = tuple(numbers.setdefault(buffer.whole, len(numbers)) for buffer in cutout.buffers)
         parts = tuple(Part(buffer.offset, buffer.within.type) if buffer.within else None for buffer in cutout.buffers)
         origins = tuple(dict.fromkeys(node.origin for node in cutout.originals if str(node.origin)))
         # Equal kernels share one spec. A signature leaves the device out.
-        spec = specs.setdefault(spec.signature + (spec.outputs[0].device if spec.outputs else ""), spec)
+        where = spec.outputs[0].device if spec.outputs else ""
+        spec = specs.setdefault((spec.signature, where, spec.has_settled_weights), spec)
         phase = _PHASE_NAMES[group.phase]
         steps.append(Step(spec, inputs, outputs, phase, origins, group.unsupported, parts if any(parts) else ()))
     results = tuple((numbers[output.buffer.whole], output.type) for output in storage.outputs)
@@ -81,7 +83,7 @@ class _Cutout:
         for node in (*group.anchors, *(buffer.node for buffer in self.buffers)):
             self._copy_with_operands(node)
 
-    def spec(self, tf32: bool, device: str) -> KernelSpec:
+    def spec(self, tf32: bool, device: str, frozen: bool) -> KernelSpec:
         group, anchor = self._group, self._group.anchors[-1]
         graph = Graph(list(self.operands.values()), self._nodes, [self._copies[buffer.node] for buffer in self.buffers])
         order: list[int] = []
@@ -99,7 +101,17 @@ class _Cutout:
             tuple(buffer.type for buffer in self.buffers),
             tuple(order),
             tf32,
+            group.kind in ("matmul", "gemv") and anchor.shape[-2] <= FEW_ROWS and self._has_settled_weights(frozen),
         )
+
+    def _has_settled_weights(self, frozen: bool) -> bool:
+        """A call's first kernel has none: the user's own kernel before it may be writing them."""
+        group, last_settled = self._group, PREPARE if frozen else CONSTANT
+        weights = [self._storage.operands[group, anchor.operands[-1]].buffer for anchor in group.anchors]
+        roles = [buffer.node.args["role"] for buffer in weights if not buffer.writers]
+        are_written = any(writer.phase > last_settled for buffer in weights for writer in buffer.writers)
+        follows = any(writer.phase == RUN for operand in self.operands for writer in operand.buffer.writers)
+        return follows and not are_written and set(roles) <= {"weight", "constant"}
 
     def _copy_with_operands(self, root: Node) -> None:
         pending = [root]

@@ -31,7 +31,7 @@ TEMPLATE_VERSION = 1
 @dataclass(frozen=True, eq=False)
 class KernelSpec:
     kind: str
-    """The anchor: pointwise, reduction, matmul, convolution, attention or scatter. Or aten, for any other op."""
+    """The anchor, such as pointwise, reduction, matmul or attention. Or aten, for any other op."""
     graph: Graph
     """What the kernel computes. Each input says how its operand lies in memory, and how it is aligned."""
     anchors: tuple[Node, ...]
@@ -40,6 +40,8 @@ class KernelSpec:
     order: tuple[int, ...] = ()
     """The dimensions of the space that the kernel walks, from outermost to innermost in memory."""
     tf32: bool = False
+    has_settled_weights: bool = False
+    """Whether no kernel that may still be running writes its GEMMs' right operands. It is not in the signature."""
 
     version = TEMPLATE_VERSION
 
@@ -80,6 +82,9 @@ class KernelSpec:
         if self.kind == "matmul":
             m, n = first.shape[-2:]
             return {"batch": math.prod(first.shape[:-2]), "m": m, "n": n, "k": first.operands[-1].shape[-2]}
+        if self.kind == "gemv":
+            n = sum(anchor.shape[1] for anchor in self.anchors)
+            return {"batch": 1, "m": 1, "n": n, "k": first.operands[-1].shape[0]}
         if self.kind == "convolution" and first.args["transposed"]:
             return transposed_sizes(first)
         if self.kind == "convolution":
@@ -103,7 +108,8 @@ class KernelSpec:
         if "k" not in self.sizes:
             return 0
         sizes = self.sizes
-        depth = sizes["k"] + sizes["width"] if self.kind == "attention" else sizes["k"] * len(self.anchors)
+        gemms = 1 if self.kind == "gemv" else len(self.anchors)
+        depth = sizes["k"] + sizes["width"] if self.kind == "attention" else sizes["k"] * gemms
         return 2 * sizes["batch"] * sizes["m"] * sizes["n"] * depth
 
     @cached_property
@@ -135,7 +141,7 @@ class KernelSpec:
             "outputs": [type_to_json(output, with_devices) for output in self.outputs],
             "order": list(self.order),
             "tf32": self.tf32,
-        }
+        } | ({"has_settled_weights": True} if self.has_settled_weights and with_devices else {})
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> KernelSpec:
@@ -143,7 +149,8 @@ class KernelSpec:
         nodes = list(numbering(graph))
         anchors = tuple(nodes[number] for number in data["anchors"])
         outputs = tuple(type_from_json(output) for output in data["outputs"])
-        return KernelSpec(data["kind"], graph, anchors, outputs, tuple(data["order"]), data["tf32"])
+        flags = data["tf32"], "has_settled_weights" in data
+        return KernelSpec(data["kind"], graph, anchors, outputs, tuple(data["order"]), *flags)
 
 
 def operand_node(tensor: TensorType, alignment: int) -> Node:

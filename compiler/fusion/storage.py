@@ -15,7 +15,7 @@ from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import Strides, dense_strides, densified, same_layout
 from compiler.ir.options import Switches
 from compiler.lowering.index import weighted_sum
-from compiler.lowering.ops.table import LOWERINGS, kind_of
+from compiler.lowering.ops.table import is_trivial, kind_of
 from compiler.passes.phases import CONSTANT, RUN
 from compiler.support.pacing import give_way
 
@@ -287,6 +287,8 @@ class Storage:
 
     def _reads_once(self, group: Group, member: Node, operand: Node) -> bool:
         """Whether each element of the operand is needed so few times that computing it there costs little."""
+        if group.kind == "gemv" and (member in group.inner or member in group.anchors):
+            return False
         if group.kind != "attention" or (member in group.positions and member not in group.anchors):
             return kind_of(member) != "window"
         if member is not group.anchors[0] or operand not in member.operands[:2]:
@@ -311,12 +313,8 @@ class Storage:
     def _store_for_reading(self, node: Node) -> None:
         """Stores a group's member, or better an earlier one from which its reader can recompute it cheaply."""
         group, chain = self._grouping.group_of[node], [node]
-        while node not in group.anchors and _is_trivial(node) and len(chain) <= _MOST_REPEATED:
+        while node not in group.anchors and is_trivial(node) and len(chain) <= _MOST_REPEATED:
             chain.append(node := node.source)
         if not any(buffer.writer is group for member in chain for buffer in self._buffers.get(member, ())):
             smallest = min(reversed(chain), key=lambda member: member.dtype.itemsize)
             self._store(smallest, self._natural(smallest))
-
-
-def _is_trivial(node: Node) -> bool:
-    return len(node.operands) == 1 and (LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar")

@@ -6,6 +6,9 @@ A pass may give a node of this op two hints, as further arguments. They never ch
   entry is the tile's kind times the length of the list, plus its place along the keys.
 - `key_norms` bounds the keys' Euclidean norms. It is not finite if any key or value is not.
 
+In a decoding step on our own cache it may instead have `first_key` and `last_key`: for each row of the batch, the first
+and the last key that the mask lets through. With none, the last is -1.
+
 Handwritten attention has them on its second GEMM. There `key_norms` includes the scale of the scores.
 """
 

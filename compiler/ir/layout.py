@@ -67,9 +67,9 @@ def allocate(tensor: TensorType, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=tensor.dtype, device=where)
 
 
-def conform(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
+def conform(tensor: torch.Tensor, strides: Strides, alignment: int = ALIGNMENT) -> torch.Tensor:
     """The same values, aligned and with these strides. Copies only if it must."""
-    if same_layout(tensor.shape, tensor.stride(), strides) and tensor.data_ptr() % ALIGNMENT == 0:
+    if same_layout(tensor.shape, tensor.stride(), strides) and tensor.data_ptr() % alignment == 0:
         return tensor
     writable = strides if _is_apart(tensor.shape, strides) else densified(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, writable).copy_(tensor)

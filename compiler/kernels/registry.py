@@ -9,6 +9,8 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
 from compiler.kernels.anchors.bags import Bags
+from compiler.kernels.anchors.flash_split import FlashSplit, FlashSplitTf32x3
+from compiler.kernels.anchors.gemv import Gemv
 from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
@@ -27,10 +29,11 @@ from compiler.support.pacing import give_way
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled, Planes, Strips),
     "reduction": (Rows,),
-    "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Library),
+    "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Gemv, Library),
+    "gemv": (Gemv,),
     "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
-    "attention": (Flash, FlashTma, FlashTf32x3),
+    "attention": (Flash, FlashTma, FlashTf32x3, FlashSplit, FlashSplitTf32x3),
     "bags": (Bags,),
     "scatter": (Updates,),
     "aten": (),

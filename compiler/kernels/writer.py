@@ -90,6 +90,7 @@ class Writer(Emitter):
         return [
             Output(f"out{number}", out.dtype, weighted_sum(at[node], out.strides), self.evaluator.value(node, ()))
             for number, (node, out) in enumerate(results)
+            if node in at
         ]
 
     def store_outputs(self) -> None:

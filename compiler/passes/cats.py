@@ -15,8 +15,8 @@ from compiler.lowering.epilogue_index import axes_of, symbolic_position
 from compiler.lowering.index import flatten
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.gemv import PROJECTIONS
 from compiler.passes.phases import RUN, phases_of
-from compiler.passes.projections import PROJECTIONS
 
 
 class _Part(NamedTuple):

@@ -15,8 +15,8 @@ from compiler.ir.layout import resized, round_up
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import ATTENTION, LARGEST_HEAD, kind_of
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.gemv import PROJECTIONS
 from compiler.passes.phases import RUN, phases_of
-from compiler.passes.projections import PROJECTIONS
 from compiler.passes.views import PERMUTE, RESHAPE
 
 _BMM = "aten.bmm.default"
@@ -26,7 +26,7 @@ Widen = Callable[[Builder], Node]
 """Rebuilds a tensor with each head padded with zeros."""
 
 
-def _unrepeated(heads: Node) -> Node | None:
+def unrepeated(heads: Node) -> Node | None:
     """The source of `repeat_kv` or `repeat_interleave`, which has a dimension of size 1 after its heads."""
     if heads.op != RESHAPE or heads.source.op != "aten.expand.default" or len(heads.shape) < 3:
         return None
@@ -37,7 +37,7 @@ def _unrepeated(heads: Node) -> Node | None:
 
 def _share_grouped_keys(build: Builder, node: Node) -> Node | None:
     """Our kernels read through the repeat anyway, but on a long sequence the library may win, and it would copy."""
-    key, value = _unrepeated(node.args["key"]), _unrepeated(node.args["value"])
+    key, value = unrepeated(node.args["key"]), unrepeated(node.args["value"])
     if not key or not value or key.shape[:-1] != value.shape[:-1] or key.shape[-2] <= SHORT_SEQUENCE:
         return None
     if len(node.source.shape) != len(key.shape) - 1 or node.source.shape[-3] != node.shape[-3]:

@@ -10,10 +10,10 @@ from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.gemv import PROJECTIONS, find_gemvs
 from compiler.passes.phases import RUN, phases_of
 from compiler.passes.views import RESHAPE
 
-PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
 _LONGEST_GATE = 8
 Users = Mapping[Node, list[Node]]
 
@@ -37,6 +37,7 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
     phase, users = phases_of(graph), graph.users()
     siblings: dict[tuple[str, Node], list[Node]] = defaultdict(list)
     rewrites: dict[Node, Rewrite] = {}
+    gemvs = find_gemvs(graph, device, switches, phase)  # One kernel reads their weights where they are.
     for node in graph.nodes:
         if node.op not in PROJECTIONS or refusal(node, device):
             continue
@@ -45,7 +46,7 @@ def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[N
             continue
         if (halves := _gated_halves(node, users)) and node not in graph.outputs and switches.use("gated_activation"):
             rewrites |= {half: _half_of(node, half.args["start"]) for half in halves}
-        elif node.shape[1] % 8 == 0:  # Or those after it would lose their alignment.
+        elif node.shape[1] % 8 == 0 and node not in gemvs:  # Or those after it would lose their alignment.
             siblings[node.op, source].append(node)
     for nodes in siblings.values():
         pairs = [pair for pair in itertools.pairwise(nodes) if are_gated(*pair, users)]

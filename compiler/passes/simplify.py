@@ -14,12 +14,14 @@ from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.cats import join_projections
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
+from compiler.passes.gemv import split_layer_norms
 from compiler.passes.heads import HEAD_REWRITES, align_heads
 from compiler.passes.long_rows import LONG_ROW_REWRITES
 from compiler.passes.lookups import BAG_REWRITES, LOOKUP_REWRITES
 from compiler.passes.mask_tiles import sort_mask_tiles
 from compiler.passes.masks import MASK_REWRITES
 from compiler.passes.norms import NORM_REWRITES
+from compiler.passes.one_query import ONE_QUERY_REWRITES, bound_keys
 from compiler.passes.parts import PART_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
@@ -41,13 +43,14 @@ REWRITES = _merged(
     LONG_ROW_REWRITES,
     GEMM_REWRITES,
     MASK_REWRITES,
+    ONE_QUERY_REWRITES,
     HEAD_REWRITES,
     LOOKUP_REWRITES,
 )
 _TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 
-def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Graph:
+def simplify(graph: Graph, device: str, switches: Switches, frozen: bool, owns_cache: bool = False) -> Graph:
     def rewritten(graph: Graph, replacements: dict[Node, Rewrite]) -> Graph:
         return Builder(device, switches, REWRITES).rebuild(graph, replacements) if replacements else graph
 
@@ -57,9 +60,11 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool) -> Gra
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))
+        graph = rewritten(graph, split_layer_norms(graph, device, switches))
         graph = rewritten(graph, join_projections(graph, device, switches))
         graph = rewritten(graph, shrink_gathered_biases(graph, device, switches))
         graph = rewritten(graph, sort_mask_tiles(graph, device, switches))
+        graph = rewritten(graph, bound_keys(graph, device, switches) if owns_cache else {})
     graph.verify()
     return graph
 

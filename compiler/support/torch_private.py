@@ -172,6 +172,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hook_ids(model: nn.Module) -> tuple[int, ...]:
+    """Of all that a call of the model would fire."""
+    registries = [_module._global_forward_hooks, _module._global_forward_pre_hooks]
+    registries += [each for module in model.modules() for each in (module._forward_hooks, module._forward_pre_hooks)]
+    return tuple(number for registry in registries for number in registry)
+
+
 def has_global_hooks() -> bool:
     return bool(
         _module._global_forward_hooks

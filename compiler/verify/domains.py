@@ -46,6 +46,9 @@ def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
         ends.copy_(torch.arange(1, len(ends) + 1) * spec.sizes["m"] // len(ends))
     if spec.kind == "attention" and "tile_order" in spec.anchors[-1].args:
         match_tile_order(spec.anchors[-1], operands)
+    if spec.kind == "attention" and "last_key" in (args := spec.anchors[-1].args):  # The mask may let any through.
+        operands[args["first_key"]].zero_()
+        operands[args["last_key"]].fill_(spec.sizes["n"] - 1)
     return list(operands.values())
 
 
@@ -152,6 +155,6 @@ def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:
         return {node.source: positive}
     if name in _DIVIDES and isinstance(args["other"], Node) and args["other"].op == "input":
         return {args["other"]: positive}
-    if node in spec.anchors and spec.kind in ("matmul", "convolution"):
+    if node in spec.anchors and spec.kind in ("matmul", "gemv", "convolution"):
         return {node.operands[-1]: Domain(0, spec.sizes["k"] ** -0.5)}  # Keeps sums near 1, as trained weights do.
     return {}

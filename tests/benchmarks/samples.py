@@ -27,7 +27,7 @@ def broken(device):
 
 
 def language_model(device):
-    from tests.pipelines.test_generate import small_llama
+    from tests.pipelines.language_models import decoder
 
     torch.manual_seed(0)
-    return small_llama(device), lambda: (torch.randint(1, 64, (1, 5), device=device),)
+    return decoder("llama").eval().to(device), lambda: (torch.randint(1, 64, (1, 5), device=device),)

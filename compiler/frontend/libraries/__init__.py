@@ -1,9 +1,14 @@
-"""What nbtune knows of other libraries, a file for each. None is imported before the user has imported its library."""
+"""What nbtune knows of other libraries, a module for each. None is imported before the user imports its library."""
 
 import sys
+import traceback
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
+
+from torch import nn
+
+_LARGE_MODEL_BYTES = 2560 << 20
 
 
 def is_pure_method(function: Any) -> bool:
@@ -22,6 +27,49 @@ def set_up_test(function: Any) -> Callable[[Any], bool] | None:
     from compiler.frontend.libraries.transformers import set_up_test
 
     return set_up_test(function)
+
+
+def _generates(model: Any) -> bool:
+    generation = sys.modules.get("transformers.generation.utils")
+    return generation is not None and isinstance(model, generation.GenerationMixin)
+
+
+def options_off_for(model: Any) -> set[str]:
+    """A large language model's merged projections would be a second copy of a tenth of it, for next to no gain."""
+    is_language_model = isinstance(model, nn.Module) and any(map(_generates, model.modules()))
+    is_large = is_language_model and sum(each.nbytes for each in model.parameters()) > _LARGE_MODEL_BYTES
+    return {"merge_projections"} if is_large else set()
+
+
+def overrides_for(controller: Any) -> tuple[Callable[[tuple[Any, ...], dict[str, Any]], Any], dict[str, Any]]:
+    """For a compiled module: what makes its calls, and the methods that a library's kind of model needs replaced."""
+    model, compilation = controller.model, controller.compilation
+    if _generates(model):
+        from compiler.frontend.libraries.transformers.generation import Generation
+
+        generating = Generation(controller, model, lambda: compilation.forward)
+        return generating.call, generating.members()
+    if "transformers.generation.utils" in sys.modules and "peft.peft_model" in sys.modules:
+        from compiler.frontend.libraries import peft
+
+        if peft.can_generate(model):
+            return controller.dispatcher.call, peft.members_for(controller)
+    return controller.dispatcher.call, {}
+
+
+def only_reads(frame: FrameType | None) -> bool:
+    """Within `generate()`: whether it is transformers itself that asks for a part of the model, and not a callback."""
+    packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each, _ in traceback.walk_stack(frame))
+    return next((name for name in packages if name not in ("compiler", "torch")), None) == "transformers"
+
+
+def is_unused_cache(value: Any) -> bool:
+    """Whether it is a KV cache that a call is about to fill."""
+    if not type(value).__module__.startswith("transformers.cache_utils"):
+        return False
+    from compiler.frontend.libraries.transformers.caches import is_unused
+
+    return is_unused(value)
 
 
 def is_triton_kernel(value: Any) -> bool:

@@ -86,6 +86,8 @@ class FlashKernel:
         self.masking = _masking(writer.spec) if self.is_handwritten and self.order else None
         scale = 1.0 if self.is_handwritten else self.result.args["scale"]
         self.scale = self.sizes["k"] ** -0.5 if scale is None else scale
+        self.factor = 1.0
+        """The part of the scale that `peak` still lacks."""
         self.matrices = head_matrices(writer.spec) if uses_tma else None
         self.blocks = ceil_div(self.sizes["m"], knobs["block_m"])
         self.slabs = ceil_div(self.sizes["width"], WIDEST_PIECE)
@@ -122,8 +124,17 @@ class FlashKernel:
         return Piece(axis, along(axis), start, WIDEST_PIECE)
 
     def write(self) -> KernelSource:
-        writer, block_m = self.writer, self.knobs["block_m"]
+        writer = self.writer
         writer.pdl_wait()
+        self._begin()
+        (self._walk_listed if self.order else self._walk_past if self.is_causal else self._walk_all)()
+        writer.pdl_trigger()
+        self._store_results()
+        return writer.finish(self.sizes["batch"] * self.blocks * self.slabs, self.knobs["warps"], self.knobs["stages"])
+
+    def _begin(self) -> None:
+        """Loads the queries, and starts the online softmax."""
+        writer, block_m = self.writer, self.knobs["block_m"]
         query = writer.spec.anchors[0].source
         self.queries = [
             self._tile(query, (along(self.m), piece.place), {self.m: block_m, piece.axis: piece.block})
@@ -134,8 +145,9 @@ class FlashKernel:
         writer.line(f"weight = tl.zeros(({block_m}, 1), tl.float32)")
         for number, piece in enumerate(self.widths):
             writer.line(f"total{number} = tl.zeros(({block_m}, {piece.block}), tl.float32)")
-        (self._walk_listed if self.order else self._walk_past if self.is_causal else self._walk_all)()
-        writer.pdl_trigger()
+
+    def _store_results(self) -> None:
+        writer = self.writer
         # A fully masked row is NaN in handwritten attention, and zero in SDPA.
         writer.line("scale = 1 / weight" if self.is_handwritten else "scale = tl.where(weight == 0, 0, 1 / weight)")
         for number, piece in enumerate(self.widths):
@@ -143,7 +155,6 @@ class FlashKernel:
             result = variable(f"result{number}", torch.float32, [self.head, self.m, piece.axis])
             writer.place({self.result: (*self.heads, along(self.m), piece.place)}, {self.result: result})
             writer.store_outputs()
-        return writer.finish(self.sizes["batch"] * self.blocks * self.slabs, self.knobs["warps"], self.knobs["stages"])
 
     def _walk_all(self) -> None:
         """Only the last block can reach past the keys, so only it pays for a mask."""
@@ -256,10 +267,11 @@ class FlashKernel:
                 writer.line(f"{name} {'+=' if number else '='} {product}")
             else:
                 writer.line(f"{name} = tl.dot({self.queries[number]}, {key}{f', {name}' if number else ''}{precision})")
-        scores, factor = self._modified(variable(name, torch.float32, [self.head, self.m, n]), n, is_masked)
+        scores, self.factor = self._modified(variable(name, torch.float32, [self.head, self.m, n]), n, is_masked)
         if inside := mask_for((), frozenset([n])):
             scores = where(inside, scores, -math.inf)
-        self._update_softmax(writer.emit(scores), factor, self.is_handwritten or (is_masked and self.is_additive))
+        may_be_huge = self.is_handwritten or (is_masked and self.is_additive)
+        self._update_softmax(writer.emit(scores), self.factor, may_be_huge)
         weights = writer.fresh_name("weights")
         writer.line(f"{weights} = raised.to(tl.{TRITON_TYPES[self.result.dtype]})")
         split_weights = split_tf32(writer, weights, is_bounded=True) if self.splits else None

@@ -83,12 +83,14 @@ class Rows(Variant):
         stores = [output.stored() for output in writer.outputs()]
         writer.pdl_wait()
         writer.pdl_trigger()
-        passes = _Passes(writer, column_axis, knobs["rows"], knobs["columns"])
+        passes = Passes(writer, column_axis, knobs["rows"], knobs["columns"])
         (passes.write_looped if row.is_looped else passes.write_whole)(stores)
         return [writer.finish(ceil_div(count, knobs["rows"]), knobs["warps"])]
 
 
-class _Passes:
+class Passes:
+    """Emits values with the reductions that they depend on."""
+
     def __init__(self, writer: Writer, column: Axis, rows: int, columns: int) -> None:
         self._writer, self._column, self._columns, self._tile = writer, column, columns, f"({rows}, {columns})"
 

@@ -74,6 +74,11 @@ def kind_of(node: Node) -> str | None:
     return lowering.kind if lowering else None
 
 
+def is_trivial(node: Node) -> bool:
+    """Whether a reader may as well compute it again from its one operand."""
+    return len(node.operands) == 1 and (LOWERINGS[node.op].cost == 0 or node.op == "aten.pow.Tensor_Scalar")
+
+
 def row_dims(reduction: Node) -> list[int]:
     """The dimensions of a reduction's source that make up a row."""
     find = LOWERINGS[reduction.op].row_dims

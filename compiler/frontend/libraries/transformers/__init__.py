@@ -1,4 +1,4 @@
-"""Hugging Face transformers."""
+"""Hugging Face transformers: here what tracing needs, and from `generation` on what `generate()` does."""
 
 import sys
 from collections.abc import Callable

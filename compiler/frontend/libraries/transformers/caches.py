@@ -1,0 +1,94 @@
+"""transformers' KV caches: reading theirs, and one of a fixed size that is written in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils as theirs
+
+from compiler.frontend.decoding.replayed import Refused
+
+_GROWING = (theirs.DynamicLayer, theirs.DynamicSlidingWindowLayer)
+_FIXED = (theirs.StaticLayer, theirs.StaticSlidingWindowLayer)
+
+
+class FixedLayer(theirs.CacheLayerMixin):  # type: ignore[misc]
+    """Each token has the slot of its position. A sliding window is left to the mask.
+
+    `stores` are the keys and the values, stacked if they have one shape, so that one kernel writes both.
+    """
+
+    is_compileable = True
+
+    def __init__(self, stores: Sequence[Tensor], length: Tensor | int, is_sliding: bool = False) -> None:
+        super().__init__()
+        self.stores, self.length, self.is_sliding, self.is_initialized = stores, length, is_sliding, True
+        self.keys, self.values = stores[0][0], stores[-1][-1]
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        slots = self.length + torch.arange(keys.shape[-2], device=keys.device)
+        for store, new in zip(self.stores, stacked(keys, values), strict=True):
+            store.index_copy_(-2, slots, new)
+        self.length = self.length + keys.shape[-2]
+        self.keys, self.values = self.stores[0][0], self.stores[-1][-1]
+        return self.keys, self.values
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """It is made with its tensors."""
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def get_seq_length(self) -> Tensor | int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.stores[0].shape[-2]
+
+
+def are_stacked(keys: Tensor, values: Tensor) -> bool:
+    return (keys.shape, keys.dtype) == (values.shape, values.dtype)
+
+
+def stacked(keys: Tensor, values: Tensor) -> list[Tensor]:
+    return [torch.stack([keys, values])] if are_stacked(keys, values) else [keys[None], values[None]]
+
+
+def halves_of(cache: Any) -> list[Any]:
+    """The decoder's own cache, and then the one for cross-attention if there is one."""
+    if isinstance(cache, theirs.EncoderDecoderCache):
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
+
+
+def is_unused(value: Any) -> bool:
+    if type(value) not in (theirs.DynamicCache, theirs.StaticCache, theirs.EncoderDecoderCache):
+        return False
+    layers = (layer for half in halves_of(value) for layer in half.layers)
+    return all(type(layer) in (*_GROWING, *_FIXED) and not layer.is_initialized for layer in layers)
+
+
+def grows(cache: Any) -> bool:
+    return not any(isinstance(layer, _FIXED) for layer in halves_of(cache)[0].layers)
+
+
+def window_of(layer: Any, config: Any) -> int | None:
+    """How many tokens a sliding layer lets attention see. A static one does not say, if it is shorter than that."""
+    if not isinstance(layer, theirs.StaticSlidingWindowLayer):
+        return getattr(layer, "sliding_window", None)
+    return int(theirs.get_layer_types_and_kwargs(config.get_text_config(decoder=True))[1]["sliding_window"])
+
+
+def filled_layers(cache: Any) -> list[Any]:
+    """Raises `Refused` unless they hold plain keys and values."""
+    if type(cache) not in (theirs.DynamicCache, theirs.StaticCache) or cache.offloading:
+        raise Refused(f"Its cache is {'offloaded' if cache.offloading else f'a {type(cache).__name__}'}.")
+    if other := next((layer for layer in cache.layers if type(layer) not in (*_GROWING, *_FIXED)), None):
+        raise Refused(f"Its cache has a {type(other).__name__}, which holds more than keys and values.")
+    layers = [layer for layer in cache.layers if layer.is_initialized]
+    if layers != cache.layers[: len(layers)] or any(layer.keys.dim() != 4 for layer in layers):
+        raise Refused("Some layers of its cache are left empty.")
+    return layers

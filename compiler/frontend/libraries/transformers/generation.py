@@ -1,0 +1,197 @@
+"""What a compiled model overrides of transformers' `generate()`.
+
+The prompt's pass is an ordinary call. Each later token goes to one of the model's `steps`: from our own `loop`, or one
+by one from transformers'.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import Cache
+from transformers.generation.utils import GenerationMixin
+
+from compiler.frontend.controller import Controller
+from compiler.frontend.decoding.replayed import Refused
+from compiler.frontend.decoding.samplers import Samplers
+from compiler.frontend.dropin import CONTROLLER, drop_in
+from compiler.frontend.ledger import this_thread
+from compiler.frontend.libraries.transformers.caches import grows
+from compiler.frontend.libraries.transformers.loop import Loop
+from compiler.frontend.libraries.transformers.processors import first_for_host
+from compiler.frontend.libraries.transformers.step_call import CACHE, ENCODED, Names, StepCall, is_step
+from compiler.frontend.libraries.transformers.steps import Steps
+from compiler.runtime.cuda_graph import is_capturing
+from compiler.support.torch_private import has_global_hooks, has_hooks, is_observed
+
+_LONGEST_WAIT_S = 10.0
+_EAGER_STEPS = "generate() runs the model's decoding steps eagerly. {}"
+_IN_USE = "Another generate() of this model was using the compiled step's cache."
+_HOST_LOOP = "generate() runs its compiled steps in transformers' own loop, which waits for each token, because of {}."
+
+
+@dataclass
+class _Run:
+    """One `generate()`."""
+
+    has_steps: bool
+    most_tokens: int = 1 << 30
+
+
+class _Thread(threading.local):
+    run: _Run | None = None
+
+
+class Generation:
+    """`model` is the controller's own, or the one that it wraps. `forward` gives that model's uncompiled forward."""
+
+    def __init__(self, controller: Controller, model: Any, forward: Callable[[], Callable[..., Any]]) -> None:
+        self._compilation, self._dispatch, self._model = controller.compilation, controller.dispatcher.call, model
+        self._forward, self._own_forward = forward, vars(model).get("forward")
+        self.ledger, self.samplers = controller.ledger, Samplers(self._compilation)
+        self.steps = Steps(self._compilation, model, forward)
+        self._thread, self._lock = _Thread(), threading.Lock()
+        self._encoder: tuple[nn.Module, nn.Module] | None = None
+
+    def members(self) -> dict[str, Any]:
+        """For a subclass of the model's class."""
+        cls = type(self._model)
+
+        def override(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(getattr(cls, name))
+            def overriding(fast: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return method(fast, getattr(super(type(fast), fast), name), *args, **kwargs)
+
+            return overriding
+
+        methods = {"generate": self._generate, "_prepare_cache_for_generation": self._prepare_cache}
+        methods |= {"_sample": self._sample} if cls._sample is GenerationMixin._sample else {}
+        methods |= {"get_encoder": self._get_encoder} if hasattr(cls, "get_encoder") else {}
+        members = {name: override(name, method) for name, method in methods.items()}  # type: ignore[arg-type]
+        # On a GPU, transformers would hand a static cache's steps to torch.compile.
+        return members | {"get_compiled_call": lambda fast, *args, **kwargs: fast.__call__}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Every call of the compiled model."""
+        if torch.compiler.is_dynamo_compiling() or (run := self._thread.run) is None:
+            return self._dispatch(args, kwargs)
+        if args or torch.is_grad_enabled() or is_observed() or not is_step(kwargs, Names.of(self._model)):
+            return self._dispatch(args, kwargs)
+        try:
+            return self._step(run, kwargs)
+        except Refused as refusal:
+            reason = _EAGER_STEPS.format(refusal)
+        if not grows(kwargs[CACHE]):
+            return self._dispatch(args, kwargs)
+        self._compilation.notes[reason] = None
+        self._compilation.uses.count += 1
+        return self.ledger.run_eagerly(reason, "a decoding step", self._forward(), args, kwargs)
+
+    def may_skip_calls(self) -> bool:
+        """Whether calling the model would do nothing but run its forward."""
+        model = self._model
+        is_wrapped = (
+            vars(model).get("forward") is not self._own_forward or type(model).__call__ is not nn.Module.__call__
+        )
+        return not (is_wrapped or has_hooks(model) or has_global_hooks())
+
+    def _step(self, run: _Run, kwargs: dict[str, Any]) -> Any:
+        """The call's own cache is copied in and added to, so that the loop may do with it what it likes."""
+        if not run.has_steps:
+            raise Refused(_IN_USE)
+        compiled, bound = self.steps.ready(call := StepCall(self._model, kwargs), 0, run.most_tokens)
+        logits = bound(call.cursor(0))[: call.batch, None]
+        compiled.step.store(call, 1)
+        if bound.obstacle:
+            self.ledger.eager(bound.obstacle, str(compiled.step.sizes))
+        else:
+            self.ledger.compiled_calls += this_thread.counts
+        encoded = {} if call.encoded is None else {"encoder_last_hidden_state": kwargs[ENCODED][0]}
+        return compiled.output_type(logits=logits, past_key_values=kwargs[CACHE], **encoded)
+
+    def _generate(self, fast: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or is_observed() or is_capturing():
+            return generate(*args, **kwargs)
+        with self._running():
+            return generate(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Threads take turns, which is quicker than eager. The limit is for one that waits for another's tokens."""
+        outer = self._thread.run
+        has_steps = outer is None and self._lock.acquire(timeout=_LONGEST_WAIT_S)
+        self._thread.run = _Run(has_steps)
+        try:
+            if has_steps:
+                self.steps.begin()
+            with self._compilation.generating():
+                yield
+        finally:
+            self._thread.run = outer
+            if has_steps:
+                self._lock.release()
+
+    def _prepare_cache(
+        self, fast: Any, prepare: Callable[..., Any], config: Any, kwargs: Any, mode: Any, batch: int, most_tokens: int
+    ) -> Any:
+        """Our steps have a static cache already. Another that nobody sees would only cost a plan for each length."""
+        if run := self._thread.run:
+            run.most_tokens = most_tokens
+            is_seen = config.return_dict_in_generate or kwargs.get(CACHE) is not None
+            if config.cache_implementation == "static" and run.has_steps and not (is_seen or self.steps.refusals):
+                config = copy.copy(config)
+                config.cache_implementation = None
+        return prepare(config, kwargs, mode, batch, most_tokens)
+
+    def _sample(
+        self,
+        fast: Any,
+        sample: Callable[..., Any],
+        /,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        config, run = generation_config, self._thread.run
+        if run and run.has_steps and isinstance(kwargs.get(CACHE), Cache) and kwargs["use_cache"]:
+            part = first_for_host([*logits_processor, *stopping_criteria], input_ids.shape[-1])
+            update = getattr(fast._update_model_kwargs_for_generation, "__func__", None)
+            causes = {
+                f"the {type(part).__name__}": part is not None,
+                "synced_gpus": synced_gpus,
+                "its use as an assistant": config.is_assistant,
+                "the hidden states or attentions that it returns": config.output_attentions
+                or config.output_hidden_states,
+                "the model's own handling of each step": update
+                is not GenerationMixin._update_model_kwargs_for_generation,
+                "the lack of a length limit": stopping_criteria.max_length is None,
+                "a prompt that is not a batch on the model's device": input_ids.dim() != 2
+                or input_ids.device != fast.device,
+            }
+            if not (cause := next((cause for cause, applies in causes.items() if applies), None)):
+                return Loop(self, fast, input_ids, config, streamer).run(logits_processor, stopping_criteria, kwargs)
+            self._compilation.notes[_HOST_LOOP.format(cause)] = None
+        return sample(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **kwargs)
+
+    def _get_encoder(self, fast: Any, get_encoder: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Within `generate()`, the encoder is compiled too."""
+        encoder = get_encoder(*args, **kwargs)
+        if self._thread.run is None or encoder is fast or not isinstance(encoder, nn.Module):
+            return encoder
+        if CONTROLLER in vars(type(encoder)):
+            return encoder
+        if self._encoder is None or self._encoder[0] is not encoder:
+            self._encoder = encoder, drop_in(Controller(encoder, self._compilation.settings, self._compilation))
+        return self._encoder[1]

@@ -1,0 +1,168 @@
+"""GEMVs: a few rows times a weight, which is on its way from memory before the last kernel ends."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+
+from compiler.ir.graph import Node
+from compiler.kernels.anchors.reduction import Passes
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.kernels.candidate import Space
+from compiler.kernels.source import KernelSource
+from compiler.kernels.writer import COLUMN, ROW, Writer
+from compiler.lowering.index import ZERO, Index, along, unflatten, weighted_sum
+from compiler.lowering.memory import load, mask_for
+from compiler.lowering.ops.reductions import LONGEST_TILE, Row
+from compiler.lowering.ops.table import kind_of, row_dims
+from compiler.lowering.value import HALVES, Axis, Value, typed, variable, where
+from compiler.passes.gemv import DEEPEST, FEW_ROWS
+
+_MOST_STEPS = DEEPEST // LONGEST_TILE
+_BYTES_PER_THREAD = 256  # Of weights in registers.
+_BEST_BYTES = 24 << 10  # For one program.
+_SECTOR_BYTES = 32
+
+
+class Gemv(Variant):
+    """A program takes `block_n` outputs, in unrolled steps of `block_k`. With `early`, it loads before its PDL wait.
+
+    Each of the spec's lanes has programs of its own, so projections that share a row need no merged weight.
+    """
+
+    name = "gemv"
+
+    @cached_property
+    def lanes(self) -> list[list[Node]]:
+        """The anchors, in groups whose results meet in the epilogue."""
+        spec = self.spec
+        sources: dict[Node, frozenset[Node]] = {}
+        for node in spec.graph.nodes:
+            inherited = (sources.get(operand, frozenset()) for operand in node.operands)
+            sources[node] = frozenset([node]) if node in spec.anchors else frozenset().union(*inherited)
+        lanes: list[frozenset[Node]] = []
+        for found in (sources[output] for output in spec.graph.outputs):
+            lanes = [
+                *(lane for lane in lanes if not lane & found),
+                found.union(*(each for each in lanes if each & found)),
+            ]
+        return [[anchor for anchor in spec.anchors if anchor in lane] for lane in lanes]
+
+    def space(self) -> Space | None:
+        sizes, anchor = self.spec.sizes, self.spec.anchors[0]
+        if len(anchor.shape) != 2 or sizes["m"] > FEW_ROWS or sizes["k"] > DEEPEST:
+            return None
+        depths = powers_of_two(32, LONGEST_TILE, sizes["k"])
+        return {
+            "block_n": powers_of_two(1, 128, max(anchor.shape[1] for anchor in self.spec.anchors)),
+            "block_k": tuple(depth for depth in depths if depth * _MOST_STEPS >= sizes["k"]),
+            "warps": (1, 2, 4, 8, 16),
+            "early": (0, 1),
+        }
+
+    def programs(self, lane: list[Node], knobs: Knobs) -> int:
+        return ceil_div(lane[0].shape[1], knobs["block_n"])
+
+    def step_bytes(self, knobs: Knobs) -> int:
+        return knobs["block_n"] * knobs["block_k"] * self.spec.anchors[0].dtype.itemsize * max(map(len, self.lanes))
+
+    def objection(self, knobs: Knobs) -> str | None:
+        if self.step_bytes(knobs) > _BYTES_PER_THREAD * 32 * knobs["warps"]:
+            return "the weights would not fit in registers"
+        return self.tile_objection(knobs["block_n"] * knobs["block_k"], knobs["warps"], 128 // self.spec.sizes["m"])
+
+    def proposals(self) -> Iterator[tuple[float, Knobs]]:
+        space, sizes, weight = self.space(), self.spec.sizes, self.spec.anchors[0].operands[-1].type
+        assert space is not None
+        for block_n, block_k, warps in itertools.product(space["block_n"], space["block_k"], space["warps"]):
+            knobs = {"block_n": block_n, "block_k": block_k, "warps": warps, "early": 1}
+            steps = ceil_div(sizes["k"], block_k)
+            nbytes, programs = steps * self.step_bytes(knobs), sum(self.programs(lane, knobs) for lane in self.lanes)
+            run = (block_k if weight.strides[0] == 1 else block_n) * weight.dtype.itemsize
+            misfit = abs(math.log2(nbytes / _BEST_BYTES)) + 2 * max(0.0, math.log2(self.device.processors / programs))
+            misfit += abs(math.log2(self.step_bytes(knobs) / (32 * warps * 96))) + 0.3 * abs(math.log2(warps / 4))
+            misfit += (steps * block_k / sizes["k"] - 1) + 0.6 * (steps - 1)
+            misfit += 8 * max(0.0, math.log2(_SECTOR_BYTES / run))
+            # With more rows than one, the race decides whether it beats the tensor cores.
+            yield (LAUNCH_US + self.memory_us) * (1 + 0.01 * misfit) * (1 if sizes["m"] == 1 else 2), knobs
+
+    def write(self, knobs: Knobs) -> list[KernelSource]:
+        writer, start = Writer(self.spec, self.device), 0
+        for lane in self.lanes:
+            end = start + self.programs(lane, knobs)
+            condition = f"if (program >= {start}) & (program < {end}):"
+            with writer.block(condition) if len(self.lanes) > 1 else contextlib.nullcontext():
+                self._write_lane(writer, knobs, lane, f"(program - {start})" if start else "program")
+            start = end
+        return [writer.finish(start, knobs["warps"])]
+
+    def _write_lane(self, writer: Writer, knobs: Knobs, lane: list[Node], program: str) -> None:
+        depth, block_n, block_k = self.spec.sizes["k"], knobs["block_n"], knobs["block_k"]
+        n = writer.block_axis(writer.fresh_name("n"), lane[0].shape[1], block_n, f"{program} * {block_n}", COLUMN)
+        steps = {
+            start: writer.block_axis(writer.fresh_name("k"), min(block_k, depth - start), block_k, None, ROW)
+            for start in range(0, depth, block_k)
+        }
+        weights = [[self._weight(writer, anchor, n, k, start) for anchor in lane] for start, k in steps.items()]
+        fitting = _BYTES_PER_THREAD * 32 * knobs["warps"] // self.step_bytes(knobs)
+        is_early = knobs["early"] and self.spec.has_settled_weights
+        if is_early:
+            writer.pdl_trigger()
+            writer.emit_loads(itertools.chain(*weights[:fitting]))
+        writer.pdl_wait()
+        writer.emit_loads(itertools.chain(*weights[:fitting]))
+        column = writer.block_axis("column", depth, next_power_of_two(depth), None, ROW) if self._statistics else None
+        statistics = [self._statistic(writer, node, column) for node in self._statistics if column]
+        rows = [ZERO + row for row in range(self.spec.sizes["m"])]
+        lefts = [[self._left(writer, lane[0], row, k, start) for row in rows] for start, k in steps.items()]
+        totals = [[writer.fresh_name("total") for _ in lane] for _ in rows]
+        stores = [
+            each for row, names in zip(rows, totals, strict=True) for each in _epilogue(writer, lane, row, n, names)
+        ]
+        writer.emit_loads([*itertools.chain(*lefts[:fitting]), *stores])  # All at once, so that they wait together.
+        if column:
+            Passes(writer, column, 1, next_power_of_two(depth)).write_whole(statistics)
+        for step, (tiles, pieces) in enumerate(zip(weights, lefts, strict=True)):
+            for left, names in zip(pieces, totals, strict=True):
+                for tile, name in zip(tiles, names, strict=True):
+                    writer.line(f"{name} {'+=' if step else '='} {writer.emit(tile.widened() * left)}")
+        for name in itertools.chain(*totals):
+            writer.line(f"{name} = tl.sum({name}, 1, keep_dims=True)")
+        if not is_early:
+            writer.pdl_trigger()
+        for store in stores:
+            writer.emit(store)
+
+    @cached_property
+    def _statistics(self) -> list[Node]:
+        """Each program works out the row's norm for itself, which is quicker than a kernel for it."""
+        return [node for node in self.spec.graph.nodes if kind_of(node) == "reduction"]
+
+    def _statistic(self, writer: Writer, node: Node, column: Axis) -> Value:
+        shape = node.source.shape
+        writer.evaluator.row = Row(unflatten(along(column), shape), shape, tuple(row_dims(node)), Axis("row", 1))
+        return writer.evaluator.value(node, (ZERO,) * len(node.shape))
+
+    def _left(self, writer: Writer, anchor: Node, row: Index, k: Axis, start: int) -> Value:
+        value = typed(writer.evaluator.value(anchor.operands[-2], (row, along(k) + start)))
+        return where(inside, value, 0) if (inside := mask_for((), frozenset([k]))) else value
+
+    def _weight(self, writer: Writer, anchor: Node, n: Axis, k: Axis, start: int) -> Value:
+        weight = anchor.operands[-1]
+        offset = weighted_sum((along(k) + start, along(n)), weight.type.strides)
+        return load(writer.evaluator.pointers[weight], weight.dtype, offset, (), (n, k))
+
+
+def _epilogue(writer: Writer, lane: list[Node], row: Index, n: Axis, totals: list[str]) -> list[Value]:
+    writer.place(dict.fromkeys(lane, (row, along(n))))
+    for anchor, name in zip(lane, totals, strict=True):
+        total = variable(name, torch.float32, [n], is_half=anchor.dtype in HALVES)
+        if anchor.op == "aten.addmm.default":
+            total += writer.evaluator.value(anchor.source, (along(n),))
+        writer.evaluator.provide(anchor, total)
+    return [output.stored() for output in writer.outputs()]
