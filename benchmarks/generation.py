@@ -23,8 +23,8 @@ from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 
 _PARTS = ("unfrozen", "untuned", "tuned")  # The last that is run gives the `nbtune_` figures.
-_STATIC = {"cache_implementation": "static"}
-_TOP_P = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}
+_STATIC: dict[str, Any] = {"cache_implementation": "static"}
+_TOP_P: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}
 _MB = 1 << 20
 
 

@@ -267,7 +267,7 @@ class Grouping:
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
         is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
         # In a decoding step each layer would wait for the same rotary angles' sines.
-        is_in_every_layer = bool(self._gemvs) and self.phase[node] == RUN and len(self.users[node]) > _MANY_USERS
+        is_in_every_layer = self.phase[node] == RUN and min(len(self._gemvs), len(self.users[node])) > _MANY_USERS
         is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
         is_costly = is_costly and node not in self._kept_deferred
         if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):

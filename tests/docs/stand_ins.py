@@ -14,14 +14,18 @@ def classifier():
 
 def pipelines():
     from tests.pipelines.test_diffusers import controlnet, pipeline
-    from tests.pipelines.test_generate import prompts, small_llama
 
-    pipe = pipeline(controlnet(), "cpu")
-    return {"nbtune": nbtune, "pipe": pipe, "language_model": small_llama("cpu"), "prompt": prompts("cpu")}
+    return {"nbtune": nbtune, "pipe": pipeline(controlnet(), "cpu")}
+
+
+def generation():
+    from tests.pipelines.language_models import decoder, prompts
+
+    return {"nbtune": nbtune, "torch": torch, "language_model": decoder("llama").eval(), "prompt": prompts()}
 
 
 # The first two must run as they are written.
-STAND_INS = {"README.md": dict, "docs/guide.md": dict, "docs/pipelines.md": pipelines}
+STAND_INS = {"README.md": dict, "docs/guide.md": dict, "docs/pipelines.md": pipelines, "docs/generation.md": generation}
 
 
 def names_for(page):

@@ -23,6 +23,16 @@ class Weighted(nn.Module):
         return self.function(x, *self.layers)
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", torch.randn(20, 8))
+
+    def forward(self, x):
+        self.memory[torch.arange(2, device=x.device)] = x
+        return self.memory.amax(0)
+
+
 def linears(function, count=2, width=32):
     return Weighted(function, *(nn.Linear(width, width) for _ in range(count))), (2, 2, 16, width)
 
@@ -52,6 +62,8 @@ CASES = {
     "masked_tiles": lambda: (Weighted(attend_to_some), (1, 1, 260, 16)),
     "merge_projections": lambda: linears(lambda x, query, key: query(x) @ key(x).mT),
     "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
+    "gemv": lambda: (Weighted(lambda x, a, b: (a(x), b(x)), nn.Linear(32, 8), nn.Linear(32, 16)), (1, 32)),
+    "state_in_place": lambda: (Remembering(), (2, 8)),
     "sum_as_gemm": lambda: (Weighted(lambda x: (x[:, :, None] * x[None]).sum(1)), (128, 128)),
     "cat_in_place": lambda: linears(lambda x, a, b, c: torch.cat([a(x).relu(), b(x.sin()).relu()], 2) @ c.weight, 3),
     "scatter_in_place": lambda: linears(lambda x, a: a(x).index_add(0, x[0, 0, 0, :2].gt(0).long(), x).softmax(-1), 1),

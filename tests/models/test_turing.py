@@ -28,7 +28,7 @@ def test_first_choices_build_and_products_go_to_the_library(architecture):
     [program] = controller_of(fast).programs
     chosen = {spec: suggestions(spec, TURING)[0] for spec, _ in program.executable.plan.tunable()}
     products = {pick.variant for spec, pick in chosen.items() if spec.kind in ("matmul", "convolution", "attention")}
-    assert products and products <= {"library", "aten"}
+    assert products and products <= {"library", "aten", "gemv"}  # A GEMV needs no matrix units.
     written = [source for spec, pick in chosen.items() for source in sources(spec, pick, TURING)]
     assert written and not any("tl.dot" in source.text for source in written)
     assert not [error for source in written if (error := build(source, TURING).exception())]

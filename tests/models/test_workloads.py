@@ -27,7 +27,7 @@ CASES = {
     # The rotary embedding is part of attention. The last norm, and the logits.
     workloads.llama: (torch.bfloat16, 2 * LAYER + 1 + 1),
     # 61 products, 4 attentions, 29 norms, and 9 for the timestep, concatenations and upsampling.
-    workloads.controlnet: (torch.float16, 99),
+    workloads.controlnet: (torch.float16, 97),
 }
 
 

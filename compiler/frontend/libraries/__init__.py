@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 _LARGE_MODEL_BYTES = 2560 << 20
+_OTHER_RELEASE = "generate() needs transformers 5.12 or a later 5.x, or else a static cache, to be compiled."
 
 
 def is_pure_method(function: Any) -> bool:
@@ -34,27 +35,37 @@ def _generates(model: Any) -> bool:
     return generation is not None and isinstance(model, generation.GenerationMixin)
 
 
+def _holds_language_model(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(map(_generates, model.modules()))
+
+
 def options_off_for(model: Any) -> set[str]:
     """A large language model's merged projections would be a second copy of a tenth of it, for next to no gain."""
-    is_language_model = isinstance(model, nn.Module) and any(map(_generates, model.modules()))
-    is_large = is_language_model and sum(each.nbytes for each in model.parameters()) > _LARGE_MODEL_BYTES
+    is_large = _holds_language_model(model) and sum(each.nbytes for each in model.parameters()) > _LARGE_MODEL_BYTES
     return {"merge_projections"} if is_large else set()
 
 
 def overrides_for(controller: Any) -> tuple[Callable[[tuple[Any, ...], dict[str, Any]], Any], dict[str, Any]]:
     """For a compiled module: what makes its calls, and the methods that a library's kind of model needs replaced."""
     model, compilation = controller.model, controller.compilation
-    if _generates(model):
+    if not _holds_language_model(model):
+        return controller.dispatcher.call, {}
+    from compiler.frontend.libraries.transformers import HAS_KNOWN_CACHES, OWN_STEPS
+
+    if HAS_KNOWN_CACHES and _generates(model):
         from compiler.frontend.libraries.transformers.generation import Generation
 
-        generating = Generation(controller, model, lambda: compilation.forward)
-        return generating.call, generating.members()
-    if "transformers.generation.utils" in sys.modules and "peft.peft_model" in sys.modules:
+        generation = Generation(controller, model, lambda: compilation.forward)
+        return generation.call, generation.members()
+    if HAS_KNOWN_CACHES and "peft.peft_model" in sys.modules:
         from compiler.frontend.libraries import peft
 
         if peft.can_generate(model):
             return controller.dispatcher.call, peft.members_for(controller)
-    return controller.dispatcher.call, {}
+    if not _generates(model):
+        return controller.dispatcher.call, {}
+    compilation.notes[_OTHER_RELEASE] = None
+    return controller.dispatcher.call, OWN_STEPS
 
 
 def only_reads(frame: FrameType | None) -> bool:
@@ -66,6 +77,10 @@ def only_reads(frame: FrameType | None) -> bool:
 def is_unused_cache(value: Any) -> bool:
     """Whether it is a KV cache that a call is about to fill."""
     if not type(value).__module__.startswith("transformers.cache_utils"):
+        return False
+    from compiler.frontend.libraries.transformers import HAS_KNOWN_CACHES
+
+    if not HAS_KNOWN_CACHES:
         return False
     from compiler.frontend.libraries.transformers.caches import is_unused
 

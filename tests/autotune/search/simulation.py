@@ -196,6 +196,7 @@ class _Controller:
 
     torch_device = torch.device("cpu")
     plans = later_programs = ()
+    is_generating = False
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers.configuration_utils import PretrainedConfig
 
@@ -13,6 +14,13 @@ from compiler.ir.grouped_op import grouped_mm
 
 # For an encoder-decoder model it copies the configuration, which torch 2.11 cannot trace.
 PURE_METHODS = (getattr(PretrainedConfig, "get_text_config", None),)
+
+_RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
+HAS_KNOWN_CACHES = (5, 12) <= _RELEASE < (6, 0)
+HAS_KNOWN_LOOP = _RELEASE <= (5, 27)
+"""A step is checked against the model. Nothing checks our loop against a later release's."""
+OWN_STEPS = {"get_compiled_call": lambda fast, *args, **kwargs: fast.__call__}
+"""On a GPU, `generate()` would hand a static cache's steps to torch.compile."""
 
 
 def set_up_test(function: Any) -> Callable[[Any], bool] | None:

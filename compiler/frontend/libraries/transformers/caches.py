@@ -48,6 +48,8 @@ class FixedLayer(theirs.CacheLayerMixin):  # type: ignore[misc]
     def get_max_length(self) -> int:
         return self.stores[0].shape[-2]
 
+    get_max_cache_shape = get_max_length  # Its name in transformers 5.12.
+
 
 def are_stacked(keys: Tensor, values: Tensor) -> bool:
     return (keys.shape, keys.dtype) == (values.shape, values.dtype)
@@ -71,15 +73,20 @@ def is_unused(value: Any) -> bool:
     return all(type(layer) in (*_GROWING, *_FIXED) and not layer.is_initialized for layer in layers)
 
 
+def is_filled(value: Any) -> bool:
+    layers = halves_of(value)[0].layers if isinstance(value, theirs.Cache) else ()
+    return any(getattr(layer, "is_initialized", False) for layer in layers)
+
+
 def grows(cache: Any) -> bool:
     return not any(isinstance(layer, _FIXED) for layer in halves_of(cache)[0].layers)
 
 
-def window_of(layer: Any, config: Any) -> int | None:
-    """How many tokens a sliding layer lets attention see. A static one does not say, if it is shorter than that."""
-    if not isinstance(layer, theirs.StaticSlidingWindowLayer):
-        return getattr(layer, "sliding_window", None)
-    return int(theirs.get_layer_types_and_kwargs(config.get_text_config(decoder=True))[1]["sliding_window"])
+def windows_of(layers: Sequence[Any], config: Any) -> tuple[int | None, ...]:
+    """How many tokens each sliding layer lets attention see. A static one does not say, if it is shorter than that."""
+    if any(isinstance(layer, theirs.StaticSlidingWindowLayer) for layer in layers):
+        layers = theirs.DynamicCache(config=config).layers[: len(layers)]
+    return tuple(getattr(layer, "sliding_window", None) for layer in layers)
 
 
 def filled_layers(cache: Any) -> list[Any]:

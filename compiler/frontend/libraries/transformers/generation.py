@@ -24,7 +24,8 @@ from compiler.frontend.decoding.replayed import Refused
 from compiler.frontend.decoding.samplers import Samplers
 from compiler.frontend.dropin import CONTROLLER, drop_in
 from compiler.frontend.ledger import this_thread
-from compiler.frontend.libraries.transformers.caches import grows
+from compiler.frontend.libraries.transformers import HAS_KNOWN_LOOP, OWN_STEPS
+from compiler.frontend.libraries.transformers.caches import grows, is_filled
 from compiler.frontend.libraries.transformers.loop import Loop
 from compiler.frontend.libraries.transformers.processors import first_for_host
 from compiler.frontend.libraries.transformers.step_call import CACHE, ENCODED, Names, StepCall, is_step
@@ -34,6 +35,7 @@ from compiler.support.torch_private import has_global_hooks, has_hooks, is_obser
 
 _LONGEST_WAIT_S = 10.0
 _EAGER_STEPS = "generate() runs the model's decoding steps eagerly. {}"
+_LATER_PASS = "A pass that adds several tokens to a filled cache, as a chat's next turn does, runs eagerly."
 _IN_USE = "Another generate() of this model was using the compiled step's cache."
 _HOST_LOOP = "generate() runs its compiled steps in transformers' own loop, which waits for each token, because of {}."
 
@@ -75,25 +77,25 @@ class Generation:
         methods = {"generate": self._generate, "_prepare_cache_for_generation": self._prepare_cache}
         methods |= {"_sample": self._sample} if cls._sample is GenerationMixin._sample else {}
         methods |= {"get_encoder": self._get_encoder} if hasattr(cls, "get_encoder") else {}
-        members = {name: override(name, method) for name, method in methods.items()}  # type: ignore[arg-type]
-        # On a GPU, transformers would hand a static cache's steps to torch.compile.
-        return members | {"get_compiled_call": lambda fast, *args, **kwargs: fast.__call__}
+        return {name: override(name, method) for name, method in methods.items()} | OWN_STEPS  # type: ignore[arg-type]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Every call of the compiled model."""
         if torch.compiler.is_dynamo_compiling() or (run := self._thread.run) is None:
             return self._dispatch(args, kwargs)
-        if args or torch.is_grad_enabled() or is_observed() or not is_step(kwargs, Names.of(self._model)):
+        if args or torch.is_grad_enabled() or is_observed() or not is_filled(kwargs.get(CACHE)):
             return self._dispatch(args, kwargs)
-        try:
-            return self._step(run, kwargs)
-        except Refused as refusal:
-            reason = _EAGER_STEPS.format(refusal)
-        if not grows(kwargs[CACHE]):
+        reason, inputs = _LATER_PASS, "several tokens"
+        if is_step(kwargs, Names.of(self._model)):
+            try:
+                return self._step(run, kwargs)
+            except Refused as refusal:
+                reason, inputs = _EAGER_STEPS.format(refusal), "a decoding step"
+        if not grows(kwargs[CACHE]) or self._compilation.example is None:
             return self._dispatch(args, kwargs)
         self._compilation.notes[reason] = None
         self._compilation.uses.count += 1
-        return self.ledger.run_eagerly(reason, "a decoding step", self._forward(), args, kwargs)
+        return self.ledger.run_eagerly(reason, inputs, self._forward(), args, kwargs)
 
     def may_skip_calls(self) -> bool:
         """Whether calling the model would do nothing but run its forward."""
@@ -115,7 +117,7 @@ class Generation:
         else:
             self.ledger.compiled_calls += this_thread.counts
         encoded = {} if call.encoded is None else {"encoder_last_hidden_state": kwargs[ENCODED][0]}
-        return compiled.output_type(logits=logits, past_key_values=kwargs[CACHE], **encoded)
+        return compiled.output_type(logits=logits, **{CACHE: kwargs[CACHE]}, **encoded)
 
     def _generate(self, fast: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_observed() or is_capturing():
@@ -166,21 +168,9 @@ class Generation:
     ) -> Any:
         config, run = generation_config, self._thread.run
         if run and run.has_steps and isinstance(kwargs.get(CACHE), Cache) and kwargs["use_cache"]:
-            part = first_for_host([*logits_processor, *stopping_criteria], input_ids.shape[-1])
-            update = getattr(fast._update_model_kwargs_for_generation, "__func__", None)
-            causes = {
-                f"the {type(part).__name__}": part is not None,
-                "synced_gpus": synced_gpus,
-                "its use as an assistant": config.is_assistant,
-                "the hidden states or attentions that it returns": config.output_attentions
-                or config.output_hidden_states,
-                "the model's own handling of each step": update
-                is not GenerationMixin._update_model_kwargs_for_generation,
-                "the lack of a length limit": stopping_criteria.max_length is None,
-                "a prompt that is not a batch on the model's device": input_ids.dim() != 2
-                or input_ids.device != fast.device,
-            }
-            if not (cause := next((cause for cause, applies in causes.items() if applies), None)):
+            if not (
+                cause := _cause_for_host(fast, input_ids, logits_processor, stopping_criteria, config, synced_gpus)
+            ):
                 return Loop(self, fast, input_ids, config, streamer).run(logits_processor, stopping_criteria, kwargs)
             self._compilation.notes[_HOST_LOOP.format(cause)] = None
         return sample(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **kwargs)
@@ -195,3 +185,22 @@ class Generation:
         if self._encoder is None or self._encoder[0] is not encoder:
             self._encoder = encoder, drop_in(Controller(encoder, self._compilation.settings, self._compilation))
         return self._encoder[1]
+
+
+def _cause_for_host(fast: Any, prompt: torch.Tensor, processors: Any, criteria: Any, config: Any, synced: bool) -> str:
+    """What our own loop cannot do, if anything."""
+    if not HAS_KNOWN_LOOP:
+        return "a release of transformers that is newer than nbtune"
+    if prompt.dim() != 2 or prompt.device != fast.device:
+        return "a prompt that is not a batch on the model's device"
+    if (part := first_for_host([*processors, *criteria], prompt.shape[1])) is not None:
+        return f"the {getattr(part, '__name__', type(part).__name__)}"
+    update = getattr(fast._update_model_kwargs_for_generation, "__func__", None)
+    causes = {
+        "synced_gpus": synced,
+        "its use as an assistant": config.is_assistant,
+        "the hidden states or attentions that it returns": config.output_attentions or config.output_hidden_states,
+        "the model's own handling of each step": update is not GenerationMixin._update_model_kwargs_for_generation,
+        "the lack of a length limit": criteria.max_length is None,
+    }
+    return next((cause for cause, applies in causes.items() if applies), "")

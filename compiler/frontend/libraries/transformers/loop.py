@@ -151,7 +151,7 @@ class Loop:
             return sequences
         kind = GenerateEncoderDecoderOutput if self._fast.config.is_encoder_decoder else GenerateDecoderOnlyOutput
         scores, logits = (tuple(each) or None for each in (self._scores, self._logits))
-        return kind(sequences=sequences, scores=scores, logits=logits, past_key_values=kwargs[CACHE])
+        return kind(sequences=sequences, scores=scores, logits=logits, **{CACHE: kwargs[CACHE]})
 
 
 def _are_equal(one: dict[str, Any], other: dict[str, Any]) -> bool:

@@ -32,11 +32,16 @@ def first_for_host(parts: Sequence[Any], length: int) -> Any:
     """The first processor or criterion that no sampler stands for, if there is one."""
 
     def is_known(part: Any) -> bool:
-        if type(part) not in _KNOWN or (getattr(part, "prompt_ignore_length", None) or 0) > length:
+        if type(part) not in _KNOWN or (hasattr(part, "penalty") and _ignored(part).max() > length):
             return False
         return not isinstance(part, _TRUNCATIONS) or (part.filter_value == -math.inf and _keeps_one(part))
 
     return next((part for part in parts if not is_known(part)), None)
+
+
+def _ignored(penalty: Any) -> Tensor:
+    """How many first tokens do not count, for all rows or for each."""
+    return torch.as_tensor(0 if penalty.prompt_ignore_length is None else penalty.prompt_ignore_length).reshape(-1, 1)
 
 
 def _keeps_one(truncation: Any) -> bool:
@@ -64,9 +69,10 @@ def sampler_for(
             case theirs.TemperatureLogitsWarper():
                 return Temperature(processor.temperature)
             case theirs.RepetitionPenaltyLogitsProcessor():
-                seen = torch.zeros((rows, vocabulary), dtype=torch.bool, device=device)
-                seen[:batch].scatter_(1, prompt[:, processor.prompt_ignore_length or 0 :].long(), True)
-                return RepetitionPenalty(processor.penalty, seen)
+                seen = torch.zeros((rows, vocabulary + 1), dtype=torch.bool, device=device)
+                is_ignored = torch.arange(length, device=device) < _ignored(processor).to(device)
+                seen[:batch].scatter_(1, prompt.long().clamp(max=vocabulary).masked_fill(is_ignored, vocabulary), True)
+                return RepetitionPenalty(processor.penalty, seen[:, :vocabulary].contiguous())
             case theirs.MinLengthLogitsProcessor():
                 return Ban(among(processor.eos_token_id), stop=processor.min_length)
             case theirs.MinNewTokensLengthLogitsProcessor():

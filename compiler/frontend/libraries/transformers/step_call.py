@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from compiler.engine.buckets import rung
 from compiler.frontend.decoding.cursor import TOKEN, new_cursor, rows_for
 from compiler.frontend.decoding.replayed import Refused, plain_modes
 from compiler.frontend.key import call_key
-from compiler.frontend.libraries.transformers.caches import filled_layers, halves_of, is_unused, window_of
+from compiler.frontend.libraries.transformers.caches import filled_layers, halves_of, is_filled, windows_of
 from compiler.support.structure import flatten
 
-CACHE, ENCODED, SOURCE_MASK = "past_key_values", "encoder_outputs", "attention_mask"
+CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"  # It was renamed.
+ENCODED, SOURCE_MASK = "encoder_outputs", "attention_mask"
 _SHORTEST_SOURCE = 64
 
 
@@ -34,9 +35,9 @@ class Names:
 
 
 def is_step(kwargs: dict[str, Any], names: Names) -> bool:
-    cache, tokens = kwargs.get(CACHE), kwargs.get(names.tokens)
+    tokens = kwargs.get(names.tokens)
     is_one_token = isinstance(tokens, Tensor) and tokens.shape[1:] == (1,)
-    return is_one_token and isinstance(cache, Cache) and not is_unused(cache) and kwargs.get("use_cache") is not False
+    return is_one_token and is_filled(kwargs.get(CACHE)) and kwargs.get("use_cache") is not False
 
 
 class StepCall:
@@ -49,10 +50,12 @@ class StepCall:
         self.tokens, cache, self.mask = rest.pop(names.tokens), rest.pop(CACHE), rest.pop(names.mask, None)
         self.layers, self.cross_layers, *_ = [*map(filled_layers, halves_of(cache)), []]
         self.batch, self.length = len(self.tokens), int(cache.get_seq_length())
+        if self.mask is None and not model.config.is_encoder_decoder:  # So that padded prompts need no other step.
+            self.mask = self.tokens.new_ones((self.batch, self.length + 1), dtype=torch.int64)
         self.encoded = rest.pop(ENCODED)[0] if self.cross_layers and rest.get(ENCODED) is not None else None
         self.source_mask = self._take_source_mask(model, rest)
         self.per_token = {name: rest.pop(name) for name, value in list(rest.items()) if self._is_per_token(value)}
-        self.constants, self.windows = rest, tuple(window_of(layer, model.config) for layer in self.layers)
+        self.constants, self.windows = rest, windows_of(self.layers, model.config)
         self._refuse_the_unknown()
         tensors = [each for layer in (*self.layers, *self.cross_layers) for each in (layer.keys, layer.values)]
         self.kind: Hashable = (
