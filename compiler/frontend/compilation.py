@@ -311,7 +311,8 @@ class Compilation:
         with self._lock:
             if self.example is not None:
                 return
-            if any(root.training for root in Reachable(self.forward).roots):
+            roots = Reachable(self.forward).roots if self.owner is None else [self.owner]
+            if any(root.training for root in roots):
                 self.notes[_TRAINING if example.trains else TRAIN_MODE] = None
             self.example, self.example_key, self.breaks, self.torch_device = example, key, [], found.torch_device
         self._prepare_range(example)

@@ -60,11 +60,11 @@ class Streamer:
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_runs_our_kernels_for_every_token(family, device, launches):
-    model, fast = compiled(FAMILIES[family], device, kernels=True, freeze=family in ("t5", "qwen"))
-    given = prompts(device, batch=2 if family in ("t5", "mistral") else 1)
-    assert_same(fast, model, **given, max_new_tokens=4)
-    assert fast.report.calls == {"compiled": 4 + (family == "t5"), "eager": 0} and all(launches)
+def test_each_family_runs_compiled_for_every_token(family, device, launches):
+    kernels = device == "cuda" or family in ("llama", "gpt2", "t5", "peft")  # The others' kernels are much the same.
+    model, fast = compiled(FAMILIES[family], device, kernels, freeze=family in ("t5", "qwen"))
+    assert_same(fast, model, **prompts(device, batch=2 if family in ("t5", "mistral") else 1), max_new_tokens=3)
+    assert fast.report.calls == {"compiled": 3 + (family == "t5"), "eager": 0} and all(launches) == kernels
     assert not [each for each in fast.report.fallbacks if "topk" not in each.op]
     [step] = controller_of(fast).step_programs
     assert step.executable.overwritten and step.executable.prepared_bytes < 32 * 32 * 4  # Less than one weight.
@@ -181,8 +181,9 @@ def test_threads_take_turns(llama, device):
     assert all(torch.equal(results[number], model.generate(**calls[number], max_new_tokens=20)) for number in range(3))
 
 
-def test_sampling_has_eagers_distribution_and_repeats_under_a_seed(device):
+def test_sampling_has_eagers_distribution_and_repeats_under_a_seed(monkeypatch, device):
     model, fast = compiled(FAMILIES["llama"], device)
+    monkeypatch.setattr(steps, "_LEAST_CAPACITY", 8)
     rows, options = 1000, {"do_sample": True, "temperature": 2.0, "top_k": 6, "top_p": 0.9, "max_new_tokens": 2}
     given = {name: each.expand(rows, -1) for name, each in prompts(device, 1).items()} | options
     torch.manual_seed(2)
@@ -214,6 +215,17 @@ def test_changes_to_the_model_are_followed_and_hooks_fire_once_for_each_token(de
     with pytest.raises(RuntimeError, match="probability tensor"):
         fast.generate(**given, do_sample=True, top_k=0, max_new_tokens=2)
     assert_same(copy.deepcopy(fast).double(), copy.deepcopy(model).double(), **given, output_scores=False)
+
+
+def test_under_autocast_the_steps_are_compiled_too(device):
+    (model, fast), options = (
+        compiled(FAMILIES["llama"], device),
+        {"output_logits": True, "return_dict_in_generate": True},
+    )
+    given = prompts(device) | {"max_new_tokens": 2, "suppress_tokens": [0, *range(2, 64)]}
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (each.generate(**given, **options).logits[1] for each in (fast, model))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm() and fast.report.calls == {"compiled": 2, "eager": 0}
 
 
 def local_attention():

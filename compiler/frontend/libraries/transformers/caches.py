@@ -30,7 +30,9 @@ class FixedLayer(theirs.CacheLayerMixin):  # type: ignore[misc]
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         slots = self.length + torch.arange(keys.shape[-2], device=keys.device)
-        for store, new in zip(self.stores, stacked(keys, values), strict=True):
+        keys, values = keys.to(self.keys.dtype), values.to(self.values.dtype)  # Under autocast they may be narrower.
+        parts = [torch.stack([keys, values])] if len(self.stores) == 1 else [keys[None], values[None]]
+        for store, new in zip(self.stores, parts, strict=True):
             store.index_copy_(-2, slots, new)
         self.length = self.length + keys.shape[-2]
         self.keys, self.values = self.stores[0][0], self.stores[-1][-1]
@@ -49,14 +51,6 @@ class FixedLayer(theirs.CacheLayerMixin):  # type: ignore[misc]
         return self.stores[0].shape[-2]
 
     get_max_cache_shape = get_max_length  # Its name in transformers 5.12.
-
-
-def are_stacked(keys: Tensor, values: Tensor) -> bool:
-    return (keys.shape, keys.dtype) == (values.shape, values.dtype)
-
-
-def stacked(keys: Tensor, values: Tensor) -> list[Tensor]:
-    return [torch.stack([keys, values])] if are_stacked(keys, values) else [keys[None], values[None]]
 
 
 def halves_of(cache: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from torch import nn
 from transformers.cache_utils import Cache
 from transformers.generation.utils import GenerationMixin
 
+from compiler.engine.background import background
 from compiler.frontend.controller import Controller
 from compiler.frontend.decoding.replayed import Refused
 from compiler.frontend.decoding.samplers import Samplers
@@ -100,10 +101,9 @@ class Generation:
     def may_skip_calls(self) -> bool:
         """Whether calling the model would do nothing but run its forward."""
         model = self._model
-        is_wrapped = (
-            vars(model).get("forward") is not self._own_forward or type(model).__call__ is not nn.Module.__call__
-        )
-        return not (is_wrapped or has_hooks(model) or has_global_hooks())
+        if vars(model).get("forward") is not self._own_forward or type(model).__call__ is not nn.Module.__call__:
+            return False
+        return not (has_hooks(model) or has_global_hooks())
 
     def _step(self, run: _Run, kwargs: dict[str, Any]) -> Any:
         """The call's own cache is copied in and added to, so that the loop may do with it what it likes."""
@@ -123,7 +123,7 @@ class Generation:
         if torch.compiler.is_dynamo_compiling() or is_observed() or is_capturing():
             return generate(*args, **kwargs)
         with self._running():
-            return generate(*args, **kwargs)
+            return background.around(functools.partial(generate, *args, **kwargs))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -168,9 +168,8 @@ class Generation:
     ) -> Any:
         config, run = generation_config, self._thread.run
         if run and run.has_steps and isinstance(kwargs.get(CACHE), Cache) and kwargs["use_cache"]:
-            if not (
-                cause := _cause_for_host(fast, input_ids, logits_processor, stopping_criteria, config, synced_gpus)
-            ):
+            cause = _cause_for_host(fast, input_ids, logits_processor, stopping_criteria, config, synced_gpus)
+            if not cause:
                 return Loop(self, fast, input_ids, config, streamer).run(logits_processor, stopping_criteria, kwargs)
             self._compilation.notes[_HOST_LOOP.format(cause)] = None
         return sample(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **kwargs)

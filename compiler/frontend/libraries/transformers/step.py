@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from compiler.frontend.decoding.cursor import OFFSET, TOKEN
 from compiler.frontend.decoding.replayed import plain_modes
-from compiler.frontend.libraries.transformers.caches import FixedLayer, are_stacked
+from compiler.frontend.libraries.transformers.caches import FixedLayer
 from compiler.frontend.libraries.transformers.step_call import CACHE, ENCODED, SOURCE_MASK, StepCall
 from compiler.runtime.copying import copy_all
 
@@ -112,7 +112,8 @@ def _like(tensor: Tensor, shape: Sequence[int]) -> nn.Parameter:
 
 
 def _stores(layer: Any, rows: int, capacity: int) -> nn.ParameterList:
-    kinds = [(2, layer.keys)] if are_stacked(layer.keys, layer.values) else [(1, layer.keys), (1, layer.values)]
+    keys, values = layer.keys, layer.values
+    kinds = [(2, keys)] if (keys.shape, keys.dtype) == (values.shape, values.dtype) else [(1, keys), (1, values)]
     return nn.ParameterList(_like(each, (count, rows, each.shape[1], capacity, each.shape[3])) for count, each in kinds)
 
 
