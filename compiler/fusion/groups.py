@@ -14,7 +14,7 @@ from compiler.fusion.attention import (
     unstored_score_terms,
 )
 from compiler.fusion.strides import view_base
-from compiler.ir.graph import Graph, Node, post_order
+from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import propagate, symbolic_position
 from compiler.lowering.index import Position, broadcast
@@ -22,7 +22,7 @@ from compiler.lowering.ops.reductions import Row
 from compiler.lowering.ops.scatters import needs_own_kernel
 from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.lowering.value import Axis
-from compiler.passes.gemv import find_gemvs, find_prologues
+from compiler.passes.gemv import find_gemvs, find_prologues, prologue_of
 from compiler.passes.handwritten import find_attention
 from compiler.passes.phases import BACKWARD, RUN, phases_of
 from compiler.passes.projections import are_gated
@@ -206,20 +206,14 @@ class Grouping:
         for group in siblings:
             has_room = len(group.anchors) < _MOST_LANES and group.anchors[0].operands[-2] is left
             if has_room and all(self._can_read(group, operand) for operand in gemv.operands):
-                gates = (other for other in group.anchors if are_gated(other, gemv, self.users))
-                gate = next(gates, None)
+                gate = next((other for other in group.anchors if are_gated(other, gemv, self.users)), None)
                 group.lanes[gemv] = group.lanes[gate] if gate and self.switches.use("gated_activation") else gemv
                 group.anchors.append(gemv)
                 self._join(group, gemv, position)
                 break
         else:
-            group, prologue = self._start("matmul", gemv, position), dict[Node, None]()
-            if left in self._prologues:
-                for node in post_order(
-                    left, lambda node: [*filter(self._prologues.__contains__, node.operands)], prologue
-                ):
-                    prologue[node] = None
-            group.lanes[gemv], group.inner = gemv, tuple(prologue)
+            group = self._start("matmul", gemv, position)
+            group.lanes[gemv], group.inner = gemv, prologue_of(gemv, self._prologues)
         if (group.inner or len(set(group.lanes.values())) > 1) and self.switches.use("gemv"):
             group.kind = "gemv"
 

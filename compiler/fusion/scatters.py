@@ -65,7 +65,9 @@ def overwriting_bases(plan: Plan, switches: Switches, state: State) -> Plan:
         chain = [results[number]]
         while chain[-1] in bases:
             chain.append(bases[chain[-1]])
-        if chain[-1] == place and set(chain[1:]).isdisjoint(results):
+        old, new = plan.buffers[place], plan.outputs[number][1]
+        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype) and same_layout(old.shape, old.strides, new.strides)
+        if chain[-1] == place and is_alike and set(chain[1:]).isdisjoint(results):
             first_updates.update(chain[-2:-1])
     last_read = {slot.buffer: number for number, step in enumerate(plan.steps) for slot in step.inputs}
     last_read |= {buffer: len(plan.steps) for buffer, _ in plan.outputs}

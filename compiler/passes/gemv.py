@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, post_order
 from compiler.ir.options import Switches
 from compiler.lowering.ops.reductions import LONGEST_TILE, normalized_dims
 from compiler.lowering.ops.table import is_trivial, kind_of, refusal
@@ -54,13 +54,13 @@ def find_prologues(
     """The statistics of a whole row, and the ops from there on, where nothing but GEMVs reads the result."""
     depths: dict[Node, int] = {}
     """Of the GEMVs that a node leads to."""
+
+    def depth_for(node: Node, user: Node) -> int | None:
+        is_row = user in gemvs and user.operands[-2] is node and user.operands.count(node) == 1
+        return _depth(user) if is_row else depths.get(user)
+
     for node in reversed(graph.nodes) if gemvs else ():
-        wanted = {
-            _depth(user)
-            if user in gemvs and user.operands.count(node) == 1 and user.operands[-2] is node
-            else depths.get(user)
-            for user in users[node]
-        }
+        wanted = {depth_for(node, user) for user in users[node] if node not in graph.outputs}
         if len(wanted) == 1 and (depth := wanted.pop()) and phase[node] == RUN and not refusal(node, device):
             is_statistic = node.op in _STATISTICS and node.type.numel == 1 and node.source.type.numel == depth
             is_plain = kind_of(node) in ("view", "pointwise") and node.type.numel in (1, depth)
@@ -70,9 +70,15 @@ def find_prologues(
     for node in graph.nodes if depths else ():
         if node in depths and (kind_of(node) == "reduction" or not found.isdisjoint(node.operands)):
             found.add(node)
-    for node in (
-        reversed(graph.nodes) if found else ()
-    ):  # The casts and squares before them, which are not worth storing.
-        if node in depths and is_trivial(node) and found.issuperset(users[node]):
+    for node in depths:  # The casts and squares before them are not worth storing.
+        if is_trivial(node) and found.issuperset(users[node]):
             found.add(node)
     return found
+
+
+def prologue_of(gemv: Node, prologues: Container[Node]) -> tuple[Node, ...]:
+    found: dict[Node, None] = {}
+    if (row := gemv.operands[-2]) in prologues:
+        for node in post_order(row, lambda node: [each for each in node.operands if each in prologues], found):
+            found[node] = None
+    return tuple(found)

@@ -26,7 +26,7 @@ CASES = {
     workloads.bert: (torch.float16, 2 * LAYER + 1 + 1),
     # The rotary embedding is part of attention. The last norm, and the logits.
     workloads.llama: (torch.bfloat16, 2 * LAYER + 1 + 1),
-    # 61 products, 4 attentions, 29 norms, and 9 for the timestep, concatenations and upsampling.
+    # 61 products, 4 attentions, 29 norms, and 3 pointwise kernels.
     workloads.controlnet: (torch.float16, 97),
 }
 

@@ -25,7 +25,7 @@ from compiler.passes.gemv import DEEPEST, FEW_ROWS
 
 _MOST_STEPS = DEEPEST // LONGEST_TILE
 _BYTES_PER_THREAD = 256  # Of weights in registers.
-_BEST_BYTES = 24 << 10  # For one program.
+_BEST_BYTES, _LEAST_BYTES = 24 << 10, 4 << 10  # For one program.
 _SECTOR_BYTES = 32
 
 
@@ -87,6 +87,7 @@ class Gemv(Variant):
             misfit = abs(math.log2(nbytes / _BEST_BYTES)) + 2 * max(0.0, math.log2(self.device.processors / programs))
             misfit += abs(math.log2(self.step_bytes(knobs) / (32 * warps * 96))) + 0.3 * abs(math.log2(warps / 4))
             misfit += (steps * block_k / sizes["k"] - 1) + 0.6 * (steps - 1)
+            misfit += 3 * max(0.0, math.log2(_LEAST_BYTES / nbytes))
             misfit += 8 * max(0.0, math.log2(_SECTOR_BYTES / run))
             # With more rows than one, the race decides whether it beats the tensor cores.
             yield (LAUNCH_US + self.memory_us) * (1 + 0.01 * misfit) * (1 if sizes["m"] == 1 else 2), knobs

@@ -92,6 +92,25 @@ def test_old_values_and_returned_ones_are_eagers(ending, device):
     torch.testing.assert_close(ours, theirs)
 
 
+class Turning(Memory):
+    def __init__(self, keeps_layout):
+        super().__init__()
+        self.memory, self.keeps_layout = torch.randn(48, 48), keeps_layout
+
+    def forward(self, x, rows):
+        turned = self.memory.T.index_put((rows,), self.linear(x).repeat(1, 6))
+        self.memory.copy_(turned.T if self.keeps_layout else turned)
+        return x + 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("keeps_layout", [True, False])
+def test_a_scatter_through_a_view_is_in_place_only_if_nothing_else_moves(keeps_layout, device):
+    fast, twin, executable = compiled(Turning(keeps_layout).eval().to(device), device)
+    assert_follows(fast, twin, device)
+    assert bool(executable.overwritten) == keeps_layout
+
+
 @torch.no_grad()
 def test_it_can_be_turned_off(device):
     fast, twin, executable = compiled(Memory().eval().to(device), device, disable="state_in_place")
