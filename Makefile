@@ -4,13 +4,16 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
 OLDEST := .venv/oldest
 OLDEST_RELEASES := torch==2.11.0 triton==3.6.0 torchvision==0.26.0
 
-.PHONY: demo test test-oldest lint lab opinfo zoo browser
+.PHONY: demo test test-slow test-oldest lint lab opinfo zoo browser
 
 demo: .venv/has-demo  ## Tune ResNet-18, or without a GPU show and check its kernels.
 	$(BIN)/nbtune demo
 
 test: .venv/has-test browser  ## Run the tests. Those that need a GPU skip without one.
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/has-test  ## Run the few tests that `test` leaves out.
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-oldest: $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract $(ARGS)

@@ -32,7 +32,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["distilgpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5-small", "whisper-tiny"))]
+)
 def test_greedy_tokens_are_eagers(name, device):
     model, given = MODELS[name]()
     given = {key: each.to(device) if torch.is_tensor(each) else each for key, each in given.items()}

@@ -20,7 +20,6 @@ from tests.plans import default_plan
 from tests.support import capture, check
 
 MOST_LINES = 1000
-BETWEEN = pytest.mark.parametrize("between", [None, torch.neg], ids=["bare", "with_pointwise"])
 AROUND = {
     "gemms": lambda move, x: move(x @ x[0, :6, 0]) @ x[1, :6, 0],
     "pool": lambda move, x: F.max_pool2d(move(x), 3),
@@ -40,7 +39,7 @@ def generate(function):
     return pstats.Stats(profile).total_calls, max(source.text.count("\n") for source in sources)
 
 
-@BETWEEN
+@pytest.mark.parametrize("between", [None, pytest.param(torch.neg, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", STEPS)
 def test_work_is_linear_and_kernels_stay_small(name, between):
     (calls, _), (more_calls, lines) = (generate(chain(name, length, between)) for length in (16, 64))
@@ -48,7 +47,7 @@ def test_work_is_linear_and_kernels_stay_small(name, between):
     assert lines <= MOST_LINES
 
 
-@BETWEEN
+@pytest.mark.parametrize("between", [None, torch.neg], ids=["bare", "with_pointwise"])
 @pytest.mark.parametrize("anchor", AROUND)
 def test_kernels_stay_small_beside_an_anchor(anchor, between):
     _, lines = generate(lambda x: AROUND[anchor](chain("scramble", 90, between), x))
