@@ -16,7 +16,8 @@ test-slow: .venv/has-test  ## Run the few tests that `test` leaves out.
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-oldest: $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
-	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract $(ARGS)
+	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract \
+		tests/pipelines/test_changing_shapes.py::test_a_stream_of_sizes_is_traced_once_and_then_runs_compiled $(ARGS)
 
 lint: .venv/has-test .venv/has-lint  ## Check style, types and the direction of imports.
 	$(BIN)/ruff check

@@ -25,6 +25,7 @@ class Family:
         self._shapes: list[Sequence[int]] | None = None
         self._floats: list[str] = []
         self._dims: dict[int, frozenset[int]] = {}
+        self._fixed: set[tuple[int, int]] = set()
         self._has_floats = False
         self._last: Hashable = None
         self._streak = 0
@@ -67,6 +68,7 @@ class Family:
             self._streak > 1,
             self.is_promised,
             self.may_be_whole,
+            self._fixed,
         )
 
     def add(self, found: Specialization, is_partly_rigid: bool) -> None:

@@ -23,6 +23,7 @@ from compiler.ir.symbols import Source, Symbols, box
 from compiler.saved.errors import require
 from compiler.saved.ranges import Domain
 from compiler.saved.tracing import Forward, TracedModel, WholeCall, dense, in_file_order, trace_whole
+from compiler.support.errors import UnsupportedGraphError
 from compiler.support.structure import flatten
 
 _RETURNS_SIZE = "it returns a Python number that depends on its arguments' sizes, which a file for a range cannot do"
@@ -60,9 +61,13 @@ def trace_branch(
     kwargs: dict[str, Any],
     dims: Mapping[int, frozenset[int]],
     is_oblivious: bool,
+    is_promised: bool,
 ) -> TracedBranch:
     """`dims` are symbolic, by a tensor's position, unless they are 1. Only an oblivious trace serves 1 too."""
-    whole = trace_whole(forward, args, kwargs, Varying(dims=dims, is_broad=is_oblivious))
+    varying = Varying(dims=dims, is_broad=is_oblivious, is_promised=is_promised)
+    whole = trace_whole(forward, args, kwargs, varying)
+    if varying.is_partly_fixed:
+        raise UnsupportedGraphError("a size is too slow to trace with")
     assert whole.trace.graph is not None
     translate, peek = Translator(), _boxed(whole.peek)
     graph = without_grad_switches(with_boxes(whole.trace.graph))

@@ -83,11 +83,12 @@ class RangeTracer:
         return self._trace_with(shapes, *last)
 
     def _trace_with(self, shapes: Shapes, places: Sequence[_Place], is_oblivious: bool) -> TracedBranch:
+        is_promised = set(places) <= set(self._differing)
         places = [
             (at, dim) for at, dim in places if self.largest[at][dim] > 1 and (shapes[at][dim] > 1 or not is_oblivious)
         ]
         dims = {at: frozenset(dim for other, dim in places if other == at) for at, _ in places}
-        return trace_branch(self._forward, *self.call_with(shapes), dims, is_oblivious)
+        return trace_branch(self._forward, *self.call_with(shapes), dims, is_oblivious, is_promised)
 
     def _explore(self) -> None:
         refused: set[frozenset[Any]] = set()

@@ -13,6 +13,7 @@ from autotune.report import progress
 from compiler.engine.background import background
 from compiler.engine.bucket_jobs import BucketJob
 from compiler.frontend import controller_of
+from compiler.frontend.dynamo import growth_private
 from compiler.frontend.dynamo.capture import DynamoCapture
 from compiler.support.errors import UsageError
 from tests.models.support import assert_right, executor_for
@@ -247,6 +248,38 @@ def test_a_size_that_the_trace_fixes_is_compiled_when_it_recurs(device):
     calls = {length: torch.randn(length, 3, device=device) for length in range(3, 9)}
     assert compiled_calls(fast, function, *calls.values()) == 1
     assert compiled_calls(fast, function, calls[8], calls[8], calls[8]) == 2
+
+
+def pyramid(image, words, stages=12):
+    """Unchecked, the expression for its last height would have tens of thousands of terms."""
+    for _ in range(stages):
+        image = F.avg_pool2d(F.pad(image, (0, 0, 0, -image.shape[2] % 3)), (3, 1), (2, 1))
+    return image.mean((1, 2, 3)) + words.mean(1)
+
+
+def test_a_size_too_slow_to_trace_with_stays_static_and_the_others_still_vary(device, traces):
+    def call(batch, height, length):
+        return torch.randn(batch, 2, height, 2, device=device), torch.randn(batch, length, device=device)
+
+    fast = nbtune.compile(pyramid, call(2, 40, 5), strict=True, compile_after=0)
+    for height in (40, 50):
+        assert_as_eager(fast, pyramid, *call(3, height, 7))
+        assert any("at so many stages" in note for note in fast.report.notes) == (height == 50)
+        assert height == 40 or len(traces) == 1
+        traces.clear()
+        assert_as_eager(fast, pyramid, *call(5, height, 9))
+        assert not traces
+    assert fast.report.calls == {"compiled": 4, "eager": 0} and not fast.report.fallbacks
+
+
+def test_up_to_waits_for_such_a_size(device, monkeypatch):
+    def call(height):
+        return torch.randn(2, 2, height, 2, device=device), torch.randn(2, 5, device=device), 2
+
+    monkeypatch.setattr(growth_private, "_MOST_TERMS", 5)
+    fast = nbtune.compile(pyramid, call(12), up_to=call(30), strict=True)
+    assert_as_eager(fast, pyramid, *call(23))
+    assert fast.report.calls == {"compiled": 1, "eager": 0}
 
 
 def test_an_op_with_no_rule_gets_a_plan_for_each_size_from_one_trace(device, traces):

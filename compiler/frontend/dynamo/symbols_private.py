@@ -18,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from compiler.capture.ones import LAYOUT_QUERIES, minds_ones
 from compiler.capture.shape_env_private import oblivious_op, size_oblivious
+from compiler.frontend.dynamo.growth_private import overgrown_size
 from compiler.frontend.dynamo.rules_private import around, callee, method_name
 from compiler.frontend.dynamo.trace import Trace
-from compiler.frontend.dynamo.varying import Varying
+from compiler.frontend.dynamo.varying import NotGeneral, Varying
 
 _ARGUMENTS = ("L['args']", "L['kwargs']")
 
@@ -37,11 +38,16 @@ class SymbolRules:
         """By a tensor's identity, the dimensions that are known to vary."""
         self.floats: set[str] = set()
         """The sources of those that were made inputs."""
-        self._has_sizes = self._reads_layouts = False
+        self._places = {id(each): place for place, each in enumerate(tensors or ())}
+        self._arguments: dict[str, tuple[int, int]] = {}
+        """By its source, a tensor's position and rank."""
+        self._has_sizes = self._reads_layouts = self._is_overgrown = False
         self._is_oblivious = bool(varying and varying.is_broad and self._is_whole)
 
     def are_to_blame(self, trace: Trace) -> bool:
         """Whether it may have gone better with fewer symbols."""
+        if self._is_overgrown:
+            return True
         if self._is_oblivious and (self._reads_layouts or (trace.graph is not None and minds_ones(trace.graph))):
             return True
         expects_whole = self._is_whole and self._varying is not None and self._varying.may_be_whole
@@ -69,7 +75,10 @@ class SymbolRules:
     ) -> Any:
         context = original(tensor, tx, source, is_static, *rest, **more)
         if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
-            dims = () if is_static else self._dims_of(tensor, source)
+            dims = set() if is_static else self._dims_of(tensor, source)
+            if self._varying and (place := self._places.get(id(tensor))) is not None:
+                self._arguments[source.name] = place, tensor.dim()
+                dims = {dim for dim in dims if (place, dim) not in self._varying.fixed}
             for dim in range(tensor.dim()):
                 context.dynamic_sizes[dim] = DimDynamic.DYNAMIC if dim in dims else DimDynamic.STATIC
                 context.constraint_sizes[dim] = None
@@ -122,7 +131,17 @@ class SymbolRules:
             if rate is not None and isinstance(rate.realize(), SymNodeVariable):
                 fn = UserFunctionVariable(_dropout)  # type: ignore[arg-type]
         with oblivious_op(callee(fn) if self._has_sizes else None):
-            return original(tx, fn, args, kwargs)
+            original(tx, fn, args, kwargs)
+        if self._has_sizes and (size := overgrown_size(tx.output.graph)) and self._gives_up(*size):
+            self._is_overgrown = True
+            raise NotGeneral
+
+    def _gives_up(self, source: str, dim: int) -> bool:
+        assert self._varying is not None
+        if source not in self._arguments:
+            return not self._varying.is_promised
+        place, rank = self._arguments[source]
+        return self._varying.fix(place, dim, rank)
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -45,10 +45,27 @@ class Varying:
     """Whether the call is the largest of a range, all of which is to be ready."""
     may_be_whole: bool = True
     """False if the model has graph breaks even with no symbols."""
+    fixed: set[tuple[int, int]] = field(default_factory=set)
+    """Positions and dimensions that stay static, as they are too slow to trace with. A trace may add to them."""
 
-    def attempts(self, is_whole: bool) -> list[Varying]:
-        """The ways to trace a frame, the most general first."""
-        return [self, replace(self, is_broad=False)] if self.is_broad and is_whole else [self]
+    @property
+    def is_partly_fixed(self) -> bool:
+        return any(dim in self.dims.get(place, ()) for place, dim in self.fixed)
+
+    def attempts(self, is_whole: bool) -> Iterator[Varying]:
+        """The ways to trace a frame, the most general first. One is repeated if its trace has fixed more sizes."""
+        for attempt in [self, replace(self, is_broad=False)] if self.is_broad and is_whole else [self]:
+            known = None
+            while known != self.fixed:
+                known = set(self.fixed)
+                yield attempt
+
+    def fix(self, place: int, dim: int, rank: int) -> bool:
+        """Whether it may be given up. The sizes beside it, other than the batch, are mostly treated alike."""
+        promised = self.dims.get(place, frozenset()) if self.is_promised else frozenset()
+        if dim not in promised:
+            self.fixed.update((place, each) for each in (range(1, rank) if dim else [0]) if each not in promised)
+        return dim not in promised
 
 
 def marked_dims(tensor: Tensor) -> frozenset[int]:

@@ -45,6 +45,19 @@ def plans_of(loaded):
     return loaded._calls._plans
 
 
+def test_a_size_that_is_padded_at_each_stage_does_not_keep_a_range_of_batches_from_being_saved(device, reopened):
+    class Pyramid(nn.Module):
+        def forward(self, x):
+            for _ in range(12):
+                x = nn.functional.avg_pool1d(nn.functional.pad(x, (0, -x.shape[2] % 3)), 3, 2)
+            return x
+
+    model, x = Pyramid().eval(), torch.randn(6, 2, 40, device=device)
+    loaded = reopened(model, (x[:2],), (x,))
+    for batch in (1, 3, 6):
+        assert_close(loaded(x[:batch]), model(x[:batch]))
+
+
 def test_every_size_is_served_from_one_copy_of_the_weights(device, reopened, path):
     model = Encoder().to(device).eval()
     loaded = reopened(model, tokens(2, 5, device), tokens(3, 9, device))
