@@ -59,12 +59,21 @@ class Streamer:
         self.received.append("end")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_runs_compiled_for_every_token(family, device, launches):
-    kernels = device == "cuda" or family in ("llama", "gpt2", "t5", "peft")  # The others' kernels are much the same.
+IN_ATEN = [family for family in FAMILIES if family not in ("llama", "gpt2", "t5", "peft")]  # On a CPU, to save time.
+
+
+@pytest.mark.parametrize(
+    ("family", "interprets"),
+    [
+        *((family, family not in IN_ATEN) for family in FAMILIES),
+        *(pytest.param(family, True, marks=pytest.mark.slow) for family in IN_ATEN),
+    ],
+)
+def test_each_family_runs_compiled_for_every_token(family, interprets, device, launches):
+    kernels = device == "cuda" or interprets
     model, fast = compiled(FAMILIES[family], device, kernels, freeze=family in ("t5", "qwen"))
-    assert_same(fast, model, **prompts(device, batch=2 if family in ("t5", "mistral") else 1), max_new_tokens=3)
-    assert fast.report.calls == {"compiled": 3 + (family == "t5"), "eager": 0} and all(launches) == kernels
+    assert_same(fast, model, **prompts(device, batch=2 if family in ("t5", "mistral") else 1), max_new_tokens=4)
+    assert fast.report.calls == {"compiled": 4 + (family == "t5"), "eager": 0} and all(launches) == kernels
     assert not [each for each in fast.report.fallbacks if "topk" not in each.op]
     [step] = controller_of(fast).step_programs
     assert step.executable.overwritten and step.executable.prepared_bytes < 32 * 32 * 4  # Less than one weight.
