@@ -22,6 +22,7 @@ from compiler.frontend.dynamo.varying import Floats, Varying
 from compiler.frontend.example import Example
 from compiler.frontend.families import Family
 from compiler.frontend.graph_call import Record
+from compiler.frontend.graph_compiler import OVERGROWN
 from compiler.frontend.key import call_key, is_trained
 from compiler.frontend.kinds import Facts, difference, facts_of
 from compiler.frontend.ledger import BAD_INPUTS, BUSY, Ledger, one_compilation, own_calls
@@ -46,10 +47,6 @@ _BUSY = "A call ran eagerly, because another thread was compiling. Such a call i
 _DEFERRED = "The model is compiled during its first call, and not on the example, because {}."
 _DEFERRED_RANGE = "The sizes of up_to are compiled during your calls, and not ahead, because {}."
 _NO_RANGE = "The model could not be traced for a range of sizes, so each size is compiled when it recurs."
-_OVERGROWN = (
-    "The model pads or rounds a size that varies at so many stages that one trace for all its values would take "
-    "minutes. Each value is compiled when it recurs. Resize the inputs to a few sizes."
-)
 _GENERAL = " It was traced once for all such calls."
 _TRAINING = (
     "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
@@ -207,7 +204,7 @@ class Compilation:
                 self.forward, example, self.settings, self.uses, self.ledger, for_any_grad_mode, varying
             )
         if varying.is_partly_fixed:
-            self.notes[_OVERGROWN] = None
+            self.notes[OVERGROWN] = None
         found.facts = self._facts_of(example)
         return found, is_whole
 

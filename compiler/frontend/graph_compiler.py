@@ -38,6 +38,10 @@ from compiler.support.torch_private import sets_grad_mode
 
 _NAMED_TENSORS = (nn.Module.named_parameters, nn.Module.named_buffers)
 NOT_FROZEN = "Though frozen, the model reads its weights anew in every call, because {}."
+OVERGROWN = (
+    "The model pads or rounds a size that varies at so many stages that one trace for all its values would take "
+    "minutes. Each value is compiled when it recurs. Resize the inputs to a few sizes."
+)
 _STATIC = "A graph is traced again for each size or value, since with these left open {}."
 _CHANGES_ITSELF = "it changes its own attributes"
 
@@ -131,6 +135,9 @@ class GraphCompiler:
         # Each caller of the function that broke reports it again.
         if not any(known.kind == "graph_break" and known.where == fallback.where for known in self._record.fallbacks):
             self._record.add_fallback(fallback)
+
+    def on_overgrown_size(self) -> None:
+        self._record.add_note(OVERGROWN)
 
     def on_too_many_versions(self, code: CodeType | None) -> None:
         where = f"{code.co_filename}:{code.co_firstlineno}" if code else self._where

@@ -59,6 +59,9 @@ class _Kept:
     def on_break(self, found: GraphBreak) -> None:
         self.breaks.append(found)
 
+    def on_overgrown_size(self) -> None:
+        pass
+
     def on_too_many_versions(self, code: CodeType | None) -> None:
         pass
 

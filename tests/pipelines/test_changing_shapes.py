@@ -272,6 +272,21 @@ def test_a_size_too_slow_to_trace_with_stays_static_and_the_others_still_vary(de
     assert fast.report.calls == {"compiled": 4, "eager": 0} and not fast.report.fallbacks
 
 
+def test_such_a_size_after_a_graph_break_gets_the_note_too(monkeypatch):
+    def broken(*arguments):
+        torch._dynamo.graph_break()
+        return pyramid(*arguments)
+
+    def call(height):
+        return torch.randn(2, 2, height, 2), torch.randn(2, 5), 2
+
+    monkeypatch.setattr(growth_private, "_MOST_TERMS", 5)
+    fast = nbtune.compile(broken, call(12), compile_after=0, strict=True)
+    assert_as_eager(fast, broken, *call(23))
+    assert fast.report.calls == {"compiled": 1, "eager": 0}
+    assert sum("at so many stages" in note for note in fast.report.notes) == 1
+
+
 def test_up_to_waits_for_such_a_size(device, monkeypatch):
     def call(height):
         return torch.randn(2, 2, height, 2, device=device), torch.randn(2, 5, device=device), 2

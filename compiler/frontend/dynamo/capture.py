@@ -48,6 +48,7 @@ class Compiler(Protocol[Graph_co]):
         """None leaves the frame to Python."""
 
     def on_break(self, found: GraphBreak) -> None: ...
+    def on_overgrown_size(self) -> None: ...
     def on_too_many_versions(self, code: CodeType | None) -> None:
         """`code` is None for the whole call."""
 
@@ -220,6 +221,8 @@ class DynamoCapture(Generic[Graph]):
                 with contextlib.suppress(NotGeneral):
                     return self._compile_with(frame, is_whole, symbols)
             varying.floats.rigid |= symbols.floats
+            if symbols.is_overgrown:
+                self._compiler.on_overgrown_size()
         return self._compile_with(frame, is_whole, SymbolRules())
 
     def _compile_with(self, frame: dynamo.Frame, is_whole: bool, symbols: SymbolRules) -> Any:

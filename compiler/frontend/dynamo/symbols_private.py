@@ -41,12 +41,12 @@ class SymbolRules:
         self._places = {id(each): place for place, each in enumerate(tensors or ())}
         self._arguments: dict[str, tuple[int, int]] = {}
         """By its source, a tensor's position and rank."""
-        self._has_sizes = self._reads_layouts = self._is_overgrown = False
+        self._has_sizes = self._reads_layouts = self.is_overgrown = False
         self._is_oblivious = bool(varying and varying.is_broad and self._is_whole)
 
     def are_to_blame(self, trace: Trace) -> bool:
         """Whether it may have gone better with fewer symbols."""
-        if self._is_overgrown:
+        if self.is_overgrown:
             return True
         if self._is_oblivious and (self._reads_layouts or (trace.graph is not None and minds_ones(trace.graph))):
             return True
@@ -133,7 +133,7 @@ class SymbolRules:
         with oblivious_op(callee(fn) if self._has_sizes else None):
             original(tx, fn, args, kwargs)
         if self._has_sizes and (size := overgrown_size(tx.output.graph)) and self._gives_up(*size):
-            self._is_overgrown = True
+            self.is_overgrown = True
             raise NotGeneral
 
     def _gives_up(self, source: str, dim: int) -> bool:
