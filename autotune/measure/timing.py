@@ -21,7 +21,7 @@ ROUNDS = 7
 ROUND_SECONDS = 0.04
 LEAST_GAIN = 1.01  # Two copies of one plan can differ by less than this, through where their buffers lie.
 _CHANCE = 0.015  # How often noise alone may pass for a gain. Seven rounds then forgive one hiccup.
-_FEW_ROUNDS = 4  # With fewer, no order of the samples is that unlikely...
+FEW_ROUNDS = 4  # With fewer, no order of the samples is that unlikely...
 _PLAIN_GAP = 1.5  # ...so only a gap that no usual noise makes counts.
 
 
@@ -61,7 +61,7 @@ def time_calls(
         for name in order:
             samples[name].append(1e3 * _round(calls[name], counts[name], device))
         order.reverse()
-        if 2 * time.perf_counter() - began > deadline + (grace if done <= _FEW_ROUNDS else 0.0):
+        if 2 * time.perf_counter() - began > deadline + (grace if done <= FEW_ROUNDS else 0.0):
             break
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 
@@ -83,7 +83,7 @@ def gain(baseline: Timing, rival: Timing, least: float = LEAST_GAIN) -> float | 
     if ratio < least:
         return None
     sizes = len(baseline.samples), len(rival.samples)
-    if min(sizes) < _FEW_ROUNDS:
+    if min(sizes) < FEW_ROUNDS:
         return ratio if min(baseline.samples) > _PLAIN_GAP * max(rival.samples) else None
     upsets = sum(theirs <= ours for theirs in baseline.samples for ours in rival.samples)
     chance = sum(_orders(*sizes, count) for count in range(upsets + 1)) / math.comb(sum(sizes), sizes[0])

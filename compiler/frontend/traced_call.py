@@ -93,6 +93,9 @@ class TracedCall:
                 return self.capture(forward, args, kwargs)
         if self._shortcuts.get(mode) is not None or mode not in self._shortcuts:
             self._shortcuts[mode] = self._find_shortcut(forward, args, kwargs, mode is not None, key)
+            if mode is None and self._is_modal:  # It has just turned out. Left to the next call, it would be timed.
+                mode = _mode(flatten((args, kwargs))[1])
+                self._shortcuts[mode] = self._find_shortcut(forward, args, kwargs, True, key)
         runs, versions = record.frozen_runs, self.capture.versions
         try:
             return self.capture(forward, args, kwargs)

@@ -131,7 +131,7 @@ def test_made_up_operands_suit_attention_with_a_range(device):
     graph, gpu = capture(attend, cached(device, [(0, 9)], keys=300)).graph, gpu_for(device)
     [spec] = [each for each, _ in step_kernels(graph, device) if each.kind == "attention"]
     operands = make_operands(spec, torch.Generator(device).manual_seed(0))
-    machine = Machine(torch.device(device), gpu, interprets=device == "cpu")
+    machine = Machine(operands[0].device, gpu, interprets=device == "cpu")
     kernel = Kernel(spec, registry.suggestions(spec, gpu)[0], machine)
     assert kernel.candidate.variant == "flash_split"
     Expectation(spec.graph, operands, machine.torch_device, False).check(
