@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compiler.support.torch_private import copy_each, multiply_each
+from compiler.support.torch_private import copy_each, multiply_each, zero_each
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float64, torch.float32, *_HALVES)
@@ -32,6 +32,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         else:
             for place in places:
                 targets[place].copy_(sources[place])
+
+
+def zero_all(tensors: Sequence[Tensor]) -> None:
+    for places in _batches(tensors).values():
+        zero_each([tensors[place] for place in places])
 
 
 def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -41,7 +41,7 @@ version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 """Autograd makes some gradients of zeros without any memory."""
 
-copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
+copy_each, multiply_each, zero_each = torch._foreach_copy_, torch._foreach_mul, torch._foreach_zero_
 
 backward_retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 

@@ -14,7 +14,7 @@ from compiler.frontend.decoding.cursor import OFFSET, TOKEN
 from compiler.frontend.decoding.replayed import plain_modes
 from compiler.frontend.libraries.transformers.caches import FixedLayer
 from compiler.frontend.libraries.transformers.step_call import CACHE, ENCODED, SOURCE_MASK, StepCall
-from compiler.runtime.copying import copy_all
+from compiler.runtime.copying import copy_all, zero_all
 
 
 class Sizes(NamedTuple):
@@ -48,7 +48,7 @@ class Step(nn.Module):
             if call.encoded is not None:
                 length = call.encoded.shape[1] if call.source_mask is None else source
                 self.encoded = _like(call.encoded, (rows, length, *call.encoded.shape[2:]))
-        self._shapes = [each.shape for each in self.parameters()]
+        self._shapes = [(each, each.shape) for each in self.parameters()]
 
     def forward(self, cursor: Tensor) -> Tensor:
         offset = cursor[OFFSET, 0]
@@ -71,17 +71,16 @@ class Step(nn.Module):
 
     def release(self) -> None:
         with plain_modes():
-            for each in self.parameters():
+            for each, _ in self._shapes:
                 each.data = each.new_empty(0)
 
     def clear(self) -> None:
         """Hidden slots must be finite: a library's attention multiplies them by zero."""
         with plain_modes():
-            for each, shape in zip(self.parameters(), self._shapes, strict=True):
-                if each.shape == shape:
-                    each.zero_()
-                else:
-                    each.data = each.new_zeros(shape)
+            for each, shape in self._shapes:
+                if each.shape != shape:
+                    each.data = each.new_empty(shape)
+            zero_all([each for each, _ in self._shapes])
 
     def load(self, call: StepCall, offset: int) -> None:
         """So that a cursor with this offset makes that call."""
@@ -120,6 +119,11 @@ def _stores(layer: Any, rows: int, capacity: int) -> nn.ParameterList:
 def _places(all_stores: Any, layers: Sequence[Any], length: int) -> Iterator[tuple[Tensor, Tensor]]:
     """A sliding window has kept only its last tokens, and a static cache has room left."""
     for stores, layer in zip(all_stores, layers, strict=True):
-        for store, tensor in ((stores[0][0], layer.keys), (stores[-1][-1], layer.values)):
-            kept = min(length, tensor.shape[-2])
-            yield store[: len(tensor), :, length - kept : length], tensor[:, :, :kept]
+        first, *others = stores.parameters(recurse=False)
+        last = others[0] if others else first
+        for store, half, tensor in ((first, 0, layer.keys), (last, len(last) - 1, layer.values)):
+            if tensor.shape[2] > length:
+                tensor = tensor[:, :, :length]
+            strides = store.stride()  # One view for each, since a small model's first token waits for them all.
+            start = half * strides[0] + (length - tensor.shape[2]) * strides[3]
+            yield store.as_strided(tensor.shape, strides[1:], start), tensor
