@@ -24,6 +24,7 @@ from compiler.padding.backward_attention import FORWARD
 from compiler.padding.graph import pad
 from compiler.runtime.copying import copy_all
 from compiler.runtime.cuda_graph import CudaGraph, is_capturing
+from compiler.runtime.pad_in import PadIn
 
 _REMEMBERED_CUTS = 2048
 
@@ -39,6 +40,10 @@ class Cut:
     results: list[Any]
     corners: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """By an input's position: its static tensor, and the view of that which a call's values go to."""
+
+    @functools.cached_property
+    def bits(self) -> list[list[int]]:
+        return [each.view(torch.int64).tolist() for each in self.numbers]
 
 
 class Lowered(Protocol):
@@ -202,6 +207,20 @@ class PaddedProgram(BucketProgram):
     def __init__(self, padding: Padding, tensors: Sequence[Tensor], settings: Settings) -> None:
         with default_modes(tensors[0].device):
             super().__init__(self._with_numbers(padding, tensors), padding.filled(tensors), settings)
+        static, self._arguments = self.inputs.tensors, list(self.inputs.arguments)
+        self._places = [place for place in self._arguments if place < len(tensors)]
+        sources, targets = ([each[place] for place in self._places] for each in (tensors, static))
+        vectors, self._kernel = [static[place] for place in self._numbers], None
+        if self.machine.device.is_gpu and not self.machine.interprets and PadIn.suits(sources, targets, vectors):
+            self._kernel = PadIn(targets, vectors, self.machine)
+
+    def _pad_in(self, tensors: Sequence[Tensor], is_captured: bool) -> Cut:
+        if self._kernel is None or self.inputs.copied != self._arguments:  # Some weights are copied in too.
+            return super()._pad_in(tensors, is_captured)
+        cut = self._loaded = self.padding.cut(self._symbols.read(tensors))
+        self._was_captured |= is_captured
+        self._kernel([tensors[place] for place in self._places], cut.bits)
+        return cut
 
     def _launch(self, tensors: Sequence[Tensor], graph: CudaGraph | None) -> list[Any]:
         cut = self._pad_in(tensors, graph is None and is_capturing())

@@ -23,7 +23,7 @@ class Descriptor:
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    role: Literal["input", "output", "scratch", "counters"]
+    role: Literal["input", "output", "scratch", "counters", "scalar"]
     """Scratch is uninitialised. Counters are zero at launch, and the kernel resets them."""
     number: int
     """Which input or output it is, or how many elements the others have."""
@@ -35,6 +35,8 @@ class Parameter:
     def triton_type(self) -> str:
         name = "uint8" if self.dtype == torch.bool else TRITON_TYPES[self.dtype]
         short = name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
+        if self.role == "scalar":
+            return short
         return f"tensordesc<{short}{list(self.descriptor.block)}>" if self.descriptor else f"*{short}"
 
 

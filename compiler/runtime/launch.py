@@ -155,7 +155,7 @@ class _Generated:
 
     def __init__(self, source: KernelSource, machine: Machine) -> None:
         self._source, self._machine = source, machine
-        self._launch = None if machine.interprets else _launcher(source, machine)
+        self._launch = None if machine.interprets else launcher_of(source, machine)
         self._counters = {
             parameter.name: torch.zeros(parameter.number, dtype=parameter.dtype, device=machine.torch_device)
             for parameter in source.parameters
@@ -184,7 +184,8 @@ class _Generated:
         return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
-def _launcher(source: KernelSource, machine: Machine) -> Callable[..., None]:
+def launcher_of(source: KernelSource, machine: Machine) -> Callable[..., None]:
+    """A function of a stream and the arguments. It waits for the build."""
     from compiler.build.triton_private import launcher
 
     return launcher(_loaded(source, machine.device, machine.torch_device), source.programs, machine.uses_pdl)
