@@ -9,6 +9,7 @@ import queue
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from compiler.support.errors import KernelError, UnsuitableError, UsageError
 
 _IDLE_S = 20.0
 _LONGEST_BUILD_S = 120.0
+_DIED = {"error": "Triton crashed or took too long"}
 _MOST_RECENT = 512
 # Our folder comes first for our own package alone. It may be site-packages, which must not hide the standard library.
 _START = "import sys; sys.path.insert(0, sys.argv[1]); import compiler.build.server as s; del sys.path[0]; s.main()"
@@ -84,7 +86,9 @@ class _Pool:
         server.stop()
 
     def _build(self, server: _Server, request: dict[str, Any], key: str) -> dict[str, Any]:
-        answer = server.ask(request)
+        began, answer = time.monotonic(), server.ask(request)
+        if answer is _DIED and time.monotonic() - began < _LONGEST_BUILD_S:  # The cause may not be this kernel.
+            answer = server.ask(request)
         if "error" not in answer:
             with contextlib.suppress(UsageError):
                 cache.put(key, json.dumps(answer).encode())
@@ -120,7 +124,7 @@ class _Server:
                 deadline.cancel()
         except (OSError, ValueError):
             self.stop()
-            return {"error": "Triton crashed or took too long"}
+            return _DIED
 
     @staticmethod
     def _start() -> subprocess.Popen[str]:
