@@ -21,6 +21,7 @@ SUM, MEAN, VARIANCE = "aten.sum.dim_IntList", "aten.mean.dim", "aten.var.correct
 MAX, MIN = "aten.amax.default", "aten.amin.default"
 LONG_ROW, ENOUGH_ROWS = 16_384, 512
 _PIECE = 1024
+_UNCACHED_ROW_BYTES = 128 << 10  # With a few such rows on each SM, the L2 cache has lost a row before its next pass.
 # Where rows are interleaved in memory, as a norm's are in channels-last, a coalesced tile needs dozens of them.
 _LONG_INTERLEAVED_ROW, _INTERLEAVED_PIECE = 1024, 256
 _LONG_RUN = 128  # So many neighbours in memory are coalesced on their own.
@@ -98,8 +99,8 @@ class LongRows:
         return partials
 
 
-def long_rows(build: Builder, x: Node, dims: Sequence[int]) -> LongRows | None:
-    """How to cut the rows along `dims`, or None if they fill the GPU as they are."""
+def long_rows(build: Builder, x: Node, dims: Sequence[int], saves_a_pass: bool = False) -> LongRows | None:
+    """How to cut the rows along `dims`, or None if they fill the GPU as they are and would be read no less often."""
     length = size_along(x.shape, dims)
     if length <= _INTERLEAVED_PIECE or not x.type.numel:
         return None
@@ -108,7 +109,8 @@ def long_rows(build: Builder, x: Node, dims: Sequence[int]) -> LongRows | None:
     next_row = min((stride for dim, stride in enumerate(strides) if dim not in dims), default=math.inf)
     run = [dim for dim in ordered if strides[dim] < next_row]
     if size_along(x.shape, run) >= _LONG_RUN:
-        is_long = length >= LONG_ROW and x.type.numel // length < ENOUGH_ROWS
+        is_uncached = saves_a_pass and length * x.dtype.itemsize >= _UNCACHED_ROW_BYTES
+        is_long = is_uncached or (length >= LONG_ROW and x.type.numel // length < ENOUGH_ROWS)
         return LongRows(ordered, (), False) if is_long else None
     cut = [dim for dim in ordered if dim not in run]
     # A whole row in one tile reads a run at a time, which wastes most of a sector if the run is short.
@@ -119,10 +121,10 @@ def long_rows(build: Builder, x: Node, dims: Sequence[int]) -> LongRows | None:
     return LongRows(cut, run, True) if is_long else None
 
 
-def _rows_of(build: Builder, node: Node) -> LongRows | None:
+def _rows_of(build: Builder, node: Node, saves_a_pass: bool = False) -> LongRows | None:
     if refusal(node, build.device) or torch.bool in (node.dtype, node.source.dtype):
         return None
-    rows = long_rows(build, node.source, row_dims(node))
+    rows = long_rows(build, node.source, row_dims(node), saves_a_pass)
     return rows if rows and build.switches.use("split_reduction") else None
 
 
@@ -253,9 +255,10 @@ def _may_be_scores(node: Node) -> bool:
 
 def _softmax(build: Builder, node: Node) -> Node | None:
     """The online softmax: each piece has its own maximum, and its sum is rescaled when pieces are joined."""
-    if not long_rows(build, node.source, row_dims(node)):
+    if not long_rows(build, node.source, row_dims(node), saves_a_pass=True):
         return None
-    if (node.op == "aten._softmax.default" and _may_be_scores(node.source)) or not (rows := _rows_of(build, node)):
+    is_attention = node.op == "aten._softmax.default" and _may_be_scores(node.source)
+    if is_attention or not (rows := _rows_of(build, node, saves_a_pass=True)):
         return None
     x = build.widen(node.source)
     top, total = rows.arranged(build, x), None

@@ -23,6 +23,14 @@ def check_split(function, make_inputs, device):
     assert "split_reduction" in compiled.executable.options
 
 
+@pytest.mark.parametrize(("length", "is_split"), [(1 << 14, False), (151_936, True)])
+def test_many_rows_of_a_softmax_are_split_only_if_the_cache_cannot_hold_them(monkeypatch, length, is_split):
+    monkeypatch.undo()
+    x = torch.empty(512, length, dtype=torch.float16)
+    assert ("split_reduction" in plan_of(lambda x: x.softmax(1), [x]).options) == is_split
+    assert "split_reduction" not in plan_of(lambda x: x.amax(1), [x]).options
+
+
 def awkward_rows(length, dtype, device):
     """Ties everywhere, and rows with NaN, infinities and masked stretches."""
     x = random((7, length), dtype).round()
