@@ -15,7 +15,7 @@ from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
-from compiler.kernels.anchors.pointwise import Flat, Planes, Tiled
+from compiler.kernels.anchors.pointwise import Flat, Planes, Stacks, Tiled
 from compiler.kernels.anchors.reduction import Rows
 from compiler.kernels.anchors.scatter import Updates
 from compiler.kernels.anchors.strips import Strips
@@ -27,7 +27,7 @@ from compiler.kernels.source import KernelSource
 from compiler.support.pacing import give_way
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
-    "pointwise": (Flat, Tiled, Planes, Strips),
+    "pointwise": (Flat, Tiled, Planes, Stacks, Strips),
     "reduction": (Rows,),
     "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Gemv, Library),
     "gemv": (Gemv,),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,6 +18,7 @@ from compiler.lowering.index import Position, along, from_value, unflatten
 from compiler.lowering.ops.maps import resizes_unevenly
 from compiler.lowering.ops.sampling import GRID_SAMPLE
 from compiler.lowering.ops.table import kind_of
+from compiler.lowering.ops.windows import linear_ratio
 
 _MOST_PER_THREAD, _MOST_UNROLLED = 64, 8
 
@@ -158,6 +160,8 @@ class Planes(Tiled):
     """Tiles of pixels (rows) by channels, for resampling into channels-first. Channels share a pixel's coordinates."""
 
     name = "planes"
+    stack = 1
+    """How many pixels, one above the other, a lane computes."""
 
     @cached_property
     def sides(self) -> tuple[list[int], list[int], list[int]]:
@@ -196,20 +200,47 @@ class Planes(Tiled):
             return super().write(knobs)
         writer, rows, columns = Writer(self.spec, self.device), knobs["rows"], knobs["columns"]
         planes, height, width = map(self._count, self.sides)
-        down, across = ceil_div(height, rows), ceil_div(width, columns)
+        down, across = ceil_div(height := height // self.stack, rows), ceil_div(width, columns)
         plane = writer.scalar_axis("plane", planes, f"program // {down * across}")
         group = writer.scalar_axis("group", across, f"program // {down} % {across}")
         row = writer.block_axis("row", height, rows, f"program % {down} * {rows}")
-        pixel = unflatten(along(row), self.shape, self.sides[1])[2:]
+        stacks = (*self.shape[:2], self.shape[2] // self.stack, *self.shape[3:])
+        top, *rest = unflatten(along(row), stacks, self.sides[1])[2:]
         stores = []
         for channel in (along(group) * columns + step for step in range(min(columns, width))):
             if channel.high >= width:  # Past the end, the last channel is stored again.
                 channel = from_value(fn.minimum(channel.value(), width - 1), width)
-            writer.place(dict.fromkeys(self.spec.anchors, (along(plane), channel, *pixel)))
-            stores += [output.stored() for output in writer.outputs()]
+            for step in range(self.stack):
+                writer.place(dict.fromkeys(self.spec.anchors, (along(plane), channel, top * self.stack + step, *rest)))
+                stores += [output.stored() for output in writer.outputs()]
         writer.pdl_wait()
         writer.pdl_trigger()
         writer.emit_loads(stores)
         for store in stores:
             writer.emit(store)
         return [writer.finish(planes * down * across, knobs["warps"])]
+
+
+class Stacks(Planes):
+    """For a linear resize by a power of two, whose gathers bound it. Four pixels of a column share most of theirs."""
+
+    name = "stacks"
+    stack = 4
+
+    def space(self) -> Space | None:
+        if len(self.shape) < 4 or self.shape[2] % self.stack or not self.is_unrolled or not super().space():
+            return None
+        if not any(self.runs_along_pixels(node) and linear_ratio(node, 2) for node in self.windows):
+            return None
+        rows = powers_of_two(32, 1024, self._count(self.sides[1]) // self.stack)
+        return {"rows": rows, "columns": (1, 2), "warps": (1, 2, 4, 8)}
+
+    def proposals(self) -> Iterator[tuple[float, Knobs]]:
+        space = self.space()
+        assert space is not None
+        for rows, columns in itertools.product(space["rows"], space["columns"]):
+            programs = math.prod(self.shape) / (rows * columns * self.stack)
+            idle = max(0.0, math.log2(2 * self.device.processors / programs))
+            distance = abs(math.log2(rows / 256)) + 2 - columns + 2 * idle
+            cost = (LAUNCH_US + self.memory_us) * 0.7 * (1 + 0.04 * distance)
+            yield cost, {"rows": rows, "columns": columns, "warps": max(1, min(4, rows // 64))}

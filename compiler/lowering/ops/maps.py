@@ -116,7 +116,7 @@ def _scales(node: Node) -> list[float | None]:
     return [scale for name, scale in node.args.items() if name.startswith("scales")]
 
 
-def _exact_ratio(node: Node, dim: int) -> int | None:
+def exact_ratio(node: Node, dim: int) -> int | None:
     """The factor by which a dimension is stretched, if that is a power of two."""
     ratio, left = divmod(node.shape[dim], node.source.shape[dim])
     return ratio if not left and ratio & (ratio - 1) == 0 and _scales(node)[dim - 2] in (None, ratio) else None
@@ -124,7 +124,7 @@ def _exact_ratio(node: Node, dim: int) -> int | None:
 
 def resizes_unevenly(node: Node) -> bool:
     """Whether it is a nearest resize that computes its source's coordinates in floats."""
-    return "upsample_nearest" in node.op and not all(_exact_ratio(node, dim) for dim in range(2, len(node.shape)))
+    return "upsample_nearest" in node.op and not all(exact_ratio(node, dim) for dim in range(2, len(node.shape)))
 
 
 def _nearest(centre: float) -> Lowering:
@@ -132,7 +132,7 @@ def _nearest(centre: float) -> Lowering:
         node, position = site.node, list(site.position)
         for dim, scale in enumerate(_scales(node), start=2):
             size, stretched = node.source.shape[dim], node.shape[dim]
-            if ratio := _exact_ratio(node, dim):
+            if ratio := exact_ratio(node, dim):
                 position[dim] //= ratio
             else:  # In float32, as eager does it: an exact ratio picks another pixel on a border.
                 step = 1 / scale if scale else size / stretched

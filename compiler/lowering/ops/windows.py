@@ -14,8 +14,9 @@ from compiler.ir.graph import Node
 from compiler.lowering import functions as fn
 from compiler.lowering.index import ZERO, Index, unflatten
 from compiler.lowering.memory import Guard, Guards
+from compiler.lowering.ops.maps import exact_ratio
 from compiler.lowering.ops.rule import Lowering
-from compiler.lowering.value import Value, constant
+from compiler.lowering.value import Value, constant, where
 
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
@@ -117,6 +118,27 @@ def _linear_taps(at: Value) -> list[tuple[Value, Value]]:
     return [(below, 1 - share), (below + 1, share)]
 
 
+def _phased_taps(site: Site, dim: int) -> list[tuple[Value, Value]] | None:
+    """As `_linear_taps`, where the place between two pixels is a constant. Neighbours then share their loads."""
+    if not (ratio := linear_ratio(site.node, dim)):
+        return None
+    at = site.position[dim] * 2 + (1 - ratio)
+    below, phase = at // (2 * ratio), at % (2 * ratio)
+    if phase.terms:
+        return None
+    share = constant(phase.offset / (2 * ratio), torch.promote_types(site.node.dtype, torch.float32))
+    if below.low >= 0:
+        return [(below.value(), 1 - share), ((below + 1).value(), share)]
+    pixel, share = fn.maximum(below.value(), 0), where(below.value() < 0, 0, share)
+    return [(pixel, 1 - share), (pixel + 1, share)]
+
+
+def linear_ratio(node: Node, dim: int) -> int | None:
+    """The power of two by which a linear resize stretches a dimension, if it does so evenly."""
+    is_even = "upsample" in node.op and "linear" in node.op and not node.args["align_corners"]
+    return ratio if is_even and (ratio := exact_ratio(node, dim)) != 1 else None
+
+
 def _cubic_taps(at: Value) -> list[tuple[Value, Value]]:
     def near(distance: Value) -> Value:
         return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1
@@ -144,7 +166,8 @@ def _interpolation(taps_at: Callable[[Value], list[tuple[Value, Value]]]) -> Low
             at = at * ((size - 1) / (stretched - 1) if stretched > 1 else 0)
         else:
             at = (at + 0.5) * (1 / scale if scale else size / stretched) - 0.5
-        pixels = [(site.index(fn.minimum(pixel, size - 1), size), weight) for pixel, weight in taps_at(at)]
+        taps = _phased_taps(site, dim) or taps_at(at)
+        pixels = [(site.index(fn.minimum(pixel, size - 1), size), weight) for pixel, weight in taps]
         return _total([blend(site, (*position, pixel)) * weight for pixel, weight in pixels], node.dtype)
 
     return _window(lambda site: blend(site, site.position[:2]), lambda node: ())

@@ -96,6 +96,31 @@ def test_tiles_of_planes_match_eager(device, layout, columns):
     assert planes in compiled.executable.picks.values()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("shape", "scale", "dtype"),
+    [
+        ((2, 3, 6, 5), (2, 2), torch.float32),
+        ((1, 2, 3, 5), (4, 1.5), torch.float16),
+        ((1, 2, 2, 2, 3), 8, torch.float32),
+    ],
+)
+def test_stacked_pixels_share_their_loads_and_match_eager(device, shape, scale, dtype):
+    def function(x):
+        return F.interpolate(x, scale_factor=scale, mode="bilinear" if x.dim() == 4 else "trilinear") + 1
+
+    def inputs():
+        x = random(shape, dtype, device)
+        x[0, 0, 1, 1] = torch.nan  # Torch reads it for the first row too, with a weight of zero.
+        return [x]
+
+    stacks = Candidate.of("stacks", rows=32, columns=2, warps=1)
+    compiled = check(function, inputs, device, chooser=lambda key, gpu: Choices(pick=lambda spec: stacks))
+    assert list(compiled.executable.picks.values()) == [stacks]
+    [source] = large_kernels(bilinear, [first(4, 64, 64, 64)])
+    assert source.text.count("tl.load") == 2.5 * source.text.count("tl.store")
+
+
 def test_the_place_of_a_long_rows_extreme_takes_one_pass(device):
     def inputs():
         x = random((8, 150), torch.float16, device).round()  # With many ties.
