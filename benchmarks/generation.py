@@ -12,6 +12,7 @@ import torch
 
 import nbtune
 from autotune.measure.timing import time_calls
+from autotune.report import progress
 from benchmarks.generators import GENERATORS
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.results import Results, add_run_options, provenance, short_name
@@ -19,6 +20,7 @@ from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
 from compiler.capture.tracing_private import on_compile_end
 from compiler.engine.background import background
+from compiler.frontend import controller_of
 from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 
@@ -66,12 +68,17 @@ def measure_ours(job: tuple[str, str, argparse.Namespace], turns: Turns) -> None
     writer, is_last = Writer(name, options, turns), part == max(options.parts, key=_PARTS.index)
     with tempfile.TemporaryDirectory() as folder:
         if part == "tuned":
-            writer.enter(Step.TUNE)
             config = Path(folder) / "tuned.json"
             fast = nbtune.autotune(writer.model, budget=options.budget, freeze=True, strict=True, config=config)
         else:
             fast = nbtune.compile(writer.model, freeze=part == "untuned", strict=True)
-        ours = writer.generate(fast)
+
+        def before_the_search(event: progress.Progress) -> None:
+            if part == "tuned" and event.phase == "measure" and controller_of(fast).step_programs:
+                writer.enter(Step.TUNE)
+
+        with progress.listening(before_the_search):
+            ours = writer.generate(fast)
     if is_last:
         writer.generate(fast, **_TOP_P)
     background.wait()
@@ -85,6 +92,7 @@ def measure_ours(job: tuple[str, str, argparse.Namespace], turns: Turns) -> None
             calls=fast.report.calls,
             plans=[asdict(plan) for plan in fast.report.plans],
             notes=fast.report.notes,
+            trials=fast.report.trials,
         )
         turns.record(
             # With random weights the best two logits are often within rounding, and all that follows then differs.
@@ -109,28 +117,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="each has a process and a copy of the model (all)")
     add("--budget", type=float, default=60, help="seconds of tuning (60)")
     add("--inductor", action="store_true", help="time torch.compile too")
+    add("--jobs", type=int, default=1, help="workloads that compile at once; timing and tuning take turns (1)")
     add_run_options(parser)
     options = parser.parse_args(argv)
     device = describe(torch.device(options.device))
     try:
         for name in options.names:
             find_workload(name)
+        if options.jobs < 1:
+            raise UsageError(f"--jobs is {options.jobs}. Give 1 or more.")
         if options.inductor and not device.is_gpu:
             raise UsageError("transformers turns to Inductor only on a GPU. Leave out --inductor.")
         results = Results(options.output / f"{short_name(device)}-generation.json", device, provenance(options.commit))
     except (UsageError, OSError) as error:
         parser.exit(2, f"{error}\n")
     parts = dict.fromkeys(options.parts, "ours") | ({"inductor": "inductor"} if options.inductor else {})
-    for name in options.names:
-        results.add(name, {"tokens": options.tokens} | ({"budget": options.budget} if "tuned" in parts else {}))
-        seconds = options.timeout + options.budget
+    seconds = options.timeout + options.budget
+    for start in range(0, len(options.names), options.jobs):
+        names = options.names[start : start + options.jobs]
+        for name in names:
+            results.add(name, {"tokens": options.tokens} | ({"budget": options.budget} if "tuned" in parts else {}))
         results.run(
             [
                 Task(name, part, f"benchmarks.generation:measure_{whose}", (name, part, options), seconds)
+                for name in names
                 for part, whose in parts.items()
             ]
         )
-        print(name, *(f"  {key}: {value}" for key, value in results.measured[name].items() if value), sep="\n")
+    for name, entry in results.measured.items():
+        print(name, *(f"  {key}: {value}" for key, value in entry.items() if value), sep="\n")
     print(f"Wrote {results.path}")
     return int(any("failures" in entry for entry in results.measured.values()))
 

@@ -66,10 +66,16 @@ def details(entry: Entry) -> list[str]:
 
 def problems(entry: Entry) -> list[str]:
     """What makes the run fail."""
+    return faults(entry) + [
+        f"{name} takes too much memory" for name, peak in _peaks(entry).items() if not peak["within"]
+    ]
+
+
+def faults(entry: Entry) -> list[str]:
+    """What makes its times worthless."""
     found = [f"{measurement} failed: {reason}" for measurement, reason in entry.get("failures", {}).items()]
     wrong = {"default": entry.get("default_problem"), entry.get("plan", "default"): entry.get("problem")}
-    found += [f"the {plan} plan is wrong: {problem}" for plan, problem in wrong.items() if problem]
-    return found + [f"{name} takes too much memory" for name, peak in _peaks(entry).items() if not peak["within"]]
+    return found + [f"the {plan} plan is wrong: {problem}" for plan, problem in wrong.items() if problem]
 
 
 def _peaks(entry: Entry) -> dict[str, Entry]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import chart
-from benchmarks.summary import Entry, problems
+from benchmarks.summary import Entry, faults
 from benchmarks.workloads import OTHER_WORKLOADS, WORKLOADS
 
 _ROOT = Path(__file__).parents[1]
@@ -63,7 +63,13 @@ _FROZEN = _SPEED | {
     "Error": _field("error", "{:.1e}"),
     "Eager's error": _field("eager_error", "{:.1e}"),
 }
-_WITHOUT_A_PEER = ("Eager", "Default plan", "Latency", "Error", "Eager's error")
+_UNFROZEN_ALONE = {"Eager": _SPEED["Eager"], "Default plan": _SPEED["Default plan"], "Guards": _field("guard_ms")}
+_BANDWIDTH = {
+    "Eager": _field("eager_ms"),
+    "A copy": _field("copy_ms"),
+    "nbtune": _field("nbtune_ms"),
+    "Share of the copy's bandwidth": Column(lambda entry: entry["copy_ms"] / entry["nbtune_ms"], "{:.0%}"),
+}
 _STARTUP = {
     "Inductor, cold": _field("inductor_first_call_seconds", "{:.1f}"),
     "Cold": _seconds("cold"),
@@ -84,6 +90,7 @@ _MEMORY = {
     "A call": _peak("default_call", "tuned_call"),
     "Compiling": _peak("compile"),
     "Tuning": _peak("tuning"),
+    "Limit of those two": Column(lambda entry: entry["memory"]["compile"]["limit_mb"], "{:.0f}"),
 }
 _TRAINING = {
     "Eager": _field("eager_ms"),
@@ -109,11 +116,11 @@ _GENERATION = {
 }
 _SIZES = {
     "Eager": _field("eager_ms"),
-    "Inductor": _within("inductor_default", "ms"),
+    "Inductor": _field("inductor_ms"),
     "nbtune": _field("nbtune_ms"),
     "With `up_to`": _within("up_to", "ms"),
-    "Over Inductor": Column(lambda entry: entry["inductor_default"]["ms"] / entry["nbtune_ms"], "{:.2f}x"),
-    "Inductor's first 600, s": _within("inductor_default", "cold_seconds"),
+    "Over Inductor": _ratio("inductor_ms", "nbtune_ms"),
+    "Inductor's first 600, s": _field("inductor_cold_seconds"),
     "nbtune's first 600, s": _field("nbtune_cold_seconds"),
     "Stalls": _field("nbtune_stalls", "{}"),
     "Stalls with `up_to`": _within("up_to", "stalls", "{}"),
@@ -121,7 +128,10 @@ _SIZES = {
 TABLES = {
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
-    "field": Table("h100-field.json", {name: _FROZEN[name] for name in _WITHOUT_A_PEER}),
+    "field": Table("h100-field.json", _FROZEN),
+    "field-unfrozen": Table("h100-field-unfrozen.json", _UNFROZEN_ALONE),
+    "field-memory": Table("h100-field.json", _MEMORY),
+    "bandwidth": Table("h100-bandwidth.json", _BANDWIDTH),
     "max-autotune": Table("h100-max-autotune.json", _SPEED),
     "unfrozen": Table("h100-unfrozen.json", _SPEED | {"Guards": _field("guard_ms")}),
     "startup": Table("h100-startup.json", _STARTUP),
@@ -140,7 +150,7 @@ def render(table: Table, results: Path) -> str:
     for name, entry in data["workloads"].items():
         if table.workloads is not None and name not in table.workloads:
             continue
-        if found := problems(entry):
+        if found := faults(entry):
             raise SystemExit(f"{table.file}, {name}: {found[0]}. Measure it again.")
         try:
             lines.append(f"| `{name}` | {' | '.join(column.cell(entry) for column in table.columns.values())} |")
