@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from compiler.ir.graph import TensorType
+from compiler.kernels.anchors.variant import ceil_div
 from compiler.kernels.source import KernelSource, Parameter
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,5 +48,5 @@ def pad_in_source(targets: Sequence[TensorType], lengths: Sequence[int]) -> Kern
         for place, value in enumerate(scalars(f"value{number}", length)):
             lines.append(f"tl.store({vector} + {place}, {value}, tl.program_id(0) == 0)")
     head = f"@triton.jit\ndef pad_in({', '.join(each.name for each in parameters)}):"
-    programs = -(-max(each.numel for each in targets) // _BLOCK)
+    programs = ceil_div(max(each.numel for each in targets), _BLOCK)
     return KernelSource("pad_in", "\n    ".join([head, *lines]) + "\n", tuple(parameters), programs, 4, 1)

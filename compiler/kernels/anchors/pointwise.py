@@ -200,7 +200,8 @@ class Planes(Tiled):
             return super().write(knobs)
         writer, rows, columns = Writer(self.spec, self.device), knobs["rows"], knobs["columns"]
         planes, height, width = map(self._count, self.sides)
-        down, across = ceil_div(height := height // self.stack, rows), ceil_div(width, columns)
+        height //= self.stack
+        down, across = ceil_div(height, rows), ceil_div(width, columns)
         plane = writer.scalar_axis("plane", planes, f"program // {down * across}")
         group = writer.scalar_axis("group", across, f"program // {down} % {across}")
         row = writer.block_axis("row", height, rows, f"program % {down} * {rows}")

@@ -119,8 +119,7 @@ def _stores(layer: Any, rows: int, capacity: int) -> nn.ParameterList:
 def _places(all_stores: Any, layers: Sequence[Any], length: int) -> Iterator[tuple[Tensor, Tensor]]:
     """A sliding window has kept only its last tokens, and a static cache has room left."""
     for stores, layer in zip(all_stores, layers, strict=True):
-        first, *others = stores.parameters(recurse=False)
-        last = others[0] if others else first
+        first, last = stores[0], stores[-1]
         for store, half, tensor in ((first, 0, layer.keys), (last, len(last) - 1, layer.values)):
             if tensor.shape[2] > length:
                 tensor = tensor[:, :, :length]
