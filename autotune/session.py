@@ -93,7 +93,7 @@ class Session:
 
     def _stop(self) -> None:
         self._progress, self._is_measuring = None, False
-        if self._tuning:
+        if self._tuning and not self._is_search_due:
             self._tuning.close()
 
     def _on_phase(self, phase: str) -> None:
@@ -112,11 +112,12 @@ class Session:
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if tuning or report.config_match != "none":
             report.config = str(self._chooser.store.path)
-        if tuning and controller.compilation.is_generating:  # One search will serve the prompt and the decoding step.
-            tuning, self._is_search_due = None, True
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
         with self._running() as progress, torch.no_grad(), private_draws():
             subject = self._subject(progress)
+            if tuning and controller.programs and controller.compilation.is_generating:
+                tuning.start(settings, progress)  # One search will serve the prompt and the decoding step.
+                tuning, self._is_search_due = None, True
             if tuning and controller.programs:
                 _tune(tuning, subject)
             elif report.mode in ("gpu", "cpu"):

@@ -64,7 +64,7 @@ class Tuning(Protocol):
     archive: Archive | None
 
     def start(self, settings: Settings, progress: Publisher) -> None:
-        """Get workers ready while the model is captured. It is not called if that waits for a first call."""
+        """Get workers ready while the model, or its decoding step, is captured. `run` may come without it."""
 
     def run(self, subject: Subject) -> None: ...
 
@@ -78,7 +78,7 @@ class LocalTuning:
 
     def start(self, settings: Settings, progress: Publisher) -> None:
         if settings.executor == "auto" and torch.cuda.is_initialized() and has_triton():
-            self._worker = LocalWorker()
+            self._worker = self._worker or LocalWorker()
 
     def run(self, subject: Subject) -> None:
         if subject.report.mode == "interpreter":

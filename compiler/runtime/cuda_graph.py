@@ -60,7 +60,7 @@ class CudaGraph:
     ) -> None:
         """`warm_up` runs before each capture, so that the libraries set themselves up for the capturing thread."""
         self._run, self._warm_up, self._has_branches = run, warm_up, has_branches
-        self._nbytes, self._device, self._workspace = nbytes, device, workspace
+        self._nbytes, self._device, self.workspace = nbytes, device, workspace
         self._draws, self._is_private = draws, draws and draws_are_private()
         self._graph: Any = None
         self._pool: Any = None
@@ -80,21 +80,21 @@ class CudaGraph:
         return self.outputs
 
     def _record(self) -> None:
-        with self._workspace.lock, torch.inference_mode(False), torch.no_grad():
-            neighbour = next(iter(self._workspace.graphs), None)
+        with self.workspace.lock, torch.inference_mode(False), torch.no_grad():
+            neighbour = next(iter(self.workspace.graphs), None)
             if neighbour and neighbour.block is not None and len(neighbour.block) >= self._nbytes:
                 block, self._pool = neighbour.block, neighbour._pool
             else:
                 block, self._pool = self._larger_block(), None
             self._capture(block)
             self.block = block
-            self._workspace.graphs.add(self)
+            self.workspace.graphs.add(self)
 
     def _capture(self, block: Tensor) -> None:
         device = self._device
-        streams = self._workspace.streams.on(device)
+        streams = self.workspace.streams.on(device)
         graph: Any = torch.cuda.CUDAGraph() if self._draws or torch.version.hip else DriverGraph(device)
-        self._workspace.follow_last_stream(device)
+        self.workspace.follow_last_stream(device)
         with torch.cuda.device(device), streams.on_main():
             if self._warm_up:
                 streams.prepare_cublas(self._has_branches)
@@ -111,12 +111,12 @@ class CudaGraph:
 
     def _larger_block(self) -> Tensor:
         on_gpu = self._device.type == "cuda"
-        if on_gpu and self._workspace.graphs:
-            self._workspace.follow_last_stream(self._device)
+        if on_gpu and self.workspace.graphs:
+            self.workspace.follow_last_stream(self._device)
             torch.cuda.current_stream(self._device).synchronize()  # The last call may still be running in the old one.
-        for graph in self._workspace.graphs:
+        for graph in self.workspace.graphs:
             graph._graph, graph.block, graph.outputs = None, None, []
-        self._workspace.graphs.clear()
+        self.workspace.graphs.clear()
         if on_gpu:
             torch.cuda.empty_cache()  # Within a larger cached block it would keep all of that.
         return torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)

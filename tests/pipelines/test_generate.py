@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import nbtune
 from compiler.frontend import controller_of
 from compiler.frontend.decoding import ahead
 from compiler.frontend.libraries.transformers import steps
+from compiler.runtime.cuda_graph import CudaGraph
 from tests.pipelines.language_models import (
     FAMILIES,
     VOCABULARY,
@@ -99,6 +101,18 @@ def test_the_loop_on_the_device_follows_each_option(options, llama, device):
     before = sum(fast.report.calls.values())
     result = assert_same(fast, model, **prompts(device), **options)
     assert sum(fast.report.calls.values()) - before == result.sequences.size(1) - 5
+
+
+@pytest.mark.gpu
+def test_a_token_is_one_cuda_graph_which_goes_with_the_weights(monkeypatch):
+    model, fast = compiled(FAMILIES["llama"], "cuda")
+    assert_same(fast, model, **prompts("cuda", 1))
+    replayed, replay = [], CudaGraph.replay
+    monkeypatch.setattr(CudaGraph, "replay", lambda graph: replayed.append(weakref.ref(graph)) or replay(graph))
+    fast.generate(**prompts("cuda", 1), min_new_tokens=12, max_new_tokens=12)
+    assert len({id(graph()) for graph in replayed[-10:]}) == 1
+    model.cpu()
+    assert replayed[-1]() is None
 
 
 def test_new_lengths_limits_batches_and_settings_compile_no_step(llama, device):

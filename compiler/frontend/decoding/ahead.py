@@ -16,7 +16,7 @@ def run_ahead(step: Callable[[], tuple[Tensor, Any]], count: int, device: torch.
     queued: deque[tuple[Tensor, Any, Any]] = deque()
     for number in range(count):
         cursor, rest = step()
-        on_host = cursor.to("cpu", non_blocking=True)
+        on_host = cursor.to("cpu", non_blocking=True, copy=True)
         queued.append((on_host, rest, torch.cuda.current_stream(device).record_event() if cursor.is_cuda else None))
         while len(queued) > (STEPS_AHEAD.get(device.type, 0) if number + 1 < count else 0):
             on_host, rest, copied = queued.popleft()

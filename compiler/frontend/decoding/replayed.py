@@ -22,6 +22,8 @@ from compiler.frontend.shortcut import Wiring
 from compiler.frontend.specializing import specialize
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.watch import Uses
+from compiler.runtime.cuda_graph import CudaGraph
+from compiler.runtime.watching import current_watcher
 from compiler.support.errors import summarize
 from compiler.support.lock import compile_lock_if_free
 
@@ -86,6 +88,15 @@ class Bound:
         self._run: Callable[[Sequence[Tensor]], Sequence[Any]] = graph.runner
         self.obstacle: str | None = None
         """Why the latest call ran as Python, if it did."""
+
+    @property
+    def cuda_graph(self) -> CudaGraph | None:
+        """The one that the next call will replay, if it will do nothing else than that and its arguments' copies."""
+        runner, trace = self.runner, self._graph.trace
+        if self._run is runner or runner.is_due or self.obstacle or trace.logs or trace.warnings or current_watcher():
+            return None
+        reads_in_place = len(runner.program.inputs.copied) == len(self._wiring.arguments)
+        return runner.program.executable.graph if reads_in_place else None
 
     def __call__(self, *args: Tensor) -> Any:
         try:

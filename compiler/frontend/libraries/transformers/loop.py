@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMixin
 
 from compiler.frontend.decoding.ahead import run_ahead
+from compiler.frontend.decoding.chain import next_token
 from compiler.frontend.decoding.cursor import EMITTED, GOING, INVALID, STATE, new_cursor, rows_for
 from compiler.frontend.decoding.replayed import Bound, Refused, plain_modes
 from compiler.frontend.ledger import this_thread
@@ -70,18 +71,20 @@ class Loop:
 
     def _take_output(self, outputs: Any, kwargs: dict[str, Any]) -> None:
         self._advance(outputs, kwargs, 1)
-        logits = outputs.logits[:, -1].to(self._prompt.device)
-        cursor, rest = self._choose(pad(logits, (0, 0, 0, self._rows - self._batch)))
-        self._take(cursor.cpu(), rest)
+        logits = pad(outputs.logits[:, -1].to(self._prompt.device), (0, 0, 0, self._rows - self._batch))
+        self._sampler.draw(self._batch)
+        self._cursor, scores = self._sample(logits.to(self._dtype), self._cursor)
+        self._take(self._cursor.cpu(), (scores, logits if self._config.output_logits else None))
 
     def _advance(self, outputs: Any, kwargs: dict[str, Any], count: int) -> None:
         is_encoder_decoder = self._fast.config.is_encoder_decoder
         self._fast._update_model_kwargs_for_generation(outputs, kwargs, is_encoder_decoder, count)
 
-    def _choose(self, logits: Tensor) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
+    def _next_token(self, step: Bound) -> tuple[Tensor, tuple[Tensor | None, Tensor | None]]:
         self._sampler.draw(self._batch)
-        self._cursor, scores = self._sample(logits.to(self._dtype), self._cursor)
-        return self._cursor, (scores, logits if self._config.output_logits else None)
+        keep = bool(self._config.output_logits)
+        self._cursor, scores, logits = next_token(step, self._sample, self._cursor, self._dtype, keep)
+        return self._cursor, (scores, logits)
 
     def _take(self, cursor: Tensor, rest: tuple[Tensor | None, Tensor | None]) -> None:
         states = cursor[STATE].tolist()
@@ -128,7 +131,7 @@ class Loop:
         ledger, done = self._generation.ledger, 0
         count = min(self._most_tokens - self._length, step.sizes.capacity - call.length)
         try:
-            for cursor, rest in run_ahead(lambda: self._choose(bound(self._cursor)), count, self._prompt.device):
+            for cursor, rest in run_ahead(lambda: self._next_token(bound), count, self._prompt.device):
                 done += 1
                 if bound.obstacle:
                     ledger.eager(bound.obstacle, str(step.sizes))
