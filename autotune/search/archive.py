@@ -12,10 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import optuna
-from optuna.trial import FrozenTrial, TrialState
-
 from autotune.search import studies
+from autotune.search.optuna_import import optuna
 from compiler.ir.serialization import digest
 from compiler.support.errors import UsageError, summarize
 
@@ -30,7 +28,7 @@ class Archivable(Protocol):
     def choices(self) -> dict[str, list[Any]]:
         """Each parameter's values."""
 
-    def as_stored(self, trial: FrozenTrial) -> FrozenTrial | None:
+    def as_stored(self, trial: optuna.trial.FrozenTrial) -> optuna.trial.FrozenTrial | None:
         """The trial as people should see it, or None if it was not run in this search."""
 
 
@@ -80,7 +78,9 @@ class Archive:
             self.problem = f"Not all trials reached the storage ({_without_password(error)}). The config is complete."
 
     def _copy(self, copy: _Copy) -> None:
-        ended = copy.source.study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
+        ended = copy.source.study.get_trials(
+            deepcopy=False, states=(optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
+        )
         new = [trial for trial in ended if trial.number not in copy.seen]
         copy.seen.update(trial.number for trial in new)
         for trial in filter(None, map(copy.source.as_stored, new)):

@@ -7,9 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import optuna
-
 from autotune.search import studies
+from autotune.search.optuna_import import optuna
 
 LEAST_TRIALS = 6
 # The default, a tenth, is too few of a short study. Optuna renamed the argument within the releases that we take.

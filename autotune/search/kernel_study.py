@@ -8,9 +8,8 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import optuna
-
 from autotune.search import studies
+from autotune.search.optuna_import import optuna
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
 from compiler.kernels.candidate import Candidate

@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import optuna
-
 from autotune.search import studies
+from autotune.search.optuna_import import optuna
 from compiler.kernels.candidate import Candidate
 
 _PATIENCE = 20  # Sampled trials in a row without a gain, after which the search ends.

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import optuna
+from autotune.search.optuna_import import optuna
 
 
 @contextmanager

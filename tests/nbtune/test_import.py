@@ -108,3 +108,19 @@ def test_the_views_are_found_by_those_who_import_only_autotune(tmp_path):
 def test_loading_the_magics_does_not_wait_for_torch(tmp_path):
     code = "import sys, IPython; IPython.InteractiveShell.instance().run_line_magic('load_ext', 'nbtune')"
     assert run_python(f"{code}; print('torch' in sys.modules)", tmp_path).stdout == "False\n"
+
+
+def test_the_first_search_of_a_process_keeps_nothing_of_its_caller(tmp_path):
+    code = """
+import gc, weakref, torch, nbtune
+
+def tune():
+    model, x = torch.nn.Linear(8, 8).eval(), torch.randn(2, 8)
+    assert nbtune.autotune(model, x, trials=1, budget=None, config="tuned.json", strict=True).report.studies
+    return weakref.ref(model), weakref.ref(x)
+
+held = tune()
+gc.collect()
+print([each() for each in held])
+"""
+    assert run_python(code, tmp_path).stdout.endswith("[None, None]\n")
