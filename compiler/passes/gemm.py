@@ -19,6 +19,20 @@ def _general_addmm(build: Builder, node: Node) -> Node | None:
     return build.binary("add", result, addend, alpha=beta) if beta else result
 
 
+def _bmm_with_shared_weight(build: Builder, node: Node) -> Node | None:
+    """`matmul` broadcasts a weight when its other operand's rows lie apart. One GEMM reads it only once."""
+    left, right = node.args.values()
+    if right.op != "aten.expand.default" or not node.type.numel:
+        return None
+    if right.source.shape not in (right.shape[1:], (1, *right.shape[1:])):
+        return None
+    rows = build.reshape(left, (math.prod(left.shape[:2]), left.shape[2]))
+    weight = build.reshape(right.source, right.shape[1:])
+    return build.reshape(
+        build.make("aten.mm.default", (rows.shape[0], node.shape[2]), node.dtype, rows, weight), node.shape
+    )
+
+
 def _spell_out_geometry(build: Builder, node: Node) -> Node | None:
     rank = len(node.shape) - 2
     short = {name: node.args[name] * rank for name in ("stride", "padding", "dilation") if len(node.args[name]) < rank}
@@ -60,6 +74,7 @@ def _drop_dead_taps(build: Builder, node: Node) -> Node | None:
 
 GEMM_REWRITES: dict[str, list[Rewrite]] = {
     "aten.addmm.default": [_general_addmm],
+    "aten.bmm.default": [_bmm_with_shared_weight],
     "aten.sum.dim_IntList": [sum_as_gemm],
     CONVOLUTION: [_spell_out_geometry, _drop_dead_taps, _depthwise, _bias_to_epilogue],
 }

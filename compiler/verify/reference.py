@@ -16,15 +16,14 @@ from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.memory import release_cached_memory
 from compiler.support.torch_private import (
     TorchDispatchMode,
-    convolve_without_tf32,
     is_higher_order,
     pytree,
     schema_of,
     spare_dynamo_import,
     written_by,
 )
+from compiler.verify.pieces import attend_in_pieces, convolve_in_pieces, has_large_weight, multiply_in_pieces
 
-_SCORES = 1 << 24  # The most attention scores that are held at once.
 _LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
 
 
@@ -67,9 +66,13 @@ class Upcasting(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is attention:
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
-            return _attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
+            return attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
         if func is torch.ops.aten.convolution.default and args[0].is_cuda:
-            return _convolve_in_pieces(*pytree.tree_map(self.widen, args), **kwargs)
+            return convolve_in_pieces(*pytree.tree_map(self.widen, args))
+        if has_large_weight(func, args):
+            return multiply_in_pieces(func, args, kwargs, self.widen)
+        if func is torch.ops.aten.embedding.default:  # Only the rows that are read.
+            return self.widen(func(*args, **kwargs))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)  # A view must alias its base.
         if func is torch.ops.aten.full.default and type(args[1]) is float and kwargs.get("dtype") is None:
@@ -101,7 +104,7 @@ class Upcasting(TorchDispatchMode):
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
         if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
             self._eager_dtype = dtype
-            return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
+            return _converted(value, self.dtype) if isinstance(value, torch.Tensor) else self.dtype
         return value
 
     def narrow(self, value: Any) -> Any:
@@ -133,7 +136,7 @@ class _WideningComposites(TorchFunctionMode):
                     raise
         args, kwargs = pytree.tree_map(self._upcasting.widen, (args, kwargs))
         with autocasting(NO_AUTOCAST):
-            return (_attend_in_pieces if is_attention else func)(*args, **kwargs)
+            return (attend_in_pieces if is_attention else func)(*args, **kwargs)
 
     def _as_in_eager(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Each backend of attention draws its own dropout masks, and the dtype chooses the backend."""
@@ -143,6 +146,13 @@ class _WideningComposites(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             self._upcasting.is_suspended = False
+
+
+def _converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A broadcast stays one."""
+    if tensor.layout != torch.strided or tensor.is_nested or 0 not in tensor.stride() or not tensor.numel():
+        return tensor.to(dtype)
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].to(dtype).expand(tensor.shape)
 
 
 def _follows_forward(op: Any) -> bool:
@@ -159,57 +169,3 @@ def _copy_back(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
     if original.shape != copy.shape:  # An `out=` argument is resized by its op.
         original.resize_(copy.shape)
     return original.copy_(copy)
-
-
-def _convolve_in_pieces(images: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """In a wide dtype cuDNN may unroll its input, with a copy for each tap of the filter."""
-    unrolled = images.nbytes * math.prod(weight.shape[2:])
-    pieces = images.chunk(max(min(len(images), math.ceil(unrolled / _MOST_CACHED_BYTES)), 1))
-    results = [convolve_without_tf32(piece, weight, *args, **kwargs) for piece in pieces]
-    return torch.cat(results) if len(results) > 1 else results[0]
-
-
-def _attend_in_pieces(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
-    """Wide dtypes have few fused kernels, and the plain way holds every score at once."""
-    if query.dim() > 2:
-        key, value = (_with_heads(tensor, query.size(-3)) for tensor in (key, value))
-    operands = (query, key, value, attn_mask)
-    batch_axes = [axis for axis in range(-query.dim(), -2) if query.size(axis) > 1]
-    is_small = math.prod(query.shape[:-1]) * key.size(-2) <= _SCORES
-    if is_small or dropout_p or not (batch_axes or query.size(-2) > 1):
-        return functional.scaled_dot_product_attention(*operands, dropout_p, is_causal, scale=scale)
-    if batch_axes:
-        axis = batch_axes[0]
-        halves = [_halves(tensor, axis) for tensor in operands]
-    else:
-        axis = -2
-        if is_causal:
-            attn_mask = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
-            is_causal = False
-        halves = [_halves(query, axis), (key, key), (value, value), _halves(attn_mask, axis)]
-    pieces = [
-        _attend_in_pieces(q, k, v, mask, 0.0, is_causal, scale=scale) for q, k, v, mask in zip(*halves, strict=True)
-    ]
-    if query.dim() == 4 and query.stride(1) < query.stride(2):  # Code may rely on the fused kernels' layout.
-        return torch.cat([piece.transpose(1, 2) for piece in pieces], {-3: -2, -2: -3}.get(axis, axis)).transpose(1, 2)
-    return torch.cat(pieces, axis)
-
-
-def _with_heads(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-    is_grouped = tensor.dim() > 2 and 1 < tensor.size(-3) < heads
-    return tensor.repeat_interleave(heads // tensor.size(-3), -3) if is_grouped else tensor
-
-
-def _halves(tensor: Any, axis: int) -> tuple[Any, ...]:
-    is_broadcast = tensor is None or tensor.dim() < -axis or tensor.size(axis) == 1
-    return (tensor, tensor) if is_broadcast else tensor.chunk(2, axis)

@@ -58,3 +58,14 @@ def test_it_is_never_rounded_to_tf32():
         assert "sum_as_gemm" not in plan_of(outer, inputs).options
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_a_weight_that_matmul_broadcasts_is_read_by_one_gemm(device):
+    def last_rows(x, weight):
+        return x[:, -2:] @ weight.T
+
+    compiled = check(last_rows, lambda: [torch.randn(shape, device=device) for shape in [(4, 9, 32), (48, 32)]], device)
+    anchors = [
+        node for step in compiled.executable.plan.steps if step.spec.kind == "matmul" for node in step.spec.anchors
+    ]
+    assert [(node.op, node.shape) for node in anchors] == [("aten.mm.default", (8, 48))]

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiler.support.torch_private import convolve_without_tf32
+from compiler.verify import pieces
 from compiler.verify.reference import Upcasting
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -29,7 +31,7 @@ def test_the_reference_makes_eagers_draws(device, dtype):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_the_reference_widens_attention_piece_by_piece(monkeypatch, device, is_causal):
-    monkeypatch.setattr("compiler.verify.reference._SCORES", 16)
+    monkeypatch.setattr("compiler.verify.pieces._SCORES", 16)
     q, k = torch.randn(3, 7, 4, 8, device=device).transpose(1, 2).half(), torch.randn(3, 2, 9, 8, device=device).half()
     mask = None if is_causal else torch.randn(3, 1, 7, 9, device=device).half()
     want = functional.scaled_dot_product_attention(
@@ -39,6 +41,48 @@ def test_the_reference_widens_attention_piece_by_piece(monkeypatch, device, is_c
         direct = functional.scaled_dot_product_attention(q, k, k, mask, is_causal=is_causal, enable_gqa=True)
         as_op = torch.ops.nbtune.attention(q, k, k, mask, is_causal, None)
     assert_close((direct, as_op), (want, want), rtol=1e-12, atol=1e-12)
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // 8)
+        return result
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, weight: functional.linear(x[:, 0], weight),
+        lambda x, weight: functional.linear(x[:, 0], weight, weight[:, 0]),
+        lambda x, weight: torch.addmm(x[0, 0, 0], x[:, 0], weight.T, alpha=2),
+        lambda x, weight: x[:, -1:] @ weight.T,
+        lambda x, weight: torch.bmm(x[:, :1], weight.T.expand(3, -1, -1)),
+        lambda x, weight: functional.embedding(x[0, 0].abs().long(), weight),
+    ],
+)
+def test_the_reference_never_widens_a_large_weight_whole(model, mode, monkeypatch):
+    monkeypatch.setattr(pieces, "_ELEMENTS", 16 * 16)
+    x, weight = torch.randn(3, 4, 16), torch.randn(100, 16)
+    with mode(), Largest() as largest, Upcasting(torch.float64):
+        reference = model(x, weight)
+    assert_close(reference, model(x.double(), weight.double()), rtol=1e-12, atol=1e-12)
+    assert 0 < largest.elements <= 3 * 100
+
+
+@pytest.mark.parametrize(("transposed", "groups"), [(False, 1), (True, 1), (False, 2)])
+def test_the_reference_convolves_in_pieces(transposed, groups, device, monkeypatch):
+    monkeypatch.setattr(pieces, "_CHANNEL_PAIRS", 30)
+    monkeypatch.setattr(pieces, "_UNROLLED", 100)
+    x, weight, bias = (
+        torch.randn(each, device=device).double() for each in [(3, 10, 7, 7), (10, 10 // groups, 3, 3), 10]
+    )
+    args = x, weight, bias, [1, 1], [2, 2], [2, 2], transposed, [0, 0], groups
+    assert_close(pieces.convolve_in_pieces(*args), torch.convolution(*args), rtol=1e-12, atol=1e-12)
 
 
 def test_the_reference_runs_layers_that_compare_dtypes(device):
