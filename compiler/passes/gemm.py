@@ -8,6 +8,8 @@ from compiler.lowering.ops.windows import DEPTHWISE, MOST_TAPS
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.contractions import sum_as_gemm
 
+_FEW_ROWS = 64  # Less than one tile.
+
 
 def _general_addmm(build: Builder, node: Node) -> Node | None:
     """Splits a general `addmm` into `mm` and pointwise ops. A plain bias stays, since cuBLAS fuses that."""
@@ -21,8 +23,8 @@ def _general_addmm(build: Builder, node: Node) -> Node | None:
 
 def _bmm_with_shared_weight(build: Builder, node: Node) -> Node | None:
     """`matmul` broadcasts a weight when its other operand's rows lie apart. One GEMM reads it only once."""
-    left, right = node.args.values()
-    if right.op != "aten.expand.default" or not node.type.numel:
+    left, right = node.source, node.args["mat2"]
+    if right.op != "aten.expand.default" or not (node.type.numel and node.shape[1] < _FEW_ROWS) or len(node.args) > 2:
         return None
     if right.source.shape not in (right.shape[1:], (1, *right.shape[1:])):
         return None
