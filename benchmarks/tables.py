@@ -109,11 +109,12 @@ _GENERATION = {
     "Not frozen": _field("unfrozen_tokens_per_s", "{:.0f}"),
     "Top-p": _field("top_p_tokens_per_s", "{:.0f}"),
     "Over Inductor": _ratio("nbtune_tokens_per_s", "inductor_tokens_per_s"),
-    "First token, ms": _field("nbtune_first_token_ms"),
-    "Inductor's, ms": _field("inductor_first_token_ms"),
+    "First token, ms": _field("nbtune_first_token_ms", "{:.1f}"),
+    "Inductor's, ms": _field("inductor_first_token_ms", "{:.1f}"),
     "Peak, MB": _field("nbtune_peak_mb", "{:.0f}"),
     "Inductor's, MB": _field("inductor_peak_mb", "{:.0f}"),
 }
+_GENERATION_UNTUNED = {name: column for name, column in _GENERATION.items() if name not in ("Tuned", "Not frozen")}
 _SIZES = {
     "Eager": _field("eager_ms"),
     "Inductor": _field("inductor_ms"),
@@ -140,6 +141,7 @@ TABLES = {
     "sizes": Table("h100-sizes.json", _SIZES),
     "training": Table("h100-training.json", _TRAINING),
     "generation": Table("h100-generation.json", _GENERATION),
+    "generation-untuned": Table("h100-generation.json", _GENERATION_UNTUNED, ("llama-1b-b32", "whisper-base")),
 }
 
 

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _SCORES = 1 << 24  # The most attention scores that are held at once.
 _ELEMENTS = 1 << 25  # The most of a weight that is widened at once.
 _UNROLLED = 1 << 26
-_CHANNEL_PAIRS = 1 << 17  # cuDNN may choose an FFT, whose workspace has 4 KB for each.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _GEMMS = {  # The weight's position, the dimension of its columns, and the bias's position.
     aten.mm.default: (1, -1, None),
     aten.bmm.default: (1, -1, None),
@@ -53,18 +53,19 @@ def multiply_in_pieces(op: Any, args: Sequence[Any], kwargs: dict[str, Any], wid
     return result
 
 
-def convolve_in_pieces(images: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    """cuDNN may unroll its input, with a copy for each tap of the filter."""
-    taps, (*_, is_transposed, _, groups) = math.prod(weight.shape[2:]), geometry
-    pairs = math.prod(weight.shape[:2]) if taps > 1 and groups == 1 and not is_transposed else 1
-    parts = math.ceil(pairs / _CHANNEL_PAIRS)
-    results = []
-    for batch in images.chunk(max(min(len(images), math.ceil(images.numel() * taps / parts / _UNROLLED)), 1)):
-        first, *others = zip(batch.chunk(parts, 1), weight.chunk(parts, 1), strict=True)
-        results.append(convolve_without_tf32(*first, bias, *geometry))
-        for channels in others:
-            results[-1] += convolve_without_tf32(*channels, None, *geometry)
-    return torch.cat(results) if len(results) > 1 else results[0]
+def convolve_in_pieces(images: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """cuDNN may copy its input for each tap of the filter, and in channels-last may want gigabytes more."""
+    is_last = any(each.stride(1) < each.stride(-1) for each in (images, weight))
+    layout = _CHANNELS_LAST.get(images.dim() * is_last, torch.contiguous_format)
+    unrolled = images.numel() * math.prod(weight.shape[2:])
+    pieces = images.chunk(max(min(len(images), math.ceil(unrolled / _UNROLLED)), 1))
+    results = [convolve_without_tf32(_dense(piece), _dense(weight), *rest) for piece in pieces]
+    return (torch.cat(results) if len(results) > 1 else results[0]).contiguous(memory_format=layout)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Unlike `contiguous()`, it leaves a 1 by 1 filter no strides that look channels-last."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 def attend_in_pieces(

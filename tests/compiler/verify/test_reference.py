@@ -74,15 +74,15 @@ def test_the_reference_never_widens_a_large_weight_whole(model, mode, monkeypatc
     assert 0 < largest.elements <= 3 * 100
 
 
-@pytest.mark.parametrize(("transposed", "groups"), [(False, 1), (True, 1), (False, 2)])
-def test_the_reference_convolves_in_pieces(transposed, groups, device, monkeypatch):
-    monkeypatch.setattr(pieces, "_CHANNEL_PAIRS", 30)
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("last", [(), (0,), (1,), (0, 1)], ids=str)
+def test_the_reference_convolves_in_pieces_and_keeps_eagers_layout(last, window, device, monkeypatch):
     monkeypatch.setattr(pieces, "_UNROLLED", 100)
-    x, weight, bias = (
-        torch.randn(each, device=device).double() for each in [(3, 10, 7, 7), (10, 10 // groups, 3, 3), 10]
-    )
-    args = x, weight, bias, [1, 1], [2, 2], [2, 2], transposed, [0, 0], groups
-    assert_close(pieces.convolve_in_pieces(*args), torch.convolution(*args), rtol=1e-12, atol=1e-12)
+    operands = [torch.randn(each, device=device) for each in [(3, 10, 7, 7), (8, 10, window, window), 8]]
+    for place in last:
+        operands[place] = operands[place].to(memory_format=torch.channels_last)
+    args = *operands, [1, 1], [2, 2], [2, 2], False, [0, 0], 1
+    assert_close(pieces.convolve_in_pieces(*args), torch.convolution(*args), check_stride=True)
 
 
 def test_the_reference_runs_layers_that_compare_dtypes(device):
