@@ -3,9 +3,13 @@
 import gc
 import math
 import signal
+import weakref
 
 import pytest
 import torch
+
+from compiler.engine.executable import Executable
+from compiler.runtime.cuda_graph import CudaGraph
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,6 +63,30 @@ def device(request, monkeypatch):
     """On the CPU, generated kernels run in the interpreter."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return request.param
+
+
+@pytest.fixture
+def cuda_graphs(monkeypatch):
+    """On the CPU too, a training plan is recorded: a replay works in its workspace's block, and on the same tensors."""
+
+    class Recorded:
+        def __init__(self, graph, block):
+            self.graph, self.block = weakref.ref(graph), block
+
+        def replay(self):
+            graph = self.graph()
+            graph.outputs = graph._run(self.block, None)
+
+    def capture(graph, block):
+        graph._graph = Recorded(graph, block.fill_(255))
+
+    record = Executable._record
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("compiler.engine.executable._GRAPH_DEVICES", ("cpu",))
+        monkeypatch.setattr(CudaGraph, "_capture", capture)
+        monkeypatch.setattr(
+            Executable, "_record", lambda self, *args: record(self, *args) if self.inputs.trains else None
+        )
 
 
 def pytest_collection_modifyitems(items):

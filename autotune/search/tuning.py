@@ -18,7 +18,7 @@ from autotune.search.stored import finished_note, graph_in_use, is_finished
 from autotune.workers import Worker
 from autotune.workers.local import LocalWorker
 from compiler.build import has_triton
-from compiler.support.errors import summarize
+from compiler.support.errors import ShardedError, summarize
 
 if TYPE_CHECKING:
     from autotune.search.archive import Archive
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from compiler.engine.settings import Settings
     from compiler.frontend import Controller
     from compiler.support.phase_clock import PhaseClock
+
+_NO_FAULTS = {
+    torch.OutOfMemoryError: "memory is short.",
+    ShardedError: "its weights have memory only during a call. Tune it before it is sharded.",
+}
 
 
 @dataclass
@@ -48,10 +53,10 @@ class Subject:
         try:
             self.comparison = compare_with_eager(self.controller, seconds, grace, self.comparison)
         except Exception as error:
-            is_short = isinstance(error, torch.OutOfMemoryError)
-            if self.controller.settings.strict and not is_short:
+            cause = next((cause for kind, cause in _NO_FAULTS.items() if isinstance(error, kind)), None)
+            if self.controller.settings.strict and not cause:
                 raise
-            cause = "memory is short." if is_short else f"repeating its call failed: {summarize(error)}"
+            cause = cause or f"repeating its call failed: {summarize(error)}"
             self.report.notes.append(f"The model was not timed, since {cause}")
 
     def tell_not_saved(self, reason: str) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from compiler.support.torch_private import is_batched
+from compiler.engine.training_program import Gradients
 
-Gradients = Sequence[Tensor | None]
+Tangents = Sequence[Tensor | None]
 
 # Both kinds of vmap loop over an op that has no rule of its own, if it is from one tensor to another.
 _library = torch.library.Library("nbtune", "FRAGMENT")
@@ -19,26 +19,25 @@ _current = threading.local()
 _library.impl("for_each", lambda packed: _current.function(packed), "CompositeExplicitAutograd")
 
 
-def for_each_in_batch(backward: Callable[[Gradients], Gradients], tangents: Gradients) -> Gradients:
-    if not any(each is not None and is_batched(each) for each in tangents):
-        return backward(tangents)
-    layout: list[Tensor | None] = []
+def for_each_in_batch(backward: Callable[[Tangents], Gradients], tangents: Tangents) -> Gradients:
+    last: Gradients = {}
 
     def one(packed: Tensor) -> Tensor:
-        layout[:] = backward(_unpack(packed, tangents))
-        return _pack(layout)
+        last.update(backward(_unpack(packed, tangents)))
+        return _pack(list(last.values()))
 
     _current.function = one
     try:
-        return _unpack(torch.ops.nbtune.for_each(_pack(tangents)), layout)
+        found = _unpack(torch.ops.nbtune.for_each(_pack(tangents)), list(last.values()))
     finally:
         del _current.function
+    return {place: each for place, each in zip(last, found, strict=True) if each is not None}
 
 
-def _pack(tensors: Gradients) -> Tensor:
+def _pack(tensors: Tangents) -> Tensor:
     return torch.cat([each.reshape(-1).double() for each in tensors if each is not None])
 
 
-def _unpack(packed: Tensor, like: Gradients) -> Gradients:
+def _unpack(packed: Tensor, like: Tangents) -> Tangents:
     parts = iter(packed.split([each.numel() for each in like if each is not None]))
     return [None if each is None else next(parts).reshape(each.shape).to(each.dtype) for each in like]

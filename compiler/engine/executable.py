@@ -6,6 +6,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,9 @@ from compiler.support.errors import summarize
 from compiler.support.tensors import copy_of
 
 _MOST_WEIGHT_SETS = 8  # A plan that is not frozen may be given several in turn.
+_MOST_LANES = 4  # Further training calls that await their backward at one time are launched kernel by kernel.
+_GRAPH_DEVICES = ("cuda",)
+_RESIZED = "its weights' memory is freed between the passes, as FSDP does"
 _WAITS = "an op waits for the GPU"
 # A capture that fails within cuSOLVER breaks it for the whole process. Other ops that wait are found by trying.
 _SOLVERS = re.compile(r"linalg_(?!vector_norm|cross)|cholesky|lu_|triangular_solve|geqrf|or[gm]qr")
@@ -54,10 +58,12 @@ class Executable:
         """Without a GPU, the sources that it lists are those for the device `shown_for`."""
         self.plan, self.disabled, self.inputs, self._workspace = verified.plan, disabled, inputs, workspace
         self._kernels, self._machine, self._shown_for = verified.kernels, verified.machine, shown_for
-        self.uses_graph = inputs.device.type == "cuda" and "cuda_graph" not in disabled
+        self.uses_graph = inputs.device.type in _GRAPH_DEVICES and "cuda_graph" not in disabled
         parallel = self.uses_graph and "parallel_branches" not in disabled  # Outside a graph, handovers cost too much.
         self._pass_plans = PassPlans(self.plan, inputs.trains)
         self.runners = [Runner(plan, self._kernels, inputs.device, parallel) for plan in self._pass_plans.plans]
+        if inputs.trains and self.uses_graph:
+            Runner.share_block(self.runners)
         self.fallbacks = [*_unsupported(self.plan, inputs.trains), *verified.fallbacks]
         self.notes = list(dict.fromkeys(verified.notes))
         self.prepared_bytes = sum(
@@ -71,7 +77,7 @@ class Executable:
         self._trial: tuple[Hashable, Passes] | None = None
         self.graph: CudaGraph | None = None
         """What an inference call replays, if that is known without asking `passes`."""
-        self._passes: OrderedDict[Hashable, Passes] = OrderedDict()
+        self._passes: OrderedDict[Any, Passes] = OrderedDict()
         self._constants: Buffers | None = verified.constants
         inputs.readers.add(self)
 
@@ -130,14 +136,29 @@ class Executable:
 
     def passes(self) -> Passes:
         """For the bound weights, and the generator that this thread draws from. Recorded, if they can be."""
-        inputs, key, self._trial = self.inputs, self._key(), None
+        if self.inputs.trains:
+            return self._training_passes()
+        key, self._trial = self._key(), None
         if key not in self._passes:
-            while len(self._passes) >= (1 if inputs.trains else _MOST_WEIGHT_SETS):  # Training holds activations.
+            while len(self._passes) >= _MOST_WEIGHT_SETS:
                 self._passes.popitem(last=False)
-            self._passes[key] = self._new_passes({})
+            self._passes[key] = self._new_passes({}, self._workspace)
         self._passes.move_to_end(key)
         found = self._passes[key]
-        self.graph = found.graphs[0] if found.graphs and not (self.draws or inputs.trains) else None
+        self.graph = found.graphs[0] if found.graphs and not self.draws else None
+        return found
+
+    def _training_passes(self) -> Passes:
+        lane = self._workspace.free_lane() if self.uses_graph else None
+        found = self._passes.get(key := (self._key(), lane))
+        if found is None or not all(graph.is_captured for graph in found.graphs):
+            is_full = found is None and sum(other[0] == key[0] for other in self._passes) >= _MOST_LANES
+            found = self._new_passes({}, None if is_full else lane)
+            if not is_full:
+                self._passes[key] = found
+        if not draws_are_private():
+            found.is_used = True
+            self._passes = OrderedDict((key, each) for key, each in self._passes.items() if each.is_used)
         return found
 
     def trial_passes(self, copies: Buffers | None = None) -> Passes:
@@ -147,16 +168,16 @@ class Executable:
             self._trial = self.graph = None
             with default_modes(self.inputs.device):
                 copies = copies or {place: copy_of(self.inputs.tensors[place]) for place in self.overwritten}
-            self._trial = key, self._new_passes(copies)
+            self._trial = key, self._new_passes(copies, self._workspace)
         return self._trial[1]
 
     def _key(self) -> Hashable:
         return self.draws and (draws_are_private(), draws_are_patterned()), self.inputs.key
 
-    def _new_passes(self, copies: Buffers) -> Passes:
+    def _new_passes(self, copies: Buffers, workspace: Workspace | None) -> Passes:
         given = dict(enumerate(self.inputs.tensors)) | self.constants() | copies
         passes = Passes(self._pass_plans, self.runners, given)
-        if self.uses_graph and (reason := self._record(passes)):
+        if self.uses_graph and workspace and (reason := self._record(passes, workspace)):
             self.uses_graph = False
             self.notes.append(f"Kernels are launched one by one, not as a CUDA graph: {reason}.")
         return passes
@@ -182,18 +203,20 @@ class Executable:
         if self.plan.frozen and self._constants is not None:
             self.inputs.folder.update(self.plan, self.inputs.tensors, self._constants)
 
-    def _record(self, passes: Passes) -> str | None:
+    def _record(self, passes: Passes, workspace: Workspace) -> str | None:
         """Why it could not be done, if so."""
         device, steps = self.inputs.device, self.plan.call_steps
         operands = (self.plan.buffers[slot.buffer] for step in steps for slot in step.inputs)
         results = (tensor for step in steps for tensor in step.spec.outputs)
+        if self.inputs.are_resized:
+            return _RESIZED
         if any(tensor.device != device.type for tensor in (*operands, *results)):
             return "part of the work is on the CPU"
         if any(_SOLVERS.match(node.op.partition(".")[2].lstrip("_")) for s in steps for node in s.spec.graph.nodes):
             return _WAITS
         try:
             with default_modes(device):
-                passes.record(device, self._workspace, self.library_calls > 0, self.draws)
+                passes.record(device, workspace, self.library_calls > 0, self.draws)
         except torch.OutOfMemoryError:
             return "memory is short"
         except RuntimeError as error:

@@ -69,6 +69,8 @@ class GraphRunner:
         self.graph, self._dtypes = graph, dtypes_in(graph)
         self._autocast, self._is_inference = current_autocast(), torch.is_inference_mode_enabled()
         self.caveat: str | None = None
+        self.notes: dict[str, None] = {}
+        """What its calls have had to tell."""
         self.is_due = False
         """Whether the next call's inputs are to check it again."""
         self.watch: Any = None
@@ -150,7 +152,7 @@ class GraphRunner:
         return Program(captured, list(tensors), self.settings)
 
     def _as_autograd_op(self, program: TrainingProgram, written: list[int], tensors: Sequence[Tensor]) -> Program:
-        differentiable = Differentiable(program, self.weights)
+        differentiable = Differentiable(program, self.graph, self.weights, self.notes)
         self.written, self._run = written, lambda tensors, program: differentiable(tensors)
         self._differentiated = [place for place, each in enumerate(tensors) if each.requires_grad]
         return program

@@ -17,7 +17,7 @@ from compiler.ir.layout import ALIGNMENT, allocate, conform
 from compiler.runtime.constant_folding import ConstantFolder
 from compiler.runtime.launch import Machine
 from compiler.support.autocast import NO_AUTOCAST, autocasting
-from compiler.support.errors import OutdatedError, UsageError
+from compiler.support.errors import OutdatedError, ShardedError, UsageError
 from compiler.support.memory import release_cached_memory
 from compiler.support.torch_private import borrowed, on_storage
 
@@ -53,6 +53,8 @@ class Inputs:
         self.arguments = [place for place, (_, role) in enumerate(roles) if role == "argument"]
         self._types, self._devices = [tensor for tensor, _ in roles], [tensor.device for tensor in tensors]
         self._moved: set[int] = set()
+        self.are_resized = False
+        """Whether the weights' storages are emptied between the passes of training, to save their memory."""
         # Weights that are mapped from a file are often unaligned, which torch's own kernels do not mind.
         self._alignment = ALIGNMENT if machine.device.is_gpu else 1
         with default_modes(self.device):
@@ -80,7 +82,12 @@ class Inputs:
         moved = {place for place, address in pairs if tensors[place].data_ptr() != address}
         if not self.trains:  # In inference, sets of parameters may take turns, each with a CUDA graph of its own.
             moved = {place for place in moved if not isinstance(tensors[place], Parameter)}
-        restless = set() if self.is_frozen else moved & self._moved
+        else:
+            storages = zip(self.borrowed, self.storages(), strict=False)
+            self.are_resized |= any(
+                place in moved and tensors[place].untyped_storage() is old for place, old in storages
+            )
+        restless = set() if self.is_frozen or self.are_resized else moved & self._moved
         self._moved = moved | self._moved if self.trains else moved
         self.weights = [place for place in self.weights if place not in restless]
         self.arguments = [*self.arguments, *restless]
@@ -91,6 +98,9 @@ class Inputs:
     def require_weights(self) -> None:
         if not self.has_weights:
             raise UsageError("The model's weights have been moved or replaced. Call it once as it is now.")
+        lent = zip(self.borrowed.values(), self.storages(), strict=True)
+        if any(tensor.untyped_storage().data_ptr() != storage.data_ptr() for tensor, storage in lent):
+            raise ShardedError("The model's weights have memory only during a call. Use it before it is sharded.")
 
     def copies(self, count: int) -> list[Tensor]:
         """The first `count`, for a trial: the weights, and copies of a recent call's arguments on their own devices.
@@ -120,7 +130,7 @@ class Inputs:
             inputs[place] = conform(tensors[place].detach().to(inputs[place].device), self._types[place].strides)
         return inputs
 
-    def storages(self) -> list[object]:
+    def storages(self) -> list[Any]:
         """Holding these keeps the borrowed memory alive, even after `p.data = other`."""
         return [storage() for storage in self._lent]
 

@@ -17,9 +17,12 @@ from compiler.ir.layout import allocate, same_layout
 from compiler.ir.sizes import symbols_in
 from compiler.runtime.copying import clone_all
 from compiler.runtime.cuda_graph import is_capturing
+from compiler.runtime.runner import Buffers
 
 
 class PaddedTrainingProgram(BucketProgram, TrainingProgram):
+    draws_as_eager = False
+
     def __init__(self, joint: TrainingGraph, padding: Padding, tensors: Sequence[Tensor], settings: Settings) -> None:
         """`joint` is the symbolic graph."""
         with default_modes(tensors[0].device):
@@ -57,10 +60,6 @@ class PaddedTrainingProgram(BucketProgram, TrainingProgram):
     def _write(self, static: Tensor, tangent: Tensor) -> None:
         corner(static, tangent.shape).copy_(tangent)
 
-    def _restore(self, activations: Activations, set_aside: list[Tensor]) -> None:
+    def _restore(self, activations: Activations, set_aside: Buffers) -> None:
         super()._restore(activations, set_aside)
         self._loaded = activations.cut
-
-    def _kept(self, read: set[int]) -> list[int]:
-        """All, the sizes among them, so that the static inputs always are one call's."""
-        return self.inputs.copied

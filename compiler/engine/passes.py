@@ -2,52 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from compiler.fusion.plan import Plan
+from compiler.fusion.plan import Plan, Step
 from compiler.ir.graph import TensorType
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.runner import Buffers, Runner
 from compiler.support.tensors import copy_of
+from compiler.support.torch_private import borrowed
+
+_SEGMENT_BYTES = 32 << 20  # Of gradients. DDP's buckets hold 25 MB.
+_MOST_SEGMENTS = 6
 
 
 class PassPlans:
-    """A plan, cut in two if it trains. The forward's outputs are then the graph's, and the buffers that it saves."""
+    """A plan that trains is cut into its forward pass and the segments of its backward pass.
+
+    A part's outputs are those of the graph that it finishes, and then the buffers that it leaves to later parts.
+    """
 
     def __init__(self, plan: Plan, trains: bool) -> None:
-        forward = tuple(step for step in plan.call_steps if step.phase != "backward")
-        backward = tuple(step for step in plan.call_steps if step.phase == "backward")
-        written = {buffer for step in forward for buffer in step.outputs}
+        forward = [step for step in plan.call_steps if step.phase != "backward"]
+        backward = [step for step in plan.call_steps if step.phase == "backward"]
         self.read = {slot.buffer for step in backward for slot in step.inputs}
         """All that the backward pass reads, the graph's inputs included."""
-        early = {number: output for number, output in enumerate(plan.outputs) if output[0] in written}
-        late = {number: output for number, output in enumerate(plan.outputs) if number not in early}
-        self.early, self.late, self.saved = list(early), list(late), sorted(self.read & written)
-        saved = [(buffer, plan.buffers[buffer]) for buffer in self.saved]
-        halves = [
-            replace(plan, steps=forward, outputs=(*early.values(), *saved)),
-            replace(plan, steps=backward, outputs=tuple(late.values())),
-        ]
-        self.plans = halves if trains else [plan]
+        self.plans = [plan]
+        self.numbers = [list(range(len(plan.outputs)))]
+        """For each part, its outputs' numbers among the graph's."""
+        self.carried: list[list[int]] = [[]]
+        self.needed_after: list[set[int]] = [set()]
+        if trains:
+            self._cut(plan, [forward, *_segments(plan, backward)])
+
+    def _cut(self, plan: Plan, parts: Sequence[list[Step]]) -> None:
+        writers = {buffer: place for place, steps in enumerate(parts) for step in steps for buffer in step.outputs}
+        self.plans, self.numbers, self.carried, self.needed_after = [], [], [], []
+        for place, steps in enumerate(parts):
+            later = {buffer for step in itertools.chain(*parts[place + 1 :]) for buffer in step.buffers}
+            carried = sorted(later.intersection(buffer for step in steps for buffer in step.outputs))
+            own = {number: each for number, each in enumerate(plan.outputs) if writers[each[0]] == place}
+            outputs = (*own.values(), *((buffer, plan.buffers[buffer]) for buffer in carried))
+            self.plans.append(replace(plan, steps=tuple(steps), outputs=outputs))
+            self.numbers.append(list(own))
+            self.carried.append(carried)
+            self.needed_after.append(later)
+
+
+def _segments(plan: Plan, steps: Sequence[Step]) -> list[list[Step]]:
+    """Each gives about as many bytes of gradients, so that hooks, and DDP's all-reduce, need not wait for the last."""
+    results = {buffer for buffer, _ in plan.outputs}
+    finishers = {buffer: step for step in steps for buffer in results.intersection(step.outputs)}
+    share = max(_SEGMENT_BYTES, sum(plan.buffers[buffer].nbytes for buffer in finishers) / _MOST_SEGMENTS)
+    segments: list[list[Step]] = [[]]
+    filled = 0
+    for step in steps:
+        if filled >= share:
+            segments.append([])
+            filled = 0
+        segments[-1].append(step)
+        filled += sum(plan.buffers[buffer].nbytes for buffer in step.outputs if finishers.get(buffer) is step)
+    return segments
 
 
 class Passes:
-    """Each is one CUDA graph once recorded. What they return, and `saved`, last until the next forward pass."""
+    """Each part is one CUDA graph once recorded. What those return lasts until another runs in their workspace."""
 
     def __init__(self, plans: PassPlans, runners: Sequence[Runner], given: Buffers) -> None:
         self.plans, self._runners, self._given = plans, runners, given
         self.graphs: list[CudaGraph] = []
-        self.saved: list[Tensor] = []
+        self.is_used = False
+        """By a call of the user's, and not only by checks and timings."""
 
     def record(self, device: torch.device, workspace: Workspace, calls_libraries: bool, draws: bool) -> None:
         """All at once, since autograd runs a backward pass on a thread of its own."""
         # The graphs must not refer to self: a cycle would hold their memory until the next collection.
         twin, runners, given = Passes(self.plans, self._runners, self._given), self._runners, self._given
-        has_branches = any(runner.schedule.aside for runner in runners)
+        has_branches, nbytes = any(runner.schedule.aside for runner in runners), runners[0].block_bytes
         if len(runners) == 1:
 
             def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
@@ -57,43 +93,52 @@ class Passes:
                 return runners[0](given | _scratch_copies(given, twin.plans.plans[0].overwritten), side, block)
 
             warm_up = rehearse if calls_libraries else None
-            self.graphs = [CudaGraph(run, device, workspace, runners[0].block_bytes, warm_up, has_branches, draws)]
+            self.graphs = [CudaGraph(run, device, workspace, nbytes, warm_up, has_branches, draws)]
             return
-
-        def both(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
-            return twin._backward(runners[0](given, side), side)
-
-        own = Workspace(workspace.streams)  # Saved activations must outlast the model's other calls.
-        forward = CudaGraph(lambda block, side: runners[0](given, side), device, own, 0, both, has_branches, draws)
-        backward = CudaGraph(lambda block, side: twin._backward(forward.outputs, side), device, own, draws=draws)
-        self.graphs = [forward, backward]
+        carried: Buffers = {}
+        graphs = []
+        for part in range(len(runners)):
+            launch = functools.partial(twin._launch, part, carried)
+            graphs.append(
+                CudaGraph(launch, device, workspace, nbytes, None if part else twin._all, has_branches, draws)
+            )
+            # The pool keeps what a library allocated, and lends it to later parts, and to other shapes' graphs.
+            graphs[-1].outputs = list(map(borrowed, graphs[-1].outputs))
+        self.graphs = graphs
 
     def replay(self) -> None:
-        if len(self._runners) == 1:
-            self.graphs[0].replay() if self.graphs else self._runners[0](self._given)
+        for graph in self.graphs:
+            graph.replay()
+        if not self.graphs:
+            self._all()
+
+    def run(self, part: int, carried: Buffers, directly: bool) -> dict[int, Tensor]:
+        """Of a plan that trains. It updates `carried`, and gives its results by their numbers among the graph's.
+
+        Run `directly`, it has memory of its own, and writes to nothing that earlier parts of a forward pass left.
+        """
+        if directly:
+            outputs = self._launch(part, carried)
         else:
-            self.forward()
-            self.backward()
+            self._carry(part, carried, outputs := self.graphs[part].replay())
+        return dict(zip(self.plans.numbers[part], outputs, strict=False))
 
-    def forward(self) -> dict[int, Tensor]:
-        """Of a plan that trains. The results are by their numbers among the graph's outputs."""
-        self.saved = []
-        self.saved = self._run(0, lambda: self._runners[0](self._given))
-        return dict(zip(self.plans.early, self.saved, strict=False))
+    def _all(self, block: Tensor | None = None, side: torch.cuda.Stream | None = None) -> list[Tensor]:
+        carried: Buffers = {}
+        for part in range(len(self._runners)):
+            self._launch(part, carried, block, side)
+        return []
 
-    def backward(self) -> dict[int, Tensor]:
-        """With the forward's outputs, among which is any gradient that is known beforehand."""
-        late = zip(self.plans.late, self._run(1, lambda: self._backward(self.saved)), strict=True)
-        return dict(zip(self.plans.early, self.saved, strict=False)) | dict(late)
+    def _launch(
+        self, part: int, carried: Buffers, block: Tensor | None = None, side: torch.cuda.Stream | None = None
+    ) -> list[Tensor]:
+        self._carry(part, carried, outputs := self._runners[part](self._given | carried, side, block))
+        return outputs
 
-    def _run(self, number: int, directly: Callable[[], list[Tensor]]) -> list[Tensor]:
-        if not self.graphs or torch.cuda.is_current_stream_capturing():
-            return directly()
-        return self.graphs[number].replay()
-
-    def _backward(self, saved: list[Tensor], side: torch.cuda.Stream | None = None) -> list[Tensor]:
-        kept = zip(self.plans.saved, saved[len(self.plans.early) :], strict=True)
-        return self._runners[1](self._given | dict(kept), side)
+    def _carry(self, part: int, carried: Buffers, outputs: Sequence[Tensor]) -> None:
+        for buffer in carried.keys() - self.plans.needed_after[part]:
+            del carried[buffer]
+        carried.update(zip(self.plans.carried[part], outputs[len(self.plans.numbers[part]) :], strict=True))
 
 
 def _scratch_copies(given: Buffers, overwritten: Sequence[int]) -> Buffers:

@@ -1,11 +1,11 @@
-"""A graph's forward and backward pass, which share one set of buffers however many calls await their backward."""
+"""A graph's forward and backward pass. Any number of calls may await their backward."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,35 +19,48 @@ from compiler.fusion.scatters import State
 from compiler.ir.device import main_device
 from compiler.ir.layout import allocate
 from compiler.runtime.copying import clone_all, copy_all
+from compiler.runtime.cuda_graph import is_capturing
+from compiler.runtime.runner import Buffers
 from compiler.verify.baseline import fill_with_noise
+
+Gradients = dict[int, Tensor]
+"""By their inputs' positions."""
+
+_FREED = "A weight that the backward pass reads has no memory. Its storage was freed after the forward pass."
 
 
 @dataclass(eq=False)
 class Activations:
-    """What one call's backward pass needs. It stays where the forward pass wrote it until another call needs that."""
+    """What one call's backward pass needs. For as long as it lives, no other call uses its CUDA graphs' workspace."""
 
     passes: Passes
-    arguments: list[Tensor]
-    """The program's copies of the inputs that the backward pass reads."""
-    weights: list[int]
-    """The inputs that it reads in place."""
-    held: list[object]
-    """Their memory, which `p.data = other` would otherwise free."""
+    is_recorded: bool
+    """Whether its forward pass was a CUDA graph."""
+    arguments: Buffers
+    """The program's copies of the inputs. They are set aside when another call needs their places."""
+    weights: Buffers
+    """The other inputs, on the storage that they had, which `p.data = other` would otherwise free."""
+    addresses: list[int]
     cut: Any
     """In a bucket, the call's own sizes."""
-    set_aside: list[Tensor] | None = None
-
-    @property
-    def places(self) -> list[Tensor]:
-        return [*self.arguments, *self.passes.saved]
+    saved: Buffers = field(default_factory=dict)
+    known: Gradients = field(default_factory=dict)
+    """Those that depend on no result's gradient."""
+    set_aside: Buffers | None = None
 
 
 class TrainingProgram(Program):
+    draws_as_eager = True
+    """Whether its graph, on torch's kernels, draws the same numbers from the same state."""
+
     def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
         self.joint = graph
         self._resident: weakref.ref[Activations] | None = None
+        self._loaded_pass: object = None
+        """The backward pass whose arguments and incoming gradients are in the static inputs."""
         self._present = (1 << len(graph.differentiable)) - 1
         """The results that had a gradient in the last backward pass."""
+        self._input_of = {number: place for place, (number, _) in graph.gradients.items()}
         device = main_device(tensors)
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
@@ -65,43 +78,78 @@ class TrainingProgram(Program):
         return self.joint.results
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Activations]:
+        inputs = self.inputs
         with self._running():
             self._make_room()
-            self.inputs.follow(tensors)
-            passes, static, copied = self.executable.passes(), self.inputs.tensors, self.inputs.copied
-            cut = self._copy_in(tensors)
-            outputs = self._true_parts(passes.forward(), cut)
+            inputs.follow(tensors)
+            passes, cut = self.executable.passes(), self._copy_in(tensors)
+            arguments = {place: inputs.tensors[place] for place in inputs.copied}
+            weights = {place: tensors[place].detach() for place in inputs.weights if place not in arguments}
+            addresses, is_recorded = list(map(Tensor.data_ptr, weights.values())), bool(passes.graphs)
+            activations = Activations(passes, is_recorded and not is_capturing(), arguments, weights, addresses, cut)
+            self._resident = weakref.ref(activations)
+            if activations.is_recorded:
+                passes.graphs[0].workspace.user = self._resident
+            outputs = self._true_parts(passes.run(0, activations.saved, not activations.is_recorded), cut)
             # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
             targets = [tensors[place].data for place, _ in self._captured.mutations]
             copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
-            read = passes.plans.read
-            weights = list(read.intersection(self.inputs.weights).difference(copied))
-            held = self.inputs.storages()
-            activations = Activations(passes, [static[place] for place in self._kept(read)], weights, held, cut)
-            self._resident = weakref.ref(activations)
+            activations.known = self._gradients_among(outputs, cut, -1)
             return self._copy_out(outputs, self.joint.outputs, cut), activations
 
-    def backward(self, activations: Activations, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """A gradient for each input. As in eager, it is None unless a result that has one depends on that input."""
+    def inputs_by_segment(self, activations: Activations) -> list[list[int]]:
+        """Those whose gradients each segment of the backward pass gives."""
+        parts = activations.passes.plans.numbers
+        places = [[self._input_of[number] for number in numbers if number in self._input_of] for numbers in parts]
+        return [places[0] + places[1], *places[2:]]
+
+    def backward(
+        self, activations: Activations, tangents: Sequence[Tensor | None], is_last: bool
+    ) -> Iterator[Gradients]:
+        """Runs a segment at a time. As in eager, an input has no gradient unless a result that has one depends on it.
+
+        Its CUDA graphs reuse the activations' memory and know the weights' addresses. So only the last pass over a
+        call replays them, and only if no storage has been resized since, as FSDP does.
+        """
+        passes, weights, token = activations.passes, activations.weights, object()
+        has_moved = activations.addresses != list(map(Tensor.data_ptr, weights.values()))
+        if has_moved and any(not each.data_ptr() and each.numel() for each in weights.values()):
+            raise RuntimeError(_FREED)
+        directly = has_moved or not (activations.is_recorded and is_last) or is_capturing()
+        carried = activations.saved | (weights if has_moved else {})
+        if is_last:
+            activations.saved = {}
+        present = sum(1 << place for place, each in enumerate(tangents) if each is not None)
+        known = {place: each for place, each in activations.known.items() if self.joint.gradients[place][1] & present}
+        for part in range(1, len(passes.plans.plans)):
+            with self._running():
+                if self._loaded_pass is not token:
+                    self._load_pass(activations, tangents)
+                    self._loaded_pass = token
+                outputs = self._true_parts(passes.run(part, carried, directly), activations.cut)
+                gradients = self._gradients_among(outputs, activations.cut, present)
+            del outputs
+            yield gradients | {place: each.clone() for place, each in known.items() if part == 1}
+            del gradients
+
+    def values_of(self, activations: Activations) -> Buffers:
+        """The inputs as its forward pass found them. In a bucket they are padded."""
         with self._running():
-            if activations.set_aside is not None:
-                self._make_room()
-                self._restore(activations, activations.set_aside)
-                activations.set_aside, self._resident = None, weakref.ref(activations)
-            self._take_tangents(tangents)
-            outputs = self._true_parts(activations.passes.backward(), activations.cut)
-            wanted = {
-                place: number for place, (number, sources) in self.joint.gradients.items() if sources & self._present
-            }
-            found = dict(zip(wanted, self._copy_out(outputs, wanted.values(), activations.cut), strict=True))
-        return [found.get(place) for place in range(self._count)]
+            arguments = activations.set_aside or activations.arguments
+            return activations.weights | dict(zip(arguments, clone_all(list(arguments.values())), strict=True))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with self._lock, torch.cuda.device(self._torch_device.index if self._torch_device.type == "cuda" else -1):
             if self._torch_device.type == "cuda":
                 self._workspace.follow_last_stream(self._torch_device)
-            yield
+            with torch.no_grad():
+                yield
+
+    def _gradients_among(self, outputs: dict[int, Tensor], cut: Any, present: int) -> Gradients:
+        places = {number: self._input_of[number] for number in outputs if number in self._input_of}
+        wanted = {place: number for number, place in places.items() if self.joint.gradients[place][1] & present}
+        return dict(zip(wanted, self._copy_out(outputs, wanted.values(), cut), strict=True))
 
     def _copy_in(self, tensors: Sequence[Tensor]) -> Any:
         static, copied = self.inputs.tensors, self.inputs.copied
@@ -116,19 +164,19 @@ class TrainingProgram(Program):
     def _write(self, static: Tensor, tangent: Tensor) -> None:
         static.copy_(tangent)
 
-    def _restore(self, activations: Activations, set_aside: list[Tensor]) -> None:
-        copy_all(activations.places, set_aside)
-
-    def _kept(self, read: set[int]) -> list[int]:
-        """The copied inputs that go aside with a call's activations."""
-        return [place for place in self.inputs.copied if place in read]
+    def _restore(self, activations: Activations, set_aside: Buffers) -> None:
+        copy_all(list(activations.arguments.values()), list(set_aside.values()))
 
     def _make_room(self) -> None:
         if self._resident and (waiting := self._resident()):
-            waiting.set_aside = clone_all(waiting.places)
-        self._resident = None
+            waiting.set_aside = dict(zip(waiting.arguments, clone_all(list(waiting.arguments.values())), strict=True))
+        self._resident = self._loaded_pass = None
 
-    def _take_tangents(self, tangents: Sequence[Tensor | None]) -> None:
+    def _load_pass(self, activations: Activations, tangents: Sequence[Tensor | None]) -> None:
+        if activations.set_aside is not None:
+            self._make_room()
+            self._restore(activations, activations.set_aside)
+            activations.set_aside, self._resident = None, weakref.ref(activations)
         present, static = 0, self.inputs.tensors
         for place, tangent in enumerate(tangents):
             if tangent is not None:

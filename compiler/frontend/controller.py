@@ -82,6 +82,7 @@ class Controller:
     @property
     def notes(self) -> list[str]:
         later = [note for found in self._all for note in found.record.notes]
+        later += [note for found in self._all for runner in found.record.compiled for note in runner.notes]
         return list(dict.fromkeys([*self.compilation.notes, *later]))
 
     @property

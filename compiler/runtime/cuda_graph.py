@@ -34,6 +34,15 @@ class Workspace:
         self.graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
         """Those that are captured now. They alone hold the memory, which goes with the last of them."""
         self._stream: torch.cuda.Stream | None = None
+        self.user: weakref.ref[Any] | None = None
+        """For training: the call whose activations lie here, for as long as it awaits a backward pass."""
+        self._lanes: list[Workspace] = []
+
+    def free_lane(self) -> Workspace:
+        """A workspace for a training call. Shapes that take turns share one, and calls that overlap get one each."""
+        if (lane := next((each for each in self._lanes if not (each.user and each.user())), None)) is None:
+            self._lanes.append(lane := Workspace(self.streams))
+        return lane
 
     def follow_last_stream(self, device: torch.device) -> None:
         """A call on another stream waits for the one before."""

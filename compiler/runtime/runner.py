@@ -14,7 +14,7 @@ from compiler.ir.graph import TensorType
 from compiler.ir.layout import allocate
 from compiler.runtime.arena import padded_bytes
 from compiler.runtime.launch import Kernel, copy_unless_there
-from compiler.runtime.schedule import Schedule, make_schedule
+from compiler.runtime.schedule import Schedule, joint_arena, make_schedule
 from compiler.runtime.watching import current_watcher
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.pacing import give_way
@@ -73,6 +73,14 @@ class Runner:
         self._kernels = [
             (twins if place in schedule.aside else kernels)[step.spec] for place, step in enumerate(schedule.steps)
         ]
+
+    @staticmethod
+    def share_block(runners: Sequence[Runner]) -> None:
+        """For the parts of one plan: each reuses the places of what earlier ones no longer need."""
+        placed = {buffer for runner in runners for buffer in runner._offsets_with_results}
+        layout = joint_arena([(runner._plan, runner.schedule) for runner in runners], placed)
+        for runner in runners:
+            runner._offsets_with_results, runner.block_bytes = layout
 
     def __call__(
         self, given: Buffers, side: torch.cuda.Stream | None = None, block: Tensor | None = None

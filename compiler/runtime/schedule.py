@@ -26,6 +26,8 @@ class Schedule:
     """For a main step, the side step that must have ended first."""
     dying: list[list[int]]
     """For each step, the buffers that nothing needs after it."""
+    private: set[int]
+    """The buffers that the side stream alone touches. They have a region of their own, which it can reuse at once."""
     offsets: dict[int, int]
     """Where each placed buffer lies in the arena."""
     arena_bytes: int
@@ -126,13 +128,30 @@ def _arrange(plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed
     waits = _waits(steps, aside, needs)
     awaited, joins = list(waits.values()), [*waits, len(steps) - 1]
     ends = [joins[bisect.bisect_left(awaited, place)] if place in aside else place for place in range(len(steps))]
-    # What the side stream alone touches has a region of its own, which it can reuse at once.
     results = {buffer for buffer, _ in plan.outputs}
     on_main = {buffer for place, step in enumerate(steps) if place not in aside for buffer in step.buffers}
     private = {buffer for place in aside for buffer in steps[place].outputs} - on_main - results
     shared_dying, own_dying = last_uses(steps, results | private, ends), last_uses(steps, ())
     dying = [[*shared, *private.intersection(own)] for shared, own in zip(shared_dying, own_dying, strict=True)]
+    return Schedule(steps, aside, waits, dying, private, *_place(plan, steps, dying, placed, private))
+
+
+def joint_arena(parts: Sequence[tuple[Plan, Schedule]], placed: Collection[int]) -> tuple[dict[int, int], int]:
+    """For parts of one plan that run in turn. A part's results last until it ends, or their last reader does."""
+    results = {buffer for plan, _ in parts for buffer, _ in plan.outputs}
+    steps: list[Step] = []
+    dying: list[list[int]] = []
+    for plan, schedule in (part for part in parts if part[1].steps):
+        steps += schedule.steps
+        last = [*schedule.dying[-1], *(buffer for buffer, _ in plan.outputs), *(schedule.private & results)]
+        dying += [*schedule.dying[:-1], last]
+    private = {buffer for _, schedule in parts for buffer in schedule.private} - results
+    return _place(parts[0][0], steps, dying, placed, private)
+
+
+def _place(
+    plan: Plan, steps: Sequence[Step], dying: Sequence[list[int]], placed: Collection[int], private: set[int]
+) -> tuple[dict[int, int], int]:
     offsets, size = plan_arena(steps, dying, plan.buffers, set(placed) - private)
     side_offsets, side_size = plan_arena(steps, dying, plan.buffers, private.intersection(placed))
-    offsets |= {buffer: size + offset for buffer, offset in side_offsets.items()}
-    return Schedule(steps, aside, waits, dying, offsets, size + side_size)
+    return offsets | {buffer: size + offset for buffer, offset in side_offsets.items()}, size + side_size

@@ -13,6 +13,10 @@ class UsageError(NbtuneError, ValueError):
     """An argument that the user has to change."""
 
 
+class ShardedError(UsageError):
+    """Weights are needed between calls, when FSDP or the like has freed their memory."""
+
+
 class KernelError(NbtuneError):
     """A generated kernel did not build, did not run or gave a wrong answer."""
 

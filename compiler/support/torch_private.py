@@ -134,6 +134,30 @@ def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    return _C._current_graph_task_id()
+
+
+def backward_has_targets() -> bool:
+    """Whether the present backward pass is one of `autograd.grad`, or was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """Where `register_hook` will put them. It outlives the tensor, as they do."""
+    tensor.register_hook(bool).remove()
+    assert tensor._backward_hooks is not None
+    return tensor._backward_hooks
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether a tensor is batched by `vmap`, or by the legacy vmap behind `is_grads_batched`."""
     return _C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)

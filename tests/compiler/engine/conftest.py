@@ -1,9 +1,7 @@
 import copy
 
 import pytest
-import torch
 
-from compiler.engine.passes import Passes
 from compiler.engine.training_program import TrainingProgram
 from tests.compiler.frontend.support import prepared
 
@@ -23,17 +21,8 @@ def passes(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def static_buffers(monkeypatch):
-    """As a CUDA graph does, each pass overwrites what it gave before."""
-    run = Passes._run
-
-    def run_in_place(self, half, directly):
-        fresh = run(self, half, directly)
-        buffers = vars(self).setdefault(f"buffers_{half}", fresh)
-        return [old.copy_(new) for old, new in zip(buffers, fresh, strict=True)]
-
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(Passes, "_run", run_in_place)
+def as_on_a_gpu(cuda_graphs):
+    pass
 
 
 @pytest.fixture

@@ -88,6 +88,7 @@ def test_a_checkpoint_keeps_less_for_the_backward_pass(pair):
         model = Formula(lambda self, x: run(self.layers[1], run(self.layers[0], x)), layers=layers)
         fast, twin = pair(model, x := torch.randn(32, 8))
         assert_same(backward_of(x), fast, twin)
-        return sum(tensor.nbytes for tensor in executable_of(fast).passes().saved)
+        plans = executable_of(fast).passes().plans
+        return sum(plans.plans[0].buffers[buffer].nbytes for buffer in plans.carried[0])
 
     assert 4 * saved_bytes(lambda f, x: checkpoint(f, x, use_reentrant=False)) < saved_bytes(lambda f, x: f(x))

@@ -6,7 +6,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler.frontend import controller_of
-from compiler.support.errors import UsageError
 from tests.compiler.engine.support import assert_same, backward_of, network
 
 
@@ -78,7 +77,24 @@ def updates_by_assignment(model, a, b):
             parameter.data = parameter.data - 0.1 * parameter.grad
 
 
+def many_calls(model, a, b):
+    sum(model(a + n * b).square().sum() for n in range(7)).backward()
+
+
+def storage_freed_between_the_passes(model, a, b):
+    weight, blockers = model[4].weight, []
+    for x in (a, b, a):
+        loss, values = model(x).square().sum(), weight.detach().clone()
+        weight.untyped_storage().resize_(0)
+        blockers.append(torch.full_like(values, torch.nan))  # It may take the old place.
+        weight.untyped_storage().resize_(values.nbytes)
+        weight.data.copy_(values)
+        loss.backward()
+
+
 LOOPS = [
+    many_calls,
+    storage_freed_between_the_passes,
     siamese,
     in_the_order_of_the_calls,
     abandoned_forward,
@@ -177,8 +193,6 @@ def test_misuse_is_an_error_as_in_eager(pair):
     x = torch.randn(5, 6)
     fast, _ = pair(network(), x)
     loss = fast(x).sum()
-    with pytest.raises(UsageError, match="call the original model"):
-        torch.autograd.grad(loss, fast[0].weight, create_graph=True)
     loss.backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()

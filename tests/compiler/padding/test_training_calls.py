@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from compiler.capture import library_attention
 from compiler.engine.buckets import Bucket
-from compiler.engine.passes import Passes
 from compiler.engine.planning import Planner
 from compiler.engine.settings import Settings
 from compiler.padding import table
@@ -25,19 +24,6 @@ def make(device):
     return lambda batch, length: [torch.randn(batch, length, 8, device=device, requires_grad=True)]
 
 
-@pytest.fixture
-def static_buffers(monkeypatch, device):
-    """As a CUDA graph does, each pass overwrites what it gave before."""
-    run = Passes._run
-
-    def run_in_place(self, half, directly):
-        fresh = run(self, half, directly)
-        return list(map(torch.Tensor.copy_, vars(self).setdefault(f"buffers_{half}", fresh), fresh))
-
-    if device == "cpu":
-        monkeypatch.setattr(Passes, "_run", run_in_place)
-
-
 def two_heads(self, x):
     hidden = self.norm(self.shared(x))
     return hidden.mean(1), self.other(hidden * 0).sqrt()
@@ -48,7 +34,7 @@ def model_of(formula, device):
     return Formula(formula, **layers).to(device)
 
 
-def test_each_backward_pass_has_its_own_sizes_and_an_unused_result_gives_no_nan(make, device, static_buffers):
+def test_each_backward_pass_has_its_own_sizes_and_an_unused_result_gives_no_nan(make, device, cuda_graphs):
     model = model_of(two_heads, device)
     trained, twin = Trained(model, make, (4, 16), (3, 7)), copy.deepcopy(model)
     calls = [make(*sizes) for sizes in [(3, 7), (4, 16), (2, 9)]]
