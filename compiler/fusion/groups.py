@@ -16,6 +16,7 @@ from compiler.fusion.attention import (
 from compiler.fusion.strides import view_base
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
+from compiler.ir.serialization import numbering
 from compiler.lowering.epilogue_index import propagate, symbolic_position
 from compiler.lowering.index import Position, broadcast
 from compiler.lowering.ops.reductions import Row
@@ -80,7 +81,7 @@ class Grouping:
     def __init__(self, graph: Graph, device: str, switches: Switches, in_place: Container[Node] = ()) -> None:
         """`in_place` has the cats that their pieces' kernels write, and the small scatters that get a kernel."""
         self.device, self.switches, self._in_place = device, switches, in_place
-        self.users = graph.users()
+        self.users, self._numbers = graph.users(), numbering(graph)
         self.groups: list[Group] = []
         self.group_of: dict[Node, Group] = {}
         self.phase = phases_of(graph)
@@ -264,8 +265,23 @@ class Grouping:
         is_in_every_layer = self.phase[node] == RUN and min(len(self._gemvs), len(self.users[node])) > _MANY_USERS
         is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
         is_costly = is_costly and node not in self._kept_deferred
+        is_costly = is_costly and not (self.phase[node] == BACKWARD and self._has_one_reader(node))
         if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))
+
+    def _has_one_reader(self, node: Node) -> bool:
+        """Whether all its uses meet again within one pointwise expression, as those of a gradient's `tanh` do."""
+        front = set(self.users[node])
+        for _ in range(_LONGEST_EPILOGUE):
+            if not all(kind_of(each) == "pointwise" and each.shape == node.shape for each in front):
+                break
+            if len(front) == 1:
+                return True
+            front.remove(earliest := min(front, key=self._numbers.__getitem__))
+            if not self.users[earliest]:
+                break
+            front.update(self.users[earliest])
+        return False
 
     def _place_reduction(self, node: Node) -> None:
         source = node.source

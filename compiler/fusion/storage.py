@@ -12,11 +12,11 @@ from compiler.fusion.demands import Accept, Demand, demands_of, exactly, has_wid
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
 from compiler.ir.graph import Graph, Node, TensorType
-from compiler.ir.layout import Strides, dense_strides, densified, same_layout
+from compiler.ir.layout import Strides, dense_strides, densified, memory_order, same_layout
 from compiler.ir.options import Switches
 from compiler.lowering.index import weighted_sum
 from compiler.lowering.ops.table import is_trivial, kind_of
-from compiler.passes.phases import CONSTANT, RUN
+from compiler.passes.phases import BACKWARD, CONSTANT, RUN
 from compiler.support.pacing import give_way
 
 _SHORT_SEQUENCE = 256
@@ -202,6 +202,9 @@ class Storage:
     def _natural(self, node: Node) -> Strides:
         if kind_of(node) == "matmul" and len(node.shape) == 2 and (padded := padded_shape(node, 1, self._switches)):
             return dense_strides(padded)
+        is_gradient = self._grouping.phase[node] == BACKWARD and len(node.shape) > 1 and self.layouts[node][-1] == 1
+        if is_gradient and (padded := padded_shape(node, -1, self._switches)):  # Both of its GEMMs then read one copy.
+            return dense_strides(padded, memory_order(self.layouts[node]))
         return densified(node.shape, self.layouts[node])
 
     def _in_memory(self, demand: Demand) -> Operand:

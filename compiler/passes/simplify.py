@@ -25,6 +25,7 @@ from compiler.passes.one_query import ONE_QUERY_REWRITES, bound_keys
 from compiler.passes.parts import PART_REWRITES
 from compiler.passes.projections import regroup_projections
 from compiler.passes.reductions import REDUCTION_REWRITES
+from compiler.passes.rematerialization import rematerialize
 from compiler.passes.sorts import SORT_REWRITES
 from compiler.passes.training_layouts import TRAINING_LAYOUT_REWRITES
 from compiler.passes.training_norms import TRAINING_NORM_REWRITES
@@ -56,7 +57,9 @@ def simplify(graph: Graph, device: str, switches: Switches, frozen: bool, owns_c
 
     rewrites = _TRAINING_REWRITES if graph.has_backward else _merged(REWRITES, BAG_REWRITES, SORT_REWRITES)
     graph = Builder(device, switches, rewrites).rebuild(_pin_layouts(graph, device))
-    if not graph.has_backward:  # A backward pass reads the very weights and results that these replace.
+    if graph.has_backward:
+        graph = rematerialize(graph, device, switches)
+    else:  # A backward pass reads the very weights and results that these replace.
         graph = rewritten(graph, fold_batch_norms(graph, switches, frozen))
         graph = rewritten(graph, align_heads(graph, switches))
         graph = rewritten(graph, regroup_projections(graph, device, switches))

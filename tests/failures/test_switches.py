@@ -82,7 +82,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "rematerialization"])  # That is for training.
 def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     monkeypatch.setattr(groups, "_DEEP_GEMM", 0)
     monkeypatch.setattr(groups, "_LARGE_GEMM", 0)
