@@ -76,6 +76,11 @@ class Session:
         controller.compilation.on_generating = self._on_generating
         controller.compilation.around_compiling = self._running
         controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)
+        controller.on_first_part = self._turn_to
+
+    def _turn_to(self, part: Controller) -> None:
+        self._controller.compilation.on_prepared, part.compilation.on_prepared = lambda: None, self._on_prepared
+        self._controller = weakref.proxy(part)
 
     @contextmanager
     def _running(self) -> Iterator[Publisher]:

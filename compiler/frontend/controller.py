@@ -40,10 +40,21 @@ class Controller:
         self.compiled: Callable[..., Any] = model
         """What the user calls. `compile_model` sets it."""
         self.report: Any = None
-        """Only kept here: `autotune` writes it, and sets the two functions below."""
+        """Only kept here: `autotune` writes it, and sets the functions below."""
         self.on_copied: Callable[[Controller], None] = lambda copy: None
         """Given the controller of each deep copy, which compiles at its own first call."""
+        self.on_first_part: Callable[[Controller], None] = lambda part: None
+        """Given the part that the report and the search are to be about, since the model itself has not been called."""
         self.save: Callable[[Controller, Any], None]
+
+    def new_part(self, module: nn.Module) -> Controller:
+        """For a module that the model's methods call. The model's report tells of its calls."""
+        is_first = self.compilation.example is None and not self.compilation.parts
+        part = Controller(module, self.settings, self.compilation)
+        part.report = self.report
+        if is_first:
+            self.on_first_part(part)
+        return part
 
     @property
     def torch_device(self) -> torch.device:

@@ -84,9 +84,9 @@ def _subclass(controller: Controller) -> type:
         members["save"] = _save
     elif isinstance(getattr(cls, "save", None), FunctionType | MethodType):
         members["save"] = _beside_own_save(cls)
-    members |= overrides
     if controller.settings.freeze:
         members |= _counting_uses(controller)
+    members |= overrides
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
     return new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members))

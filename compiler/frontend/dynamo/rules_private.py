@@ -30,10 +30,10 @@ from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.origins import is_users
 from compiler.capture.writing_ops import objection, writing_overload
-from compiler.frontend.dynamo import logs, loops_private
+from compiler.frontend.dynamo import leaves, logs, loops_private
 from compiler.frontend.dynamo.caches import MISS, cached_result
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.trace import Trace
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.libraries import is_pure_method, is_triton_kernel, is_triton_launch, set_up_test
 from compiler.support.source_files import is_installed
 from compiler.support.writes import no_effects
@@ -48,6 +48,8 @@ _AUTOGRAD_STATE = frozenset(
     """is_grad_enabled set_grad_enabled enable_grad is_inference_mode_enabled is_inference inference_mode requires_grad
     requires_grad_ grad_fn grad is_leaf needs_input_grad retain_grad register_hook""".split()  # noqa: SIM905
 )
+_TENSOR_STATE = ("requires_grad", "grad_fn", "grad", "is_leaf", "needs_input_grad")
+_LEAF = "An activation is made to require a gradient, and autograd must see that."
 _FUSED_LAYERS = (nn.MultiheadAttention.forward.__code__, nn.TransformerEncoderLayer.forward.__code__)
 
 
@@ -79,7 +81,7 @@ class Rules:
     """
 
     settings: dict[str, Any] = {}  # noqa: RUF012 (never changed)
-    defers_warnings = defers_logs = True
+    defers_warnings = defers_logs = skips_leaves = True
 
     def __init__(
         self,
@@ -96,6 +98,7 @@ class Rules:
         self._variable_nodes: set[fx.Node] = set()
         """Those that depend on an input."""
         self._conversions: dict[int, Any] = {}
+        self._has_skipped_leaf = False
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -125,11 +128,14 @@ class Rules:
             if tx.parent is None:  # Dynamo may start over.
                 self.trace.warnings.clear()
                 self.trace.logs.clear()
+                self._has_skipped_leaf = False
             self._enter_function(tx)
         if tx.instruction_pointer is not None:
             name = tx.instructions[tx.instruction_pointer].argval
             if type(name) is str and name in _AUTOGRAD_STATE and not _is_plumbing(tx.f_code):
                 self.trace.reads_grad_mode = True
+                if self._has_skipped_leaf and name in _TENSOR_STATE:
+                    leave_to_python("requires_grad_", _LEAF)
         return original(tx)
 
     def call(self, original: Callable[..., Any], tx: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -144,6 +150,8 @@ class Rules:
             _set_up(tx, function, args[0], is_done)
         if method_name(fn) in ("register_hook", "retain_grad"):
             leave_to_python("Gradient hook", "Autograd must see this tensor, so the graph ends at it.")
+        if method_name(fn) == "requires_grad_" and self._skips_leaf(tx, fn.obj, [*args, *kwargs.values()]):
+            return tx.push(fn.obj)
         if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
             leave_to_python("Reentrant checkpoint", "It has its own rules for gradients. Pass use_reentrant=False.")
         answer = self.answer(tx, function, args, kwargs)
@@ -240,7 +248,17 @@ class Rules:
             # A call's key has the rest of torch's global state.
             guards = output.guards.inner
             guards -= type(guards)(each for each in guards if each.create_fn is GuardBuilder.GLOBAL_STATE)
-        return original(output, *args, **kwargs)
+        result = original(output, *args, **kwargs)
+        if self._has_skipped_leaf and self.trace.graph and leaves.would_show(self.trace.graph.graph):
+            self.trace.breaks.append(GraphBreak(f"requires_grad_\nExplanation: {_LEAF}", []))
+        return result
+
+    def _skips_leaf(self, tx: Any, tensor: Any, flags: list[Any]) -> bool:
+        if not (self.skips_leaves and self._trains and tx.output.current_tracer.parent is None):
+            return False
+        is_on = all(each.is_python_constant() and each.as_python_constant() is True for each in flags)
+        self._has_skipped_leaf |= (skips := is_on and leaves.mark_leaf(tensor.as_proxy().node))
+        return skips
 
     def _enter_function(self, tx: Any) -> None:
         if is_triton_launch(tx.f_code):
@@ -339,7 +357,7 @@ class Rules:
 class FragmentRules(Rules):
     """With `resumes_loops`, a graph break within a loop over layers ends the graph, and not the tracing."""
 
-    defers_warnings = defers_logs = False
+    defers_warnings = defers_logs = skips_leaves = False
     # Torch 2.11 would not check a parameter again. A whole call's graph does that itself, which is quicker.
     settings = {"skip_tensor_guards_with_matching_dict_tags": False}  # noqa: RUF012
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 _LARGE_MODEL_BYTES = 2560 << 20
+_LIGHTNING = ("lightning.pytorch.core.module", "pytorch_lightning.core.module")
 _OTHER_RELEASE = "generate() needs transformers 5.12 or a later 5.x, or else a static cache, to be compiled."
 
 
@@ -48,6 +49,10 @@ def options_off_for(model: Any) -> set[str]:
 def overrides_for(controller: Any) -> tuple[Callable[[tuple[Any, ...], dict[str, Any]], Any], dict[str, Any]]:
     """For a compiled module: what makes its calls, and the methods that a library's kind of model needs replaced."""
     model, compilation = controller.model, controller.compilation
+    if any(isinstance(model, sys.modules[name].LightningModule) for name in _LIGHTNING if name in sys.modules):
+        from compiler.frontend.libraries import lightning
+
+        return controller.dispatcher.call, lightning.members_for(controller)
     if not _holds_language_model(model):
         return controller.dispatcher.call, {}
     from compiler.frontend.libraries.transformers import HAS_KNOWN_CACHES, OWN_STEPS

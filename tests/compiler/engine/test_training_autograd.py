@@ -204,3 +204,25 @@ def test_in_a_bucket_a_second_order_is_right_or_refused(rate, device):
     else:
         assert_close(penalty(fast), penalty(model))
     assert fast.report.calls == {"compiled": 1, "eager": 0}
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_whole"),
+    [
+        (lambda self, hidden: self.head(hidden), True),
+        (lambda self, hidden: (self.head(hidden), hidden * 2), False),
+        (lambda self, hidden: self.head(hidden) * (1 + hidden.requires_grad), False),
+    ],
+    ids=["unseen", "returned", "asked"],
+)
+def test_an_activation_that_is_made_to_require_a_gradient(rest, is_whole, pair):
+    model = Formula(lambda self, x: rest(self, x.sin().requires_grad_()), head=nn.Linear(6, 2))
+    fast, twin = pair(model, x := torch.randn(5, 6))
+
+    def use(model):
+        results = result if isinstance(result := model(x), tuple) else (result,)
+        results[0].sum().backward()
+        return results, [each.requires_grad for each in results]
+
+    assert_same(use, fast, twin)
+    assert is_whole != any(each.kind == "graph_break" for each in controller_of(fast).fallbacks)

@@ -1,6 +1,7 @@
 """Other threads and other ranks go on with their work while a model is compiled and called."""
 
 import datetime
+import functools
 import os
 import random
 import sys
@@ -10,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import nbtune
-from tests.contract.public.support import assert_compiled
 
 
 def test_other_threads_keep_their_work(compiled_on_cpu):
@@ -72,39 +73,55 @@ def test_threads_leave_the_parameters_in_place(compiled_on_cpu, executor):
         assert list(map(id, model.parameters())) == list(map(id, before))
 
 
-def _train_on_rank(rank, store, is_compiled_inside):
+def _sharded(net, compile=lambda block: block):
+    for place in range(2):
+        net[place] = fully_shard(compile(net[place]))
+    return fully_shard(net)
+
+
+ARRANGEMENTS = {
+    "within DDP": (DistributedDataParallel, lambda net, compile: DistributedDataParallel(compile(net))),
+    "round DDP": (DistributedDataParallel, lambda net, compile: compile(DistributedDataParallel(net))),
+    "round FSDP": (_sharded, lambda net, compile: compile(_sharded(net))),
+    "each block within FSDP": (_sharded, _sharded),
+}
+
+
+def _train(wrap, rank, device):
     """After the first step, the second rank's batches are larger than the first's."""
+    torch.manual_seed(0)
+    blocks = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32)), nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+    model = wrap(net := nn.Sequential(*blocks, nn.Linear(32, 3)).to(device))
+    draws, held = torch.Generator().manual_seed(rank), []
+    for step in range(4):
+        loss = model(torch.randn(12 if rank and step else 8, 16, generator=draws).to(device)).square().mean()
+        held.append(torch.full((32, 32), torch.nan, device=device))  # It may take the place of a weight that was freed.
+        loss.backward()
+    return [getattr(each.grad, "to_local", each.grad.detach)() for each in net.parameters()]
 
-    def train(wrap):
-        torch.manual_seed(0)
-        net = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 3))
-        model = DistributedDataParallel(wrap(net)) if is_compiled_inside else wrap(DistributedDataParallel(net))
-        draws = torch.Generator().manual_seed(rank)
-        for step in range(6):
-            model(torch.randn(12 if rank and step else 8, 16, generator=draws)).square().mean().backward()
-        return model, net[0].weight.grad
 
-    torch.distributed.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=90), 2, rank)
-    _, expected = train(lambda model: model)
-    fast, gradient = train(lambda model: nbtune.compile(model, strict=True, executor="interpreter", compile_after=0))
-    assert_close(gradient, expected, rtol=1e-3, atol=1e-4)
-    report = (fast.module if is_compiled_inside else fast).report
-    assert report.mode != "eager", report.fallbacks
-    assert_compiled(report)
+def _train_on_rank(rank, store, ranks, device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
+    compiled = []
+
+    def compile(model):
+        executor = "interpreter" if device == "cpu" else "auto"
+        compiled.append(nbtune.compile(model, strict=True, executor=executor, compile_after=0))
+        return compiled[-1]
+
+    for name, (eager, ours) in ARRANGEMENTS.items():
+        gradients = _train(functools.partial(ours, compile=compile), rank, device)
+        assert_close(gradients, _train(eager, rank, device), rtol=1e-3, atol=1e-4, msg=f"{name}: {{}}".format)
+    for fast in compiled:
+        assert fast.report.calls == {"compiled": 4, "eager": 0} and fast.report.triton_kernels
     torch.distributed.barrier()
     os._exit(0)  # Gloo's threads sometimes abort a process whose interpreter shuts down.
 
 
-@pytest.fixture
-def store(tmp_path, monkeypatch):
-    """The file through which the ranks meet. They then talk over the loopback interface."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    return tmp_path / "store"
-
-
-def test_ranks_with_different_shapes_finish(store):
-    torch.multiprocessing.spawn(_train_on_rank, (store, False), nprocs=2)
-
-
-def test_compiled_model_within_ddp(store):
-    torch.multiprocessing.spawn(_train_on_rank, (store, True), nprocs=2)
+def test_ddp_and_fsdp_give_eagers_gradients_though_the_ranks_shapes_differ(device, tmp_path, monkeypatch):
+    """They meet through a file, and talk over the loopback interface. A GPU can hold only one of NCCL's ranks."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, "lo")
+    ranks = 2 if device == "cpu" else 1
+    torch.multiprocessing.spawn(_train_on_rank, (tmp_path / "store", ranks, device), nprocs=ranks)
