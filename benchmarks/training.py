@@ -1,163 +1,163 @@
-"""`python -m benchmarks.training`: times a whole optimiser step of float32 weights under bfloat16 autocast."""
+"""`python -m benchmarks.training`: the time and memory of a whole optimiser step under bfloat16 autocast."""
 
 import argparse
-import copy
-import pkgutil
+import itertools
+import math
 import statistics
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import nbtune
 from autotune.measure.timing import time_calls
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
 from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.trainees import TRAINEES, find_trainee
 from compiler.capture.tracing_private import on_compile_end
 from compiler.ir.device import describe
-from compiler.support.errors import UsageError, summarize
+from compiler.support.errors import UsageError
+from compiler.support.memory import recover_memory
 
-_STEPS, _BATCHES = 50, 4
+Job = tuple[str, argparse.Namespace]
+
+_BATCHES = 4
 _LOSS_GAP = 0.05  # Of the first loss. Rounding alone lets two runs drift apart.
 _TOP_KERNELS = 30
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    batch: Callable[[], tuple[Tensor, Tensor]]
-    """New inputs and their classes."""
-    optimizer: Callable[[Any], torch.optim.Optimizer]
-
-
-def _resnet50() -> Workload:
-    from torchvision.models import resnet50
-
-    model = resnet50()
-    for name, norm in model.named_modules():
-        if name.endswith("bn3"):  # With full-sized branches, rounding alone changes the first gradients entirely.
-            nn.init.constant_(norm.weight, 0.1)
-    sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
-    return Workload(model, lambda: (torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))), sgd)
-
-
-def _bert() -> Workload:
-    from transformers import BertConfig, BertForSequenceClassification
-
-    model, adam = BertForSequenceClassification(BertConfig(num_labels=8)), partial(torch.optim.AdamW, lr=2e-5)
-    return Workload(model, lambda: (torch.randint(1, 30000, (32, 128)), torch.randint(8, (32,))), adam)
-
-
-WORKLOADS = {"resnet50-b32": _resnet50, "bert-b32": _bert}
-
-
-def _find(name: str) -> Callable[[], Workload]:
-    try:
-        return WORKLOADS.get(name) or pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        known = ", ".join(WORKLOADS)
-        raise UsageError(f"Cannot load {name!r} ({summarize(error)}). Use MODULE:FUNCTION, or: {known}.") from None
+_FROM_REPORT = ("error", "eager_error", "triton_kernels", "library_calls", "notes", "fallbacks", "mode", "calls")
+_MB = 1 << 20
 
 
 class _Trainer:
-    def __init__(self, model: Any, workload: Workload, batches: list[tuple[Tensor, Tensor]]) -> None:
-        self.model, self._batches, self._optimizer = model, batches, workload.optimizer(model.parameters())
-        self.device = batches[0][0].device
+    """Its figures' names start with `part`."""
 
-    def backward(self, number: int = 0) -> Tensor:
-        inputs, classes = self._batches[number % _BATCHES]
-        self._optimizer.zero_grad()
+    def __init__(self, part: str, job: Job, turns: Turns) -> None:
+        self._part, self._options, self._turns, self.device = part, job[1], turns, torch.device(job[1].device)
+        torch.manual_seed(0)
+        self._trainee = trainee = find_trainee(job[0])()
+        self.model: Any = trainee.model.to(self.device).train()
+        self.batches = [[each.to(self.device) for each in trainee.batch()] for _ in range(_BATCHES)]
+        self._trained = [each for each in self.model.parameters() if each.requires_grad]
+        self._optimizer = trainee.optimizer(self._trained)
+        self._restart_peak()
+
+    def passes(self, inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16):
-            result = self.model(inputs)
-            loss = nn.functional.cross_entropy(getattr(result, "logits", result), classes)
+            loss = self._trainee.loss(self.model, inputs, labels)
         loss.backward()
         return loss.detach()
 
-    def step(self, number: int = 0) -> Tensor:
-        loss = self.backward(number)
+    def step(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        loss = self.passes(inputs, labels)
         self._optimizer.step()
+        self._optimizer.zero_grad()
         return loss
 
     def gradient(self) -> Tensor:
         torch.manual_seed(1)
-        self.backward(1)
-        return torch.cat([each.grad.flatten() for each in self.model.parameters() if each.grad is not None])
+        self.passes(*self.batches[0])
+        gradient = torch.cat([each.grad.flatten().cpu() for each in self._trained if each.grad is not None])
+        self._optimizer.zero_grad()
+        return gradient
 
-    def losses(self) -> list[float]:
+    def train(self, step: Callable[..., Tensor], count: int) -> None:
+        """The first steps compile, and Inductor records its CUDA graphs in the second."""
         torch.manual_seed(2)
-        return torch.stack([self.step(number) for number in range(_STEPS)]).tolist()
+        batches, began = itertools.cycle(self.batches), self._turns.clock()
+        losses = [float(step(*next(batches))) for _ in range(3)]
+        self.record(first_steps_seconds=self._turns.clock() - began)
+        self.record_peak("compiling_peak_mb")
+        losses += [float(step(*next(batches))) for _ in range(count - 3)]
+        self.record_peak("peak_mb")
+        self.record(losses=losses)
 
-    def wait_for(self, turns: Turns) -> None:
+    def time(self, **calls: Callable[..., Any]) -> None:
+        self._turns.enter(Step.TIME)
+        bound = {name: lambda call=call: call(*self.batches[0]) for name, call in calls.items()}
+        self._turns.record(**{name: each.ms for name, each in time_calls(bound, self.device, 5, 0.12).items()})
+
+    def passes_alone(self, inputs: Tensor, labels: Tensor) -> None:
+        self.passes(inputs, labels)
+        self._optimizer.zero_grad()
+
+    def record(self, **figures: Any) -> None:
+        self._turns.record(**{f"{self._part}_{name}": value for name, value in figures.items()})
+
+    def record_peak(self, name: str) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        turns.enter(Step.TIME)
+            self.record(**{name: torch.cuda.max_memory_reserved() / _MB})
+        self._restart_peak()
+
+    def _restart_peak(self) -> None:
+        recover_memory(self.device)
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
 
 
-def _load(name: str, device: str) -> tuple[Workload, list[tuple[Tensor, Tensor]]]:
-    torch.manual_seed(0)
-    workload = _find(name)()
-    workload.model.to(device).train()
-    batches = [workload.batch() for _ in range(_BATCHES)]
-    return workload, [(inputs.to(device), classes.to(device)) for inputs, classes in batches]
+def measure_eager(job: Job, turns: Turns) -> None:
+    trainer = _Trainer("eager", job, turns)
+    trainer.train(trainer.step, job[1].steps)
+    trainer.time(eager_ms=trainer.step, eager_passes_ms=trainer.passes_alone)
 
 
-def _times(**trainers: _Trainer) -> dict[str, float]:
-    """The time of a whole step, and of its forward and backward pass alone."""
-    calls: dict[str, Callable[[], Any]] = {f"{name}_ms": each.step for name, each in trainers.items()}
-    calls |= {f"{name}_passes_ms": each.backward for name, each in trainers.items()}
-    timings = time_calls(calls, next(iter(trainers.values())).device, rounds=5, round_seconds=0.12)
-    return {name: timing.ms for name, timing in timings.items()}
-
-
-def measure_ours(job: tuple[str, argparse.Namespace], turns: Turns) -> None:
-    name, options = job
-    workload, batches = _load(name, options.device)
-    eager, began = _Trainer(copy.deepcopy(workload.model), workload, batches), turns.clock()
-    with torch.autocast(options.device, torch.bfloat16):
-        fast = nbtune.compile(workload.model, batches[0][0], disable=options.disable)
-    ours, report = _Trainer(fast, workload, batches), fast.report.to_dict()
-    told = ("error", "eager_error", "triton_kernels", "library_calls", "notes", "fallbacks", "mode")
-    turns.record(nbtune_first_call_seconds=turns.clock() - began, **{key: report[key] for key in told})
-    theirs = eager.gradient()
-    turns.record(gradient_gap=float((ours.gradient() - theirs).norm() / theirs.norm()))
-    losses, eager_losses = ours.losses(), eager.losses()
-    gap = statistics.fmean(abs(mine - other) for mine, other in zip(losses, eager_losses, strict=True))
-    turns.record(losses=losses, eager_losses=eager_losses, loss_gap=gap / eager_losses[0])
-    ours.wait_for(turns)
-    turns.record(**_times(eager=eager, nbtune=ours))
+def measure_nbtune(job: Job, turns: Turns) -> None:
+    """The whole step is compiled."""
+    trainer, options = _Trainer("nbtune", job, turns), job[1]
+    step = nbtune.compile(trainer.step, disable=options.disable)
+    trainer.train(step, options.steps)
+    report = step.report.to_dict()
+    turns.record(**{key: report[key] for key in _FROM_REPORT})
+    trainer.time(nbtune_ms=step)
     if options.profile:
-        times, launches = kernel_times(ours.step, ours.device)
+        times, launches = kernel_times(lambda: step(*trainer.batches[0]), trainer.device)
         top = [{"name": name, "count": launches[name], "us": us} for name, us in list(times.items())[:_TOP_KERNELS]]
         turns.record(profile={"total_us": sum(times.values()), "kernels": top})
 
 
-def measure_inductor(job: tuple[str, argparse.Namespace], turns: Turns) -> None:
+def measure_model(job: Job, turns: Turns) -> None:
+    """Only the model is compiled."""
+    trainer = _Trainer("model", job, turns)
+    theirs = trainer.gradient()
+    trainer.model = nbtune.compile(trainer.model, disable=job[1].disable)
+    gap = float((trainer.gradient() - theirs).norm() / theirs.norm())
+    turns.record(
+        gradient_gap=gap, model_eager_error=trainer.model.report.eager_error, model_mode=trainer.model.report.mode
+    )
+    trainer.train(trainer.step, job[1].steps)
+    trainer.time(model_ms=trainer.step, nbtune_passes_ms=trainer.passes_alone)
+
+
+def measure_inductor(job: Job, turns: Turns) -> None:
     """At its best, as in `benchmarks.inductor`: with CUDA graphs, channels-last weights and cuDNN's own search."""
-    workload, batches = _load(job[0], job[1].device)
     torch.backends.cudnn.benchmark = True
-    model = workload.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    began, trainer = turns.clock(), _Trainer(torch.compile(model, mode="reduce-overhead"), workload, batches)
+    trainer = _Trainer("inductor", job, turns)
+    trainer.model = torch.compile(trainer.model.to(memory_format=torch.channels_last), mode="reduce-overhead")
     on_compile_end(lambda event: turns.enter(Step.TIME))  # Its first run times kernels, which a busy GPU would spoil.
-    trainer.step()
-    trainer.wait_for(turns)
-    turns.record(inductor_first_call_seconds=turns.clock() - began)
-    for _ in range(3):  # It records its CUDA graphs in the second step.
-        trainer.step()
-    turns.record(**_times(inductor=trainer))
+    trainer.train(trainer.step, 6)
+    trainer.time(inductor_ms=trainer.step, inductor_passes_ms=trainer.passes_alone)
+
+
+def _loss_gap(entry: dict[str, Any]) -> float:
+    """The larger of the two ways of compiling."""
+    theirs = entry["eager_losses"]
+    runs = [entry[f"{part}_losses"] for part in ("nbtune", "model")]
+    if any(None in losses for losses in (theirs, *runs)):
+        return math.inf
+    return max(statistics.fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True)) for ours in runs) / theirs[0]
 
 
 def _problems(entry: dict[str, Any]) -> list[str]:
     found = [f"{name} failed: {reason}" for name, reason in entry.get("failures", {}).items()]
-    if entry.get("mode") == "eager":
+    if "eager" in (entry.get("mode"), entry.get("model_mode")):
         found.append("the model ran eagerly")
     if "loss_gap" in entry and (entry["loss_gap"] is None or entry["loss_gap"] > _LOSS_GAP):
         found.append("the losses do not follow eager's")
-    if "gradient_gap" in entry and (entry["gradient_gap"] is None or entry["gradient_gap"] > 3 * entry["eager_error"]):
+    if "gradient_gap" in entry and (
+        (gap := entry["gradient_gap"]) is None or gap > 3 * (entry["model_eager_error"] or 0)
+    ):
         found.append("the gradients are further from eager's than eager's own error explains")
     return found
 
@@ -172,28 +172,35 @@ def _show(name: str, entry: dict[str, Any]) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"MODULE:FUNCTION, or any of {', '.join(WORKLOADS)} (all)")
+    add("names", nargs="*", metavar="NAME", help=f"MODULE:FUNCTION, or any of {', '.join(TRAINEES)} (all)")
+    add("--steps", type=int, default=200, help="steps whose losses are compared with eager's (200)")
     add("--inductor", action="store_true", help="time torch.compile too")
     add("--profile", action="store_true", help="give the kernels that take most of our step")
     add("--disable", action="append", default=[], metavar="FUSION", help="leave a fusion off")
+    add("--jobs", type=int, default=1, help="workloads that compile at once; timing takes turns (1)")
     add_run_options(parser)
     options = parser.parse_intermixed_args(argv)
-    names, device = options.names or list(WORKLOADS), describe(torch.device(options.device))
+    names, device = options.names or list(TRAINEES), describe(torch.device(options.device))
     try:
         for name in names:
-            _find(name)
+            find_trainee(name)
+        if options.jobs < 1 or options.steps < 4:
+            raise UsageError("Give --jobs 1 or more, and --steps 4 or more.")
         results = Results(options.output / f"{short_name(device)}-training.json", device, provenance(options.commit))
     except (UsageError, OSError) as error:
         parser.exit(2, f"{error}\n")
-    rivals = {"nbtune": "measure_ours"} | ({"inductor": "measure_inductor"} if options.inductor else {})
-    results.run(
-        [
-            Task(name, rival, f"benchmarks.training:{function}", (name, options), options.timeout)
-            for name in names
-            for rival, function in rivals.items()
-        ]
-    )
+    parts = ("eager", "nbtune", "model", *["inductor"] * options.inductor)
+    for start in range(0, len(names), options.jobs):
+        pairs = itertools.product(names[start : start + options.jobs], parts)
+        results.run(
+            [
+                Task(name, part, f"benchmarks.training:measure_{part}", (name, options), options.timeout)
+                for name, part in pairs
+            ]
+        )
     for name, entry in results.measured.items():
+        if all(f"{part}_losses" in entry for part in parts):
+            results.add(name, {"loss_gap": _loss_gap(entry)})
         _show(name, entry)
     problems = [f"{name}: {problem}" for name, entry in results.measured.items() for problem in _problems(entry)]
     print(*problems, f"Wrote {results.path}", sep="\n")

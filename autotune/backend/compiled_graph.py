@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx
 
 from autotune.backend.dynamo_graph import DynamoGraph
@@ -141,7 +140,7 @@ class CompiledGraph:
                 if (kind := self._find_general(inputs)) is None:
                     if len(self._general) >= _MAX_TRACES:
                         return None
-                    if self._general and (objection := policy.objection(_modes(), [], self._trained_on(weights))):
+                    if self._general and (objection := policy.objection(_modes(), [])):
                         return objection
                     policy.forget(_modes())
                     kind = _Kind(self._facts(inputs), trace_with_symbols(traced, inputs))
@@ -163,7 +162,7 @@ class CompiledGraph:
             (options, policy), shapes = self._configuration(), self._shapes
             if key not in shapes and (shapes or self._general):
                 last_uses = [each.last_used for each in shapes.values()]
-                if objection := policy.objection(key, last_uses, self._trained_on(weights)):
+                if objection := policy.objection(key, last_uses):
                     return objection
             kind = shapes.get(key) or _Kind(self._facts(inputs))
             found = self._for_weights(kind, weights, lambda: self._specialize(inputs, tensors), time.perf_counter())
@@ -207,9 +206,6 @@ class CompiledGraph:
         traced = self._traced
         given = [*(inputs[place] for place in traced.arguments), *traced.scalar_values(inputs)]
         return facts_of(given, {}, (), False, traced.trains)
-
-    def _trained_on(self, weights: Sequence[Any]) -> torch.device | None:
-        return weights[0].device if self._traced.trains and weights else None
 
     def _configuration(self) -> tuple[Options, RecompilePolicy]:
         """Read at a call, and not while Dynamo compiles, which would bury an error in its own advice."""

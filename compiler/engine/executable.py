@@ -24,6 +24,7 @@ from compiler.ir.graph import Origin
 from compiler.kernels.candidate import Candidate
 from compiler.kernels.listing import listing
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
+from compiler.runtime.lanes import idle_lane
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import Buffers, Runner
 from compiler.support.draw_patterns import draws_are_patterned
@@ -149,7 +150,7 @@ class Executable:
         return found
 
     def _training_passes(self) -> Passes:
-        lane = self._workspace.free_lane() if self.uses_graph else None
+        lane = idle_lane(self._workspace) if self.uses_graph else None
         found = self._passes.get(key := (self._key(), lane))
         if found is None or not all(graph.is_captured for graph in found.graphs):
             is_full = found is None and sum(other[0] == key[0] for other in self._passes) >= _MOST_LANES

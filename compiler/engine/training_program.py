@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from compiler.fusion.scatters import State
 from compiler.ir.device import main_device
 from compiler.ir.layout import allocate
 from compiler.runtime.copying import clone_all, copy_all
-from compiler.runtime.cuda_graph import is_capturing
+from compiler.runtime.cuda_graph import Workspace, is_capturing
+from compiler.runtime.lanes import Lane
 from compiler.runtime.runner import Buffers
 from compiler.verify.baseline import fill_with_noise
 
@@ -89,7 +90,8 @@ class TrainingProgram(Program):
             activations = Activations(passes, is_recorded and not is_capturing(), arguments, weights, addresses, cut)
             self._resident = weakref.ref(activations)
             if activations.is_recorded:
-                passes.graphs[0].workspace.user = self._resident
+                cast(Lane, passes.graphs[0].workspace).user = self._resident
+                self._follow_stream(passes.graphs[0].workspace)
             outputs = self._true_parts(passes.run(0, activations.saved, not activations.is_recorded), cut)
             # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
             targets = [tensors[place].data for place, _ in self._captured.mutations]
@@ -141,10 +143,13 @@ class TrainingProgram(Program):
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with self._lock, torch.cuda.device(self._torch_device.index if self._torch_device.type == "cuda" else -1):
-            if self._torch_device.type == "cuda":
-                self._workspace.follow_last_stream(self._torch_device)
+            self._follow_stream(self._workspace)
             with torch.no_grad():
                 yield
+
+    def _follow_stream(self, workspace: Workspace) -> None:
+        if self._torch_device.type == "cuda":
+            workspace.follow_last_stream(self._torch_device)
 
     def _gradients_among(self, outputs: dict[int, Tensor], cut: Any, present: int) -> Gradients:
         places = {number: self._input_of[number] for number in outputs if number in self._input_of}

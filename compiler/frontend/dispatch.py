@@ -19,6 +19,7 @@ from compiler.frontend.reachable import Reachable
 from compiler.frontend.recompile_policy import RecompilePolicy
 from compiler.frontend.validation import is_uninitialized
 from compiler.runtime.cuda_graph import is_capturing
+from compiler.runtime.lanes import make_room_for_eager
 from compiler.support.structure import flatten
 from compiler.support.torch_private import has_saved_tensor_hooks, is_observed
 
@@ -95,6 +96,7 @@ class Dispatcher:
                 return found.call(forward, args, kwargs, tensors, key)
             reason = result.reason
         compilation.uses.count += 1
+        make_room_for_eager()
         inputs, began = label_of(tensors), time.perf_counter()
         try:
             result = compilation.forward(*args, **kwargs)
@@ -113,9 +115,8 @@ class Dispatcher:
         if example := compilation.example:
             if compilation.owner is not None and compilation.owner.training and not example.trains:
                 compilation.notes[TRAIN_MODE] = None
-            trained_on = compilation.torch_device if trains else None
             last_uses = [each.last_used for each in compilation.specializations.all]
             with self._lock:
-                if reason := self._policy.objection(key, last_uses, trained_on, is_due):
+                if reason := self._policy.objection(key, last_uses, is_due):
                     return reason
         return _LAZY if is_uninitialized(Reachable(compilation.forward)) else None

@@ -21,6 +21,7 @@ from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.ledger import BAD_INPUTS, Ledger, RunEagerly, this_thread
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.watch import Objects, Uses, Watch
+from compiler.runtime.lanes import make_room_for_eager
 from compiler.support.errors import NbtuneError, OutdatedError
 from compiler.support.torch_private import final_grad_mode, has_saved_tensor_hooks
 
@@ -225,6 +226,7 @@ class GraphCall:
         if self._forward is not None:
             raise RunEagerly(reason, is_pure=is_pure)
         this_thread.outcome.obstacle = reason
+        make_room_for_eager()
         return self.graph(*tensors)
 
 

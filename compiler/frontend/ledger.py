@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from compiler.engine.graph_runner import BadInputs
 from compiler.frontend.kinds import label_of
+from compiler.runtime.lanes import make_room_for_eager
 from compiler.support.event import Event
 
 BUSY = "Another thread was compiling."
@@ -118,6 +119,7 @@ class Ledger:
 
     def run_eagerly(self, reason: str, inputs: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Makes the call and counts it, even if it raises."""
+        make_room_for_eager()
         began = time.perf_counter()
         try:
             return forward(*args, **kwargs)

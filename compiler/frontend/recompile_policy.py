@@ -7,11 +7,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compiler.engine.settings import Settings
-from compiler.support.memory import is_crowded
 from compiler.support.structure import flatten
 
 _MAX_COUNTED = 1024  # Kinds whose calls are being counted towards `compile_after`.
@@ -24,10 +22,6 @@ _GROWING = (
     "Calls that enlarge one of their arguments, such as a KV cache, run eagerly: each has new shapes. "
     "Give the cache a fixed size, or call the compiled model's generate()."
 )
-CROWDED = (
-    "Further shapes are trained eagerly: each compiled one keeps its activations' memory, "
-    "and half of the GPU's is in use. Pad the inputs to fewer sizes."
-)
 
 
 class RecompilePolicy:
@@ -37,9 +31,7 @@ class RecompilePolicy:
         """When each kind's latest calls were made."""
         self._evictions = 0
 
-    def objection(
-        self, key: Hashable, last_uses: Sequence[float], trained_on: torch.device | None, is_due: bool = False
-    ) -> str | None:
+    def objection(self, key: Hashable, last_uses: Sequence[float], is_due: bool = False) -> str | None:
         """Counts a call, and says why it is not to be compiled. `last_uses` are the times of the compiled kinds'.
 
         With no room left, it must have recurred since the least recently used kind was used. Each time that all
@@ -53,14 +45,10 @@ class RecompilePolicy:
         if len(calls) <= settings.compile_after and not is_due:
             return _NEW.format(settings.compile_after)
         if is_full and (len(calls) < needed or calls[0] < min(last_uses)):
-            reason = _FULL.format(settings.max_plans)
-        elif trained_on and is_crowded(trained_on):
-            reason = CROWDED
-        else:
-            self._evictions += is_full
-            return None
-        self._tell(reason)
-        return reason
+            self._tell(reason := _FULL.format(settings.max_plans))
+            return reason
+        self._evictions += is_full
+        return None
 
     def forget(self, key: Hashable) -> None:
         self._calls.pop(key, None)

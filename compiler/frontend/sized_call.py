@@ -23,13 +23,12 @@ from compiler.engine.padded_runner import PaddedRunner, SizedGraph
 from compiler.engine.settings import Fallback, RaceAllowance, Settings
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.ledger import BUSY, CAPTURING, this_thread
-from compiler.frontend.recompile_policy import CROWDED
 from compiler.ir.serialization import types_label
 from compiler.ir.sizes import Point, symbols_in
 from compiler.ir.symbols import Values, has_negative_zero
 from compiler.runtime.cuda_graph import is_capturing
 from compiler.support.errors import OutdatedError
-from compiler.support.memory import is_crowded, release_cached_memory
+from compiler.support.memory import release_cached_memory
 
 _NOT_READY = "No plan was ready for these sizes. One is built in the background once such calls recur."
 _NOT_COVERED = "A graph was traced for other sizes or floats: its ops take another way for these."
@@ -86,8 +85,8 @@ class SizedCall:
                 self._collect(values, tensors)
             route = self.cache.route(values)
             if (wish := self.cache.wish(values, route)) and this_thread.counts:
-                if obstacle := self._obstacle():
-                    return route.entry.plan if route.entry else self._eager(obstacle)
+                if is_capturing():
+                    return route.entry.plan if route.entry else self._eager(CAPTURING)
                 if built := self._start(wish, values, tensors, is_served=route.entry is not None):
                     return built
             return route.entry.plan if route.entry else self._eager(self._why_eager(values))
@@ -150,14 +149,6 @@ class SizedCall:
         ]
         is_padded = not bucket.padded.isdisjoint(symbols_in(types))
         return "up to " * is_padded + types_label(point(types))
-
-    def _obstacle(self) -> str | None:
-        if is_capturing():
-            return CAPTURING
-        if self.sized.trains and is_crowded(self.sized.device):
-            self._record.add_note(CROWDED)
-            return CROWDED
-        return None
 
     def _start(self, wish: Wish, values: Values, tensors: Sequence[Tensor], is_served: bool) -> GraphCall | None:
         """Gives the plan, if the call is to wait for it."""

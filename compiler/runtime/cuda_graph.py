@@ -34,15 +34,15 @@ class Workspace:
         self.graphs: weakref.WeakSet[CudaGraph] = weakref.WeakSet()
         """Those that are captured now. They alone hold the memory, which goes with the last of them."""
         self._stream: torch.cuda.Stream | None = None
-        self.user: weakref.ref[Any] | None = None
-        """For training: the call whose activations lie here, for as long as it awaits a backward pass."""
-        self._lanes: list[Workspace] = []
 
-    def free_lane(self) -> Workspace:
-        """A workspace for a training call. Shapes that take turns share one, and calls that overlap get one each."""
-        if (lane := next((each for each in self._lanes if not (each.user and each.user())), None)) is None:
-            self._lanes.append(lane := Workspace(self.streams))
-        return lane
+    def drop_graphs(self, device: torch.device) -> None:
+        """Frees the block and the pool. Each graph is captured again at its next replay."""
+        if device.type == "cuda" and self.graphs:
+            self.follow_last_stream(device)
+            torch.cuda.current_stream(device).synchronize()  # The last call may still be running in the block.
+        for graph in self.graphs:
+            graph._graph, graph.block, graph.outputs = None, None, []
+        self.graphs.clear()
 
     def follow_last_stream(self, device: torch.device) -> None:
         """A call on another stream waits for the one before."""
@@ -119,14 +119,8 @@ class CudaGraph:
         self._graph, self.outputs = graph, outputs
 
     def _larger_block(self) -> Tensor:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu and self.workspace.graphs:
-            self.workspace.follow_last_stream(self._device)
-            torch.cuda.current_stream(self._device).synchronize()  # The last call may still be running in the old one.
-        for graph in self.workspace.graphs:
-            graph._graph, graph.block, graph.outputs = None, None, []
-        self.workspace.graphs.clear()
-        if on_gpu:
+        self.workspace.drop_graphs(self._device)
+        if self._device.type == "cuda":
             torch.cuda.empty_cache()  # Within a larger cached block it would keep all of that.
         return torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
 

@@ -154,6 +154,12 @@ def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._backward_hooks
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        yield
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

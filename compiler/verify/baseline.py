@@ -18,9 +18,10 @@ from compiler.ir.device import main_device
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import summarize
-from compiler.support.memory import recover_memory, release_cached_memory
+from compiler.support.memory import allocated_bytes, recover_memory, release_cached_memory
 from compiler.support.tensors import copy_of
 from compiler.verify.accuracy import FEW_VALUES, Verdict, judge, judge_gradients, reference_dtype
+from compiler.verify.offloading import offloading
 from compiler.verify.reference import Upcasting
 
 Run = Callable[[Sequence[Tensor]], Sequence[Any]]
@@ -88,6 +89,8 @@ class Baseline:
         floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
         self._precision = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         self._reached: list[bool] | None = None
+        self._saved_bytes = 0
+        """What eager's forward pass leaves on the GPU for its backward pass."""
         with Drawing() as drawing:
             self._eager = self.run(self._eagerly)
         self.draws = drawing.count > 0
@@ -116,10 +119,14 @@ class Baseline:
         if upcasting:
             upcasting.is_suspended = False
         with private_draws(), torch.set_grad_enabled(bool(leaves)):
+            before = allocated_bytes(device := main_device(inputs))
             try:
-                outputs = [each for each in function(inputs) if isinstance(each, Tensor)]
+                with offloading(self._saved_bytes if upcasting and leaves else 0, inputs):
+                    outputs = [each for each in function(inputs) if isinstance(each, Tensor)]
             finally:
                 torch.clear_autocast_cache()
+            if self._reached is None:
+                self._saved_bytes = allocated_bytes(device) - before
             written = [inputs[place] for place in self._trial.written]
             is_small = sum(tensor.nbytes for tensor in written) <= _MAX_WRITTEN_BYTES
             answers = [tensor.detach() for tensor in outputs + written * is_small]

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from compiler.frontend import controller_of
-from tests.compiler.engine.support import assert_same, backward_of, network
+from tests.compiler.engine.support import assert_same, backward_of, executable_of, network
+from tests.models.support import executor_for
 
 
 def siamese(model, a, b):
@@ -174,11 +175,18 @@ def test_a_new_batch_size_is_compiled_while_eager_calls_await_their_backward(pai
     assert passes[-2:] == ["forward", "backward"]
 
 
-def test_further_shapes_are_trained_eagerly_while_memory_is_short(pair, passes, monkeypatch):
-    fast, twin = pair(network(), torch.randn(5, 6), compile_after=0)
-    monkeypatch.setattr("compiler.frontend.recompile_policy.is_crowded", lambda device: True)
-    assert_same(backward_of(torch.randn(4, 6)), fast, twin)
-    assert not passes and "Pad the inputs" in controller_of(fast).notes[-1]
+def test_an_eager_call_gets_the_idle_memory_of_compiled_ones_if_it_needs_that(pair, passes, device, monkeypatch):
+    x, other = torch.randn(5, 6, device=device), torch.randn(4, 6, device=device)
+    fast, twin = pair(network(device), x, executor=executor_for(device), compile_after=9)
+    graph = executable_of(fast).passes().graphs[0]
+    assert_same(backward_of(other), fast, twin)
+    monkeypatch.setattr("compiler.runtime.lanes.free_bytes", lambda device: 0)
+    assert_same(lambda model: (model(x).sum() * model(other).sum()).backward(), fast, twin)
+    assert graph.is_captured
+    assert_same(backward_of(other), fast, twin)
+    assert graph.block is None
+    assert_same(backward_of(x), fast, twin)
+    assert passes == ["forward", "backward"] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compiler.support.torch_private import convolve_without_tf32
-from compiler.verify import pieces
+from compiler.verify import offloading, pieces
+from compiler.verify.baseline import Baseline, Trial
 from compiler.verify.reference import Upcasting
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -117,3 +118,25 @@ def test_a_constant_may_be_a_limit_of_the_wider_dtype():
     with Upcasting(torch.float64):
         wide = x * 2
         assert wide.maximum(torch.full((), torch.finfo(wide.dtype).min)).tolist() == [torch.finfo(torch.float64).min, 2]
+
+
+def test_activations_that_are_parked_on_the_host_give_the_same_reference(device, monkeypatch):
+    monkeypatch.setattr(offloading, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(offloading, "_LEAST_TENSOR_BYTES", 1)
+
+    def graph(x, weight):
+        hidden = functional.conv2d(x, weight).relu_()
+        return [functional.layer_norm(hidden.mT, [4]).softmax(-1) * hidden]
+
+    x = torch.randn(2, 4, 4, 4, device=device).to(memory_format=torch.channels_last)
+    trial, references, parked = Trial([x, torch.randn(4, 4, 1, 1, device=device)], (), (0, 1)), [], []
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    spy = lambda pack, unpack: hooks(lambda tensor: parked.append((tensor, pack(tensor))) or parked[-1][1], unpack)  # noqa: E731
+    monkeypatch.setattr(torch.autograd.graph, "saved_tensors_hooks", spy)
+    for nbytes in (0, 2 * x.double().nbytes):
+        baseline = Baseline(graph, trial, [torch.float32])
+        baseline._saved_bytes = nbytes
+        baseline.compute_reference()
+        references.append(baseline._reference)
+    assert_close(*references, rtol=1e-12, atol=1e-12)
+    assert sum(tensor.nbytes for tensor, (copy, _) in parked if tensor.data_ptr() != copy.data_ptr()) == nbytes
