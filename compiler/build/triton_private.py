@@ -6,6 +6,7 @@ import base64
 import contextlib
 import copy
 import ctypes
+import dataclasses
 import functools
 import hashlib
 import json
@@ -227,6 +228,8 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
         JITFunction, "__call__", lambda self, *a, **k: interpreter.InterpretedFunction(self.fn).rewrite()(*a, **k)
     )
     own.set_attr(tl, "device_assert", device_assert)
+    shared = interpreter.interpreter_builder  # As in a build. The unused checks would take half of the time.
+    own.set_attr(shared, "options", dataclasses.replace(shared.options, sanitize_overflow=False))
     language = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         yield

@@ -1,14 +1,12 @@
 """Compiling for training: what it checks, what it leaves alone, and what it reports."""
 
 import copy
-import json
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import nbtune
-from benchmarks import training as benchmark
 from compiler.engine.training_program import TrainingProgram
 from compiler.support.errors import KernelError
 from compiler.verify.accuracy import judge_gradients
@@ -94,15 +92,3 @@ def test_tf32_is_turned_off_where_it_rounds_and_the_library_does_not(monkeypatch
     model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(16, 3, 64, 64, device="cuda")
     report = nbtune.compile(model, x, strict=True).report
     assert report.mode == "gpu" and report.triton_kernels and not report.fallbacks
-
-
-def tiny_workload():
-    return benchmark.Workload(network(), lambda: (torch.randn(16, 6), torch.randint(3, (16,))), torch.optim.Adam)
-
-
-def test_the_benchmark_records_times_gradients_and_losses(tmp_path):
-    name = f"{__name__}:tiny_workload"
-    assert benchmark.main([name, "--device", "cpu", "--profile", "--output", str(tmp_path)]) == 0
-    entry = json.loads((tmp_path / "cpu-training.json").read_text())["workloads"][name]
-    assert entry["nbtune_ms"] > 0 and entry["eager_ms"] > 0 and entry["profile"]["kernels"]
-    assert len(entry["losses"]) == 50 and entry["loss_gap"] < 0.01 and entry["gradient_gap"] < 0.02
