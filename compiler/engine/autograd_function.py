@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from compiler.capture.tracing_private import never_traced
-from compiler.engine.program import result_of
-from compiler.engine.rerun import dependencies
-from compiler.engine.returned_activations import linked
+from compiler.engine.returned_activations import Lineage
 from compiler.engine.training_call import TrainingCall
 from compiler.engine.training_program import TrainingProgram
 from compiler.support.torch_private import apply_of
@@ -24,34 +22,32 @@ class Differentiable:
         """`graph` is what the program was compiled from. Calls add to `notes`."""
         self._program, self._graph, self._joint, self._notes = program, graph, program.joint, notes
         self._written = [place for place, _ in self._joint.captured.mutations if place not in weights]
-        self._dependencies = dependencies(graph, self._joint)
+        self._lineage = Lineage(graph, self._joint)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         inputs, updated = list(tensors), self._joint.updated
         for place in updated:  # The gradient must reach its history as it was before the write.
             inputs[place] = tensors[place].clone()
-        outputs, recipes = self._run(inputs), self._program.results_for(tensors)
+        call = TrainingCall(self._program, self._graph, inputs, self._notes)
+        outputs, recipes = self._run(call, inputs), self._program.results_for(tensors)
         torch.autograd.graph.increment_version([tensors[place] for place in self._written])
+        results = self._lineage.results(call, recipes, tensors, outputs)
         for place, result in zip(updated, recipes, strict=False):
             # A leaf can only have been written to through `detach()`, as an embedding's `max_norm` does.
             with torch.set_grad_enabled(not (tensors[place].is_leaf and tensors[place].requires_grad)):
                 tensors[place].copy_(outputs[result.source])
-        results = [result_of(result, tensors, outputs) for result in recipes]
         for place in self._joint.detached:
             results[place] = results[place].detach() if results[place].requires_grad else results[place]
         return results[len(updated) :]
 
-    def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        call = TrainingCall(self._program, self._graph, inputs, self._notes)
+    def _run(self, call: TrainingCall, inputs: Sequence[Tensor]) -> list[Tensor]:
         outputs, activations = call.forward()
         first, *later = self._program.inputs_by_segment(activations)
         token = None
         for places in reversed(later):
             token = _segment(call, places, token, *(inputs[place] for place in places))
         read = [inputs[place] for place in activations.passes.plans.read.intersection(activations.weights)]
-        results = _first_segment(call, (first, outputs, read), token, *(inputs[place] for place in first))
-        is_recorded = any(each.requires_grad for each in results)
-        return linked(call, results, self._dependencies) if self._dependencies and is_recorded else results
+        return list(_first_segment(call, (first, outputs, read), token, *(inputs[place] for place in first)))
 
 
 class _FirstSegment(torch.autograd.Function):

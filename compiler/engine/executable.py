@@ -23,7 +23,7 @@ from compiler.ir.device import Device
 from compiler.ir.graph import Origin
 from compiler.kernels.candidate import Candidate
 from compiler.kernels.listing import listing
-from compiler.runtime.cuda_graph import CudaGraph, Workspace
+from compiler.runtime.cuda_graph import CudaGraph, Workspace, is_capturing
 from compiler.runtime.lanes import idle_lane
 from compiler.runtime.launch import Machine
 from compiler.runtime.runner import Buffers, Runner
@@ -154,9 +154,9 @@ class Executable:
         found = self._passes.get(key := (self._key(), lane))
         if found is None or not all(graph.is_captured for graph in found.graphs):
             is_full = found is None and sum(other[0] == key[0] for other in self._passes) >= _MOST_LANES
-            found = self._new_passes({}, None if is_full else lane)
-            if not is_full:
-                self._passes[key] = found
+            if is_full or is_capturing():
+                return self._new_passes({}, None)
+            found = self._passes[key] = self._new_passes({}, lane)
         if not draws_are_private():
             found.is_used = True
             self._passes = OrderedDict((key, each) for key, each in self._passes.items() if each.is_used)

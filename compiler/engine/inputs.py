@@ -100,7 +100,9 @@ class Inputs:
             raise UsageError("The model's weights have been moved or replaced. Call it once as it is now.")
         lent = zip(self.borrowed.values(), self.storages(), strict=True)
         if any(tensor.untyped_storage().data_ptr() != storage.data_ptr() for tensor, storage in lent):
-            raise ShardedError("The model's weights have memory only during a call. Use it before it is sharded.")
+            raise ShardedError(
+                "The model's weights have left their memory. Call it once, or use it before it is sharded."
+            )
 
     def copies(self, count: int) -> list[Tensor]:
         """The first `count`, for a trial: the weights, and copies of a recent call's arguments on their own devices.

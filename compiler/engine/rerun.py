@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,27 +20,6 @@ Draws = dict[torch.Generator, Tensor]
 def generator_states(devices: Collection[torch.device]) -> Draws:
     generators = (torch.cuda.default_generators[each.index] for each in devices if each.type == "cuda")
     return {generator: generator.get_state() for generator in (torch.default_generator, *generators)}
-
-
-def dependencies(graph: fx.GraphModule, joint: TrainingGraph) -> dict[int, list[int]]:
-    """For each of the joint graph's outputs that is made from other results of the call, those others."""
-    returned: Any = graph.graph.output_node().args[0]
-    own = {
-        node: result.source
-        for node, result in zip(returned, joint.results[len(joint.updated) :], strict=True)
-        if type(result) is Result and not result.of_input and result.source in joint.differentiable
-    }
-    above: dict[fx.Node, frozenset[int]] = {}
-    for node in graph.graph.nodes:
-        operands = node.all_input_nodes
-        above[node] = frozenset(own[each] for each in operands if each in own).union(
-            *(above[each] for each in operands)
-        )
-    found: dict[int, list[int]] = {}
-    for node in graph.graph.nodes:  # In their order, and once for all views of one output.
-        if node in own and own[node] not in found:
-            found[own[node]] = sorted(above[node] - {own[node]})
-    return {output: others for output, others in found.items() if others}
 
 
 class Rerun:
@@ -61,23 +41,29 @@ class Rerun:
             written = {*joint.updated, *(place for place, _ in joint.captured.mutations)}
             given = [each.clone() if place in written else each for place, each in enumerate(self.inputs)]
             results = [*(given[place] for place in joint.updated), *graph(*given)]
-        self.outputs: dict[int, Tensor] = {}
+        self.results, self._recipes = results, recipes
+        self._outputs: dict[int, Tensor] = {}
         for recipe, result in zip(recipes, results, strict=True):
             if type(recipe) is Result and not recipe.of_input and result.requires_grad:
-                self.outputs.setdefault(recipe.source, result if recipe.view is None else base_of(result))
+                self._outputs.setdefault(recipe.source, result if recipe.view is None else base_of(result))
 
     def gradients(
         self, targets: Sequence[Tensor], tangents: Mapping[int, Tensor], totals: Collection[int]
     ) -> Sequence[Tensor | None]:
-        """The tangents of the outputs in `totals` include what reaches those from the others."""
+        """`tangents` are those of the joint graph's outputs. They include all that reaches the results in `totals`."""
         if not (tangents and targets):
             return [None] * len(targets)
         with contextlib.ExitStack() as stack:
-            for output in tangents.keys() & totals:
-                stack.enter_context(self.outputs[output].register_hook(lambda _, total=tangents[output]: total))  # type: ignore[misc]
-            ends = [self.outputs[output] for output in tangents]
+            for place in totals:
+                total = tangents.get(self._recipes[place].source) if self._recipes[place].view is None else None
+                stack.enter_context(self.results[place].register_hook(functools.partial(_instead, total)))
+            ends = [self._outputs[output] for output in tangents]
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
             return torch.autograd.grad(ends, targets, list(tangents.values()), **options)  # type: ignore[arg-type]
+
+
+def _instead(total: Tensor | None, gradient: Tensor) -> Tensor:
+    return torch.zeros_like(gradient) if total is None else total
 
 
 class _StandIn(torch.autograd.Function):

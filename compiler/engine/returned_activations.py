@@ -6,26 +6,54 @@ The compiled backward pass follows those paths itself. They are handed to autogr
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from compiler.capture.ancestry import ancestry
+from compiler.capture.fx_import import Result
+from compiler.capture.joint import TrainingGraph
 from compiler.capture.tracing_private import never_traced
+from compiler.engine.program import result_of
 from compiler.engine.training_call import TrainingCall
 from compiler.support.draws import draws_are_private
 from compiler.support.torch_private import apply_of, backward_has_targets, hooks_of
 
 
-def linked(call: TrainingCall, outputs: Sequence[Tensor], dependencies: Mapping[int, Sequence[int]]) -> list[Tensor]:
-    results, tokens = list(outputs), dict[int, Tensor]()
-    for output, others in dependencies.items():
-        for other in others:
-            if other not in tokens:
-                tokens[other] = _source(call, other, results[other])
-        results[output] = _dependent(call, output, results[output], *(tokens[other] for other in others))
-    return results
+class Lineage:
+    """Results are known by their places in `joint.results`."""
+
+    def __init__(self, graph: fx.GraphModule, joint: TrainingGraph) -> None:
+        returned: Any = graph.graph.output_node().args[0]
+        inputs, recipes, places = graph.graph.find_nodes(op="placeholder"), joint.results, dict[fx.Node, int]()
+        for place, node in enumerate([*(inputs[each] for each in joint.updated), *returned]):
+            is_made = type(recipes[place]) is Result and not recipes[place].of_input and place not in joint.detached
+            if is_made and recipes[place].source in joint.differentiable:
+                places.setdefault(node, place)
+        found = ancestry(graph.graph, places) if len(places) > 1 else {}
+        self._earlier = {places[node]: [places[each] for each in others] for node, others in found.items()}
+        self._has_paths = any(self._earlier.values())
+
+    def results(
+        self, call: TrainingCall, recipes: Sequence[Any], tensors: Sequence[Tensor], outputs: list[Tensor]
+    ) -> list[Any]:
+        """It replaces some of `outputs`."""
+        made, tokens, linked = dict[int, Tensor](), dict[int, Tensor](), set[int]()
+        for place, earlier in self._earlier.items() if self._has_paths and torch.is_grad_enabled() else ():
+            source = recipes[place].source
+            others = [each for each in earlier if recipes[each].source != source]
+            if others and source not in linked:
+                tokens |= {each: _source(call, each, made[each]) for each in others if each not in tokens}
+                outputs[source] = _dependent(call, source, outputs[source], *(tokens[each] for each in others))
+            linked.add(source)
+            made[place] = result = result_of(recipes[place], tensors, outputs)
+            if wholes := [made[each] for each in earlier if each not in others and recipes[place].view is not None]:
+                made[place] = wholes[-1].as_strided(result.shape, result.stride(), result.storage_offset())
+        return [
+            made[place] if place in made else result_of(each, tensors, outputs) for place, each in enumerate(recipes)
+        ]
 
 
 class _Dependent(torch.autograd.Function):
@@ -46,11 +74,11 @@ class _Dependent(torch.autograd.Function):
 
 
 class _Source(torch.autograd.Function):
-    """Adds to an output's gradient what reaches it from the other outputs."""
+    """Adds to a result's gradient what reaches it from the others."""
 
     @staticmethod
-    def forward(ctx: Any, call: TrainingCall, output: int, value: Tensor) -> Tensor:
-        ctx.call, ctx.output, ctx.value, ctx.hooks = call, output, weakref.ref(value), hooks_of(value)
+    def forward(ctx: Any, call: TrainingCall, place: int, value: Tensor) -> Tensor:
+        ctx.call, ctx.place, ctx.value, ctx.hooks = call, place, weakref.ref(value), hooks_of(value)
         ctx.set_materialize_grads(False)
         return value.new_empty(0)
 
@@ -60,7 +88,7 @@ class _Source(torch.autograd.Function):
         value, call = ctx.value(), ctx.call
         may_be_target = value is not None and backward_has_targets() and call.is_repeatable and not draws_are_private()
         is_watched = ctx.hooks or (value is not None and value.retains_grad) or may_be_target
-        return None, None, call.inner_gradient(ctx.output) if is_watched else None
+        return None, None, call.inner_gradient(ctx.place) if is_watched else None
 
 
 _dependent, _source = apply_of(_Dependent), apply_of(_Source)

@@ -41,7 +41,7 @@ class BackwardState:
     tangents: dict[int, Tensor] = field(default_factory=dict)
     """Those so far of the outputs that are made from others."""
     totals: set[int] = field(default_factory=set)
-    """The outputs whose tangents include what reaches them from other outputs."""
+    """The results that autograd has been told what reaches them from the others."""
     rerun: Rerun | None = None
     segments: Iterator[Gradients] | None = None
 
@@ -68,11 +68,11 @@ class TrainingCall:
             at_end_of_backward(functools.partial(setattr, self, "_state", None))
         return self._state
 
-    def inner_gradient(self, output: int) -> Tensor | None:
-        """What reaches an output from the others, all of which have had their tangents."""
+    def inner_gradient(self, place: int) -> Tensor | None:
+        """What reaches a result from those that are made from it, all of which have had their tangents."""
         state, rerun = self.state, self._rerun()
-        [gradient] = rerun.gradients([rerun.outputs[output]], state.tangents, state.totals)
-        state.totals.add(output)
+        [gradient] = rerun.gradients([rerun.results[place]], state.tangents, state.totals)
+        state.totals.add(place)
         return gradient
 
     def begin_backward(self, tangents: Sequence[Tensor | None]) -> None:

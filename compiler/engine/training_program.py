@@ -123,16 +123,18 @@ class TrainingProgram(Program):
             activations.saved = {}
         present = sum(1 << place for place, each in enumerate(tangents) if each is not None)
         known = {place: each for place, each in activations.known.items() if self.joint.gradients[place][1] & present}
-        for part in range(1, len(passes.plans.plans)):
+
+        def segment(part: int) -> Gradients:
             with self._running():
                 if self._loaded_pass is not token:
                     self._load_pass(activations, tangents)
                     self._loaded_pass = token
                 outputs = self._true_parts(passes.run(part, carried, directly), activations.cut)
-                gradients = self._gradients_among(outputs, activations.cut, present)
-            del outputs
-            yield gradients | {place: each.clone() for place, each in known.items() if part == 1}
-            del gradients
+                early = {place: each.clone() for place, each in known.items() if part == 1}
+                return self._gradients_among(outputs, activations.cut, present) | early
+
+        # It keeps none of the gradients, or autograd would copy each before it makes it a `.grad`.
+        return map(segment, range(1, len(passes.plans.plans)))
 
     def values_of(self, activations: Activations) -> Buffers:
         """The inputs as its forward pass found them. In a bucket they are padded."""

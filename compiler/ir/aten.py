@@ -46,6 +46,7 @@ def _embedding_bag(table: torch.Tensor, indices: torch.Tensor, offsets: torch.Te
     return torch.ops.aten._embedding_bag_forward_only(table, indices, offsets, False, mode, False, *rest)[0]
 
 
+_EFFICIENT_BACKWARD = "aten._scaled_dot_product_efficient_attention_backward.default"
 OWN_OPS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
     "nbtune.cast": lambda source, dtype: source.to(dtype),
@@ -95,6 +96,9 @@ def call(op: str, args: dict[str, Any]) -> Any:
         return args["self"].reshape(args["size"])  # A real tensor may have other strides than the traced one.
     if op == "aten.native_group_norm.default":  # It needs the copy that eager makes, and older tracers leave out.
         args = args | {"input": args["input"].contiguous()}
+    if op == _EFFICIENT_BACKWARD and args["philox_seed"].is_cuda and not torch.cuda.is_current_stream_capturing():
+        # A CUDA graph's forward pass leaves them on the GPU, and outside one they are read by the host.
+        args = args | {name: args[name].cpu() for name in ("philox_seed", "philox_offset")}
     if draws_are_private() and op_draws(overload(op), args):
         return draw_privately(overload(op), args)
     positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]

@@ -53,8 +53,9 @@ def test_each_backend_draws_eagers_masks_in_a_cuda_graph(pair, name):
         found = []
         for run in (fast, twin):
             torch.manual_seed(1)
-            found += torch.autograd.grad((run(x) * run(x)).sum(), run.project.weight)
-    assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()
+            loss = (run(x) * run(x)).sum()
+            found += [torch.autograd.grad(loss, run.project.weight, retain_graph=again)[0] for again in (True, False)]
+    assert all((ours - found[-1]).norm() < 0.02 * found[-1].norm() for ours in found[:2])
 
 
 def _attend(query, key, value, seed):

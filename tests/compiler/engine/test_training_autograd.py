@@ -48,6 +48,15 @@ def test_a_parameters_hook_fires_before_the_earlier_layers_backward_pass(pair, d
     assert events == [0, 1, "2.weight", 2, "1.weight", 3, "0.weight"]
 
 
+def test_autograd_takes_each_segments_gradients_without_a_copy(pair, device, small_segments):
+    fast, _ = pair(network(device), x := torch.randn(5, 6, device=device))
+    given = {}
+    for each in fast.parameters():
+        each.register_hook(lambda gradient, each=each: given.update({each: gradient.data_ptr()}))
+    fast(x).sum().backward()
+    assert given == {each: each.grad.data_ptr() for each in fast.parameters()}
+
+
 def test_a_backward_pass_that_stops_early_frees_the_calls_workspace(pair, device, small_segments):
     fast, _ = pair(network(device), x := torch.randn(5, 6, device=device))
     losses = []
@@ -159,6 +168,45 @@ def test_autograd_finds_every_path(use, pair, passes, device):
     fast, twin = pair(staged(device), x.clone().requires_grad_(use is gradient_penalty), compile_after=0)
     assert_same(lambda model: (use(model, x), torch.rand(3, device=device)), fast, twin)
     assert "forward" in passes and reran(fast)
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_hooks_on_results_that_share_their_memory(is_view, pair):
+    def formula(self, x):
+        whole = self.a(x) if is_view else self.a(x).tanh()  # A layer's result for a batch of sequences is a view.
+        column = whole[:, 0]
+        return self.b(column).sum() + whole.cos().sum(), column, whole
+
+    def use(model):
+        results, seen = model(x), {}
+        for place in hooked:
+            results[place].register_hook(lambda gradient, place=place: seen.setdefault(place, gradient).square())
+        sum(each.sin().sum() for each in results).backward()
+        return seen
+
+    fast, twin = pair(Formula(formula, a=nn.Linear(6, 8), b=nn.Linear(8, 2)), x := torch.randn(2, 5, 6))
+    for hooked in ((), (1,), (2,), (1, 2)):  # noqa: B007
+        assert_same(use, fast, twin)
+
+
+def test_a_hook_sees_the_paths_through_writes_in_place(pair):
+    def formula(self, x, total):
+        table = self.b(x)
+        hidden = self.a(x).tanh()
+        table[:, :2] = hidden[:, :2]
+        total.add_(hidden.sin())
+        return table, hidden, hidden.square().sum()
+
+    def use(model):
+        total = x.new_ones(5, 8, requires_grad=True) * 2
+        table, hidden, loss = model(x, total)
+        hidden.register_hook(torch.square)
+        (table.cos().sum() + total.square().sum() + loss).backward()
+
+    x, total = torch.randn(5, 6), torch.ones(5, 8, requires_grad=True) * 2
+    fast, twin = pair(Formula(formula, a=nn.Linear(6, 8), b=nn.Linear(6, 8)), x, total, compile_after=0)
+    assert_same(use, fast, twin)
+    assert reran(fast)
 
 
 def test_a_call_that_nobody_looks_into_runs_its_compiled_backward_pass_and_keeps_nothing(pair, passes, device):
