@@ -16,6 +16,7 @@ from compiler.runtime.cuda_graph import CudaGraph
 def isolated_session(tmp_path_factory):
     """Keeps tests and their child processes out of the user's cache, and off each other's cores."""
     torch.set_num_threads(1)
+    gc.set_threshold(50_000)  # Tracing makes millions of objects.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("nbtune-cache")))

@@ -35,7 +35,7 @@ def planned(depth, frozen):
     return pstats.Stats(profile).total_calls, peak, {spec.signature for spec, _ in plan.tunable()}
 
 
-@pytest.mark.parametrize("frozen", [False, True], ids=["guarded", "frozen"])
+@pytest.mark.parametrize("frozen", [pytest.param(False, marks=pytest.mark.slow), True], ids=["guarded", "frozen"])
 def test_ten_times_the_layers_take_at_most_eleven_times_the_work_and_no_new_kernel(frozen):
     (calls, peak, kernels), (more_calls, higher_peak, same_kernels) = planned(6, frozen), planned(60, frozen)
     assert more_calls <= 11 * calls and higher_peak <= 11 * peak and kernels == same_kernels

@@ -18,7 +18,14 @@ TURING = target_device("sm75")
 
 
 @pytest.mark.parametrize(
-    "architecture", [workloads.resnext, workloads.swinir, workloads.bert, workloads.llama, workloads.controlnet]
+    "architecture",
+    [
+        workloads.resnext,
+        workloads.swinir,
+        workloads.bert,
+        workloads.llama,
+        pytest.param(workloads.controlnet, marks=pytest.mark.slow),
+    ],
 )
 @torch.no_grad()
 def test_first_choices_build_and_products_go_to_the_library(architecture):

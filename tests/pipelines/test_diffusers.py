@@ -64,7 +64,9 @@ def picture(pipe, seed, size=(8, 8), scale=0.5):
     ).images
 
 
-@pytest.mark.parametrize("several", [False, True], ids=["one ControlNet", "a list"])
+@pytest.mark.parametrize(
+    "several", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one ControlNet", "a list"]
+)
 def test_the_picture_is_eagers(several, device, launches):
     pipe = pipeline([controlnet(), controlnet()] if several else controlnet(), device)
     wanted, kinds = [picture(pipe, seed) for seed in range(2)], (type(pipe.unet), type(pipe.controlnet))

@@ -43,9 +43,7 @@ def test_a_wrong_gradient_is_found_before_use(monkeypatch):
     backward = TrainingProgram.backward
 
     def skewed(*args):
-        found = backward(*args)
-        found[0] *= 1.001
-        return found
+        return ({place: each * (1 if place else 1.001) for place, each in found.items()} for found in backward(*args))
 
     monkeypatch.setattr(TrainingProgram, "backward", skewed)
     model, x = network(), torch.randn(5, 6)

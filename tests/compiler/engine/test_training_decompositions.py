@@ -110,7 +110,7 @@ def agree(ours, theirs, signed):
         *((group, torch.float32) for group in CASES),
         ("bounds", torch.bfloat16),
         ("bounds", torch.float64),
-        ("rows", torch.float16),
+        pytest.param("rows", torch.float16, marks=pytest.mark.slow),
     ],
     ids=str,
 )

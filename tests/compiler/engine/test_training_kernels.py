@@ -55,7 +55,7 @@ def test_generated_kernels_give_eagers_gradients(pair, device, build):
     assert_same(backward_of(torch.randn(shape, device=device)), fast, twin, atol=1e-4)
     executable = executable_of(fast)
     assert not executable.fallbacks and not controller_of(fast).fallbacks
-    assert executable.triton_kernels > 0 and executable.uses_graph == (device == "cuda")
+    assert executable.triton_kernels > 0 and executable.uses_graph
 
 
 @pytest.mark.parametrize("build", [residual_block, encoder_layer])

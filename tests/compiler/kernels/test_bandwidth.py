@@ -102,7 +102,7 @@ def test_tiles_of_planes_match_eager(device, layout, columns):
     [
         ((2, 3, 6, 5), (2, 2), torch.float32),
         ((1, 2, 3, 5), (4, 1.5), torch.float16),
-        ((1, 2, 2, 2, 3), 8, torch.float32),
+        pytest.param((1, 2, 2, 2, 3), 8, torch.float32, marks=pytest.mark.slow),
     ],
 )
 def test_stacked_pixels_share_their_loads_and_match_eager(device, shape, scale, dtype):

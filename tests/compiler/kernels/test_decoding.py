@@ -150,7 +150,10 @@ def layer(x, key, value, mask, gain, query, output, gate, up, down):
     return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
 
 
-@pytest.mark.parametrize(("width", "inner", "size", "keys"), [(576, 1536, 64, 256), (4096, 14336, 128, 8192)])
+@pytest.mark.parametrize(
+    ("width", "inner", "size", "keys"),
+    [(576, 1536, 64, 256), pytest.param(4096, 14336, 128, 8192, marks=pytest.mark.slow)],
+)
 def test_a_real_layers_default_kernels_load_whole_sectors_and_do_not_spill(width, inner, size, keys):
     cache = (1, width // size // (3 if width == 576 else 4), keys, size)
     shapes = [(1, 1, width), cache, cache, (1, 1, 1, keys), (width,), *[(width, width)] * 2]
