@@ -23,25 +23,28 @@ def ancestry(graph: fx.Graph, chosen: Collection[fx.Node]) -> dict[fx.Node, list
     for number, node in enumerate(graph.nodes):
         operands = node.all_input_nodes
         above[node] = {each for each in operands if each in chosen}
-        above[node].update(*(above[each] | written[_memory(each)] for each in operands))
-        if operands and _writes(node):
-            written[_memory(operands[0])] |= above[node]
-            last_write[_memory(operands[0])] = number
+        above[node].update(*(above[each] | written[memory_of(each)] for each in operands))
+        if operands and writes(node.op, node.target):
+            written[memory_of(operands[0])] |= above[node]
+            last_write[memory_of(operands[0])] = number
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     found: dict[fx.Node, list[fx.Node]] = {}
-    for node in sorted(chosen, key=lambda node: (max(numbers[node], last_write.get(_memory(node), 0)), numbers[node])):
-        found[node] = [each for each in found if each in above[node] or each in written[_memory(node)]]
+    for node in sorted(
+        chosen, key=lambda node: (max(numbers[node], last_write.get(memory_of(node), 0)), numbers[node])
+    ):
+        found[node] = [each for each in found if each in above[node] or each in written[memory_of(node)]]
     return found
 
 
-def _memory(node: fx.Node) -> Hashable:
+def memory_of(node: fx.Node) -> Hashable:
     with contextlib.suppress(RuntimeError):  # A tensor under `vmap` has none.
         if isinstance(value := example_value(node), Tensor):
             return StorageWeakRef(value.untyped_storage())
     return node
 
 
-def _writes(node: fx.Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+def writes(op: str, target: object) -> bool:
+    """Whether such a node writes to its first operand."""
+    name = str(getattr(target, "__name__", target)).partition(".")[0]
     is_in_place = name.startswith(("__i", "__setitem")) if name.startswith("__") else name.endswith("_")
-    return node.op.startswith("call") and (is_in_place or node.target in _WRITING_OPERATORS)
+    return op.startswith("call") and (is_in_place or target in _WRITING_OPERATORS)

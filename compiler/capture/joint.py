@@ -89,6 +89,22 @@ def with_gates(joint: TrainingGraph, tensors: Sequence[Tensor]) -> TrainingGraph
     )
 
 
+def with_narrow_gradients(joint: TrainingGraph) -> TrainingGraph:
+    """Under autocast, a weight's gradient is widened as the last op. Whoever reads it can do that on the way."""
+    graph, narrow = joint.captured.graph, dict[int, Node]()
+    for number, _ in joint.gradients.values():
+        output = graph.outputs[number]
+        cast = output.source if output.op == "aten.clone.default" else output
+        if cast.op != "aten._to_copy.default" or cast.dtype != torch.float32:
+            continue
+        if (source := cast.source).dtype in (torch.bfloat16, torch.float16) and source.type.device == cast.type.device:
+            args = {"self": source, "memory_format": None}
+            narrow[number] = Node("aten.clone.default", args, replace(output.type, dtype=source.dtype), cast.origin)
+    outputs = [narrow.get(number, node) for number, node in enumerate(graph.outputs)]
+    narrowed = Graph(graph.inputs, [*graph.nodes, *narrow.values()], outputs)
+    return replace(joint, captured=replace(joint.captured, graph=narrowed))
+
+
 def _fake(value: Any) -> Any:
     return value.meta["val"] if isinstance(value, fx.Node) else value
 

@@ -54,17 +54,23 @@ class KernelUse:
 
 class Executable:
     def __init__(
-        self, verified: Verified, inputs: Inputs, disabled: frozenset[str], shown_for: Device, workspace: Workspace
+        self,
+        verified: Verified,
+        inputs: Inputs,
+        disabled: frozenset[str],
+        shown_for: Device,
+        workspace: Workspace,
+        is_step: bool = False,
     ) -> None:
         """Without a GPU, the sources that it lists are those for the device `shown_for`."""
         self.plan, self.disabled, self.inputs, self._workspace = verified.plan, disabled, inputs, workspace
         self._kernels, self._machine, self._shown_for = verified.kernels, verified.machine, shown_for
         self.uses_graph = inputs.device.type in _GRAPH_DEVICES and "cuda_graph" not in disabled
         parallel = self.uses_graph and "parallel_branches" not in disabled  # Outside a graph, handovers cost too much.
-        self._pass_plans = PassPlans(self.plan, inputs.trains)
+        self._pass_plans = PassPlans(self.plan, inputs.trains, is_step)
         self.runners = [Runner(plan, self._kernels, inputs.device, parallel) for plan in self._pass_plans.plans]
         if inputs.trains and self.uses_graph:
-            Runner.share_block(self.runners)
+            Runner.share_block(self.runners, {buffer for buffer, _ in self.plan.outputs if is_step})
         self.fallbacks = [*_unsupported(self.plan, inputs.trains), *verified.fallbacks]
         self.notes = list(dict.fromkeys(verified.notes))
         self.prepared_bytes = sum(

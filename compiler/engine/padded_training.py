@@ -15,7 +15,6 @@ from compiler.engine.settings import Settings
 from compiler.engine.training_program import Activations, TrainingProgram
 from compiler.ir.layout import allocate, same_layout
 from compiler.ir.sizes import symbols_in
-from compiler.runtime.copying import clone_all
 from compiler.runtime.cuda_graph import is_capturing
 from compiler.runtime.runner import Buffers
 
@@ -49,7 +48,7 @@ class PaddedTrainingProgram(BucketProgram, TrainingProgram):
 
     def _copy_out(self, outputs: dict[int, Tensor], numbers: Iterable[int], cut: Cut) -> list[Tensor]:
         numbers = list(numbers)
-        whole = iter(clone_all([outputs[number] for number in numbers if number not in self._to_cut]))
+        whole = iter(super()._copy_out(outputs, [number for number in numbers if number not in self._to_cut], cut))
         return [
             allocate(cut.outputs[number], self._torch_device).copy_(outputs[number])
             if number in self._to_cut

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,7 +27,7 @@ class PassPlans:
     A part's outputs are those of the graph that it finishes, and then the buffers that it leaves to later parts.
     """
 
-    def __init__(self, plan: Plan, trains: bool) -> None:
+    def __init__(self, plan: Plan, trains: bool, is_step: bool) -> None:
         forward = [step for step in plan.call_steps if step.phase != "backward"]
         backward = [step for step in plan.call_steps if step.phase == "backward"]
         self.read = {slot.buffer for step in backward for slot in step.inputs}
@@ -38,7 +38,7 @@ class PassPlans:
         self.carried: list[list[int]] = [[]]
         self.needed_after: list[set[int]] = [set()]
         if trains:
-            self._cut(plan, [forward, *_segments(plan, backward)])
+            self._cut(plan, [forward, *([backward] if is_step else _segments(plan, backward))])
 
     def _cut(self, plan: Plan, parts: Sequence[list[Step]]) -> None:
         writers = {buffer: place for place, steps in enumerate(parts) for step in steps for buffer in step.outputs}
@@ -78,6 +78,8 @@ class Passes:
         self.graphs: list[CudaGraph] = []
         self.is_used = False
         """By a call of the user's, and not only by checks and timings."""
+        self.step: tuple[Hashable, CudaGraph] | None = None
+        """All parts and an update as one graph, after what it was recorded for."""
 
     def record(self, device: torch.device, workspace: Workspace, calls_libraries: bool, draws: bool) -> None:
         """All at once, since autograd runs a backward pass on a thread of its own."""
@@ -105,6 +107,33 @@ class Passes:
             # The pool keeps what a library allocated, and lends it to later parts, and to other shapes' graphs.
             graphs[-1].outputs = list(map(borrowed, graphs[-1].outputs))
         self.graphs = graphs
+
+    def joined(self, finish: Callable[[Buffers], list[Tensor]], draws: bool) -> CudaGraph:
+        """A step's parts, and then `finish` on their results by number. For passes that have been recorded."""
+        twin, workspace, block = (
+            Passes(self.plans, self._runners, self._given),
+            self.graphs[0].workspace,
+            self.graphs[0].block,
+        )
+        assert block is not None
+        has_branches = any(runner.schedule.aside for runner in self._runners)
+
+        def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
+            return finish(twin.results(block, side))
+
+        graph = CudaGraph(run, block.device, workspace, self._runners[0].block_bytes, twin._all, has_branches, draws)
+        graph.outputs = list(map(borrowed, graph.outputs))
+        return graph
+
+    def results(self, block: Tensor | None = None, side: torch.cuda.Stream | None = None) -> Buffers:
+        """Launches all parts. In a `block`, only a step's results all last to the end."""
+        carried: Buffers = {}
+        launched = (self._launch(part, carried, block, side) for part in range(len(self._runners)))
+        return {
+            number: each
+            for numbers in self.plans.numbers
+            for number, each in zip(numbers, next(launched), strict=False)
+        }
 
     def replay(self) -> None:
         for graph in self.graphs:

@@ -105,7 +105,8 @@ def _without_faulty(program: Program, error: Exception) -> Executable | None:
 def _record(verified: Verified, program: Program, disabled: frozenset[str]) -> Executable:
     settings, device = program.settings, program.machine.device
     shown_for = device if device.is_gpu else target_device(settings.target or "sm90")
-    executable = Executable(verified, program.inputs, disabled, shown_for, program.workspace_for_new_plan())
+    workspace = program.workspace_for_new_plan()
+    executable = Executable(verified, program.inputs, disabled, shown_for, workspace, settings.is_step)
     if not in_background():  # While one thread captures, no other may call `torch.cuda.synchronize()`.
         with private_draws():
             executable.passes()

@@ -54,6 +54,8 @@ class Settings:
     """Told `eager`, `capture`, `plan`, `build`, `check` or `race` as each begins."""
     owns_cache: bool = False
     """Set for `generate()`'s steps: a key that a mask hides is an unused slot, which attention need not read."""
+    is_step: bool = False
+    """Set for a graph whose backward pass follows at once, and may be followed by the update."""
     workspaces: dict[torch.device, Workspace] = field(default_factory=dict, compare=False, repr=False)
     """What all programs of the model share."""
     allowance: RaceAllowance = field(default_factory=RaceAllowance, compare=False, repr=False)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from compiler.capture.joint import TrainingGraph
+from compiler.capture.joint import TrainingGraph, with_narrow_gradients
 from compiler.engine.passes import Passes
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
@@ -19,14 +19,16 @@ from compiler.fusion.scatters import State
 from compiler.ir.device import main_device
 from compiler.ir.layout import allocate
 from compiler.runtime.copying import clone_all, copy_all
-from compiler.runtime.cuda_graph import Workspace, is_capturing
+from compiler.runtime.cuda_graph import CudaGraph, Workspace, is_capturing
 from compiler.runtime.lanes import Lane
 from compiler.runtime.runner import Buffers
+from compiler.support.torch_private import copy_each
 from compiler.verify.baseline import fill_with_noise
 
 Gradients = dict[int, Tensor]
 """By their inputs' positions."""
 
+_STEP = object()
 _FREED = "A weight that the backward pass reads has no memory. Its storage was freed after the forward pass."
 
 
@@ -50,12 +52,26 @@ class Activations:
     set_aside: Buffers | None = None
 
 
+@dataclass(frozen=True)
+class Epilogue:
+    """What follows the backward pass within a step's CUDA graph."""
+
+    key: Hashable
+    """The graph is valid for as long as this is equal."""
+    places: Sequence[int]
+    """The inputs whose gradients it reads."""
+    bind: Callable[[Sequence[Tensor]], None]
+    """Is told those gradients before each launch or replay."""
+    launch: Callable[[], list[Tensor]]
+
+
 class TrainingProgram(Program):
     draws_as_eager = True
     """Whether its graph, on torch's kernels, draws the same numbers from the same state."""
 
     def __init__(self, graph: TrainingGraph, tensors: Sequence[Tensor], settings: Settings) -> None:
-        self.joint = graph
+        self._wide = [node.type for node in graph.captured.graph.outputs]
+        self.joint = graph = with_narrow_gradients(graph) if settings.is_step else graph
         self._resident: weakref.ref[Activations] | None = None
         self._loaded_pass: object = None
         """The backward pass whose arguments and incoming gradients are in the static inputs."""
@@ -93,9 +109,7 @@ class TrainingProgram(Program):
                 cast(Lane, passes.graphs[0].workspace).user = self._resident
                 self._follow_stream(passes.graphs[0].workspace)
             outputs = self._true_parts(passes.run(0, activations.saved, not activations.is_recorded), cut)
-            # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
-            targets = [tensors[place].data for place, _ in self._captured.mutations]
-            copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
+            self._write_back(tensors, outputs)
             activations.known = self._gradients_among(outputs, cut, -1)
             return self._copy_out(outputs, self.joint.outputs, cut), activations
 
@@ -136,6 +150,61 @@ class TrainingProgram(Program):
         # It keeps none of the gradients, or autograd would copy each before it makes it a `.grad`.
         return map(segment, range(1, len(passes.plans.plans)))
 
+    def gradient_types(self) -> dict[int, tuple[torch.dtype, Sequence[int]]]:
+        """The dtypes and strides that they have in the arena."""
+        outputs = self.executable.plan.outputs
+        return {
+            place: (outputs[number][1].dtype, outputs[number][1].strides) for number, place in self._input_of.items()
+        }
+
+    def record_step(self, tensors: Sequence[Tensor], epilogue: Epilogue) -> None:
+        """Makes sure of the CUDA graph that `step` replays, if there can be one."""
+        with self._running():
+            self.inputs.follow(tensors)
+            self._step_graph(self.executable.passes(), epilogue)
+
+    def step(
+        self, tensors: Sequence[Tensor], epilogue: Epilogue, kept: Sequence[int]
+    ) -> tuple[list[Tensor], Gradients, list[Tensor]]:
+        """Both passes, from a lone loss, and the epilogue. Gives the outputs, the `kept` gradients, and its results."""
+        with self._running():
+            has_tangent = self._loaded_pass is _STEP
+            self._make_room()
+            passes, cut = self.executable.passes(), self._copy_in(tensors)
+            if not has_tangent:
+                self._load_tangents([torch.ones_like(self.inputs.tensors[self._count])])
+            self._loaded_pass, count = _STEP, len(self._wide)
+            if graph := self._step_graph(passes, epilogue):
+                self._follow_stream(graph.workspace)
+                if graph.outputs:
+                    epilogue.bind([graph.outputs[self.joint.gradients[place][0]] for place in epilogue.places])
+            results = graph.replay() if graph else self._finishing(epilogue)(passes.results())
+            outputs = self._true_parts(dict(enumerate(results[:count])), cut)
+            self._write_back(tensors, outputs)
+            gradients = self._copy_out(outputs, [self.joint.gradients[place][0] for place in kept], cut)
+            extras = [each.clone() for each in results[count:]]
+            return self._copy_out(outputs, self.joint.outputs, cut), dict(zip(kept, gradients, strict=True)), extras
+
+    def _step_graph(self, passes: Passes, epilogue: Epilogue) -> CudaGraph | None:
+        if passes.graphs and not (passes.step and passes.step[0] == epilogue.key and passes.step[1].is_captured):
+            passes.step = None
+            passes.step = epilogue.key, passes.joined(self._finishing(epilogue), self.executable.draws)
+        return passes.step[1] if passes.step else None
+
+    def _finishing(self, epilogue: Epilogue) -> Callable[[Buffers], list[Tensor]]:
+        numbers = [self.joint.gradients[place][0] for place in epilogue.places]
+
+        def finish(results: Buffers) -> list[Tensor]:
+            epilogue.bind([results[number] for number in numbers])
+            return [*(results[number] for number in range(len(results))), *epilogue.launch()]
+
+        return finish
+
+    def _write_back(self, tensors: Sequence[Tensor], outputs: Buffers) -> None:
+        # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
+        targets = [tensors[place].data for place, _ in self._captured.mutations]
+        copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
+
     def values_of(self, activations: Activations) -> Buffers:
         """The inputs as its forward pass found them. In a bucket they are padded."""
         with self._running():
@@ -166,7 +235,13 @@ class TrainingProgram(Program):
         return outputs
 
     def _copy_out(self, outputs: dict[int, Tensor], numbers: Iterable[int], cut: Any) -> list[Tensor]:
-        return clone_all([outputs[number] for number in numbers])
+        numbers, device = list(numbers), self._torch_device
+        narrow = [number for number in numbers if outputs[number].dtype != self._wide[number].dtype]
+        widened = {number: allocate(self._wide[number], device) for number in narrow}
+        if widened:
+            copy_each(list(widened.values()), [outputs[number] for number in narrow])
+        clones = iter(clone_all([outputs[number] for number in numbers if number not in widened]))
+        return [widened[number] if number in widened else next(clones) for number in numbers]
 
     def _write(self, static: Tensor, tangent: Tensor) -> None:
         static.copy_(tangent)
@@ -184,6 +259,9 @@ class TrainingProgram(Program):
             self._make_room()
             self._restore(activations, activations.set_aside)
             activations.set_aside, self._resident = None, weakref.ref(activations)
+        self._load_tangents(tangents)
+
+    def _load_tangents(self, tangents: Sequence[Tensor | None]) -> None:
         present, static = 0, self.inputs.tensors
         for place, tangent in enumerate(tangents):
             if tangent is not None:

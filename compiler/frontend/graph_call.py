@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from compiler.capture.places import first_line
 from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
 from compiler.engine.recompute import Recomputation
 from compiler.engine.settings import Fallback, Settings
+from compiler.engine.step_calls import StepCalls
 from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.ledger import BAD_INPUTS, Ledger, RunEagerly, this_thread
 from compiler.frontend.reachable import Reachable
@@ -106,6 +108,7 @@ class GraphCall:
         self._has_run = False
         self._objects: list[Objects] = []
         """The latest walk of the model, which the copies for buckets share."""
+        self._step = trace.deferred and StepCalls(trace.deferred, record.settings, record.add_note)
         self._recomputation = Recomputation(self.graph) if self.has_gradients else None
         self._ends_in_no_grad = self.has_gradients and not final_grad_mode(self.graph.graph, True)
 
@@ -147,10 +150,10 @@ class GraphCall:
             for warn in self.trace.warnings:
                 warn()
             if _is_grad_enabled() and not runner.trains:
-                outputs = self._with_recomputation(tensors, run)
+                run = functools.partial(self._with_recomputation, run=run)
             else:
                 this_thread.outcome.ran_compiled = True
-                outputs = run(tensors)
+            outputs: Any = self._step.start(run, tensors, runner.program) if self._step else run(tensors)
         except Exception as error:
             if self._forward is None or isinstance(error, NbtuneError | OutdatedError):
                 raise
@@ -161,6 +164,8 @@ class GraphCall:
             raise RunEagerly(f"The compiled call raised {type(error).__name__}.", error) from None
         for log in self.trace.logs:  # Only now, since a call that fails is made again as Python.
             log()
+        if self._step:
+            outputs = outputs()
         if self._ends_in_no_grad and _is_grad_enabled():
             torch.set_grad_enabled(False)
         return outputs
@@ -194,7 +199,8 @@ class GraphCall:
         recomputation: Any = self._recomputation
 
         def eagerly(because: str) -> Sequence[Any]:
-            return self.eagerly(tensors, _WITH_GRADIENTS.format(because), is_noted=True)
+            self._go_eager(_WITH_GRADIENTS.format(because), is_noted=True)
+            return self._on_torch(tensors)
 
         if recomputation.places or (runner.written and any(each.requires_grad for each in tensors)):
             if runner.written or runner.program.executable.draws:
@@ -222,11 +228,17 @@ class GraphCall:
     def eagerly(
         self, tensors: Sequence[Tensor], reason: str, is_noted: bool = False, is_pure: bool = False
     ) -> Sequence[Any]:
+        self._go_eager(reason, is_noted, is_pure)
+        return self._step.start(self._on_torch, tensors)() if self._step else self._on_torch(tensors)
+
+    def _go_eager(self, reason: str, is_noted: bool, is_pure: bool = False) -> None:
         self._record.add_note(reason if is_noted else None)
         if self._forward is not None:
             raise RunEagerly(reason, is_pure=is_pure)
         this_thread.outcome.obstacle = reason
         make_room_for_eager()
+
+    def _on_torch(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
         return self.graph(*tensors)
 
 

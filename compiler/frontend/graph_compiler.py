@@ -18,6 +18,7 @@ from compiler.capture.symbolic import is_symbolic
 from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
 from compiler.engine.padded_runner import SizedGraph
 from compiler.engine.settings import Fallback, Settings
+from compiler.engine.step_calls import StepCalls
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.dynamo.varying import NotGeneral
 from compiler.frontend.graph_call import GraphCall, Record
@@ -69,7 +70,7 @@ class GraphCompiler:
             for place, each in enumerate(tensors)
             if place not in trace.arguments or isinstance(each, nn.Parameter)
         ]
-        settings = self._record.settings
+        settings = _for_step(self._record.settings, trace)
         changes_itself = settings.freeze and not trace.conversions and any(each in reachable for each in trace.changed)
         is_set_up = changes_itself and trace.only_fills and not self._record.compiled
         if changes_itself:
@@ -97,9 +98,11 @@ class GraphCompiler:
             reason = "An except clause may catch an error of its ops, so this function runs as Python."
             self._record.add_fallback(Fallback("unsupported", "graph", first_line(trace.graph), reason))
             return None
-        settings = (
-            self._unfrozen("some of it runs as Python") if self._record.settings.freeze else self._record.settings
-        )
+        settings = self._record.settings
+        if trace.deferred and not any(node.op.startswith("call") for node in trace.graph.graph.nodes):
+            calls, graph = StepCalls(trace.deferred, settings, self._record.add_note), trace.graph
+            return lambda tensors: calls.start(lambda tensors: graph(*tensors), tensors)()
+        settings = self._unfrozen("some of it runs as Python") if settings.freeze else _for_step(settings, trace)
         parameters = [place for place, each in enumerate(trace.inputs) if isinstance(each, nn.Parameter)]
         weights = [place for place, each in enumerate(trace.inputs) if place in parameters or id(each) in self._held]
         trace.conversions, layers = {}, Layers[GraphCall | SizedCall]()
@@ -215,6 +218,10 @@ class GraphCompiler:
             return None
         self._record.add_note(runner.caveat)
         return runner
+
+
+def _for_step(settings: Settings, trace: Trace) -> Settings:
+    return replace(settings, is_step=True) if trace.deferred and trace.deferred.has_backward else settings
 
 
 def as_fallback(found: GraphBreak, definition: str) -> Fallback:

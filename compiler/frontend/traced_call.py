@@ -112,7 +112,8 @@ class TracedCall:
         record.first_call, record.compiled, record.buckets = [], [], {}
         self.compiler = GraphCompiler(forward, record, self._trains, self._varying.is_steady)
         rules = functools.partial(Rules, not is_literal, not is_literal, not self._trains, not record.settings.freeze)
-        self.capture = DynamoCapture(self.compiler, rules, self._trains, self._varying)
+        defers = "whole_step" not in record.settings.disable
+        self.capture = DynamoCapture(self.compiler, rules, self._trains, self._varying, defers)
         self._shortcuts: dict[Hashable, Shortcut | SizedShortcut | None] = {}
         self._is_modal, self._calls, self._loss = False, 0, 0
 

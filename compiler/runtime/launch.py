@@ -48,7 +48,7 @@ class Kernel:
         variant = registry.variant_of(spec, candidate, machine.device)
         self._library = variant if isinstance(variant, Library) else None
         self._blocks = row_blocks(spec) if self._library else None
-        self._generated = [_Generated(source, machine) for source in registry.sources(spec, candidate, machine.device)]
+        self._generated = [Generated(source, machine) for source in registry.sources(spec, candidate, machine.device)]
 
     def twin(self) -> Kernel:
         """The same kernel with counters of its own, so that both can run at once."""
@@ -150,7 +150,7 @@ def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:
     return convolve_without_tf32(*args.values()) if op == "aten.convolution.default" else call(op, args)
 
 
-class _Generated:
+class Generated:
     """One Triton kernel. Triton is imported only here, and late: many machines lack it."""
 
     def __init__(self, source: KernelSource, machine: Machine) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -75,10 +75,10 @@ class Runner:
         ]
 
     @staticmethod
-    def share_block(runners: Sequence[Runner]) -> None:
-        """For the parts of one plan: each reuses the places of what earlier ones no longer need."""
+    def share_block(runners: Sequence[Runner], kept: Collection[int]) -> None:
+        """For the parts of one plan: each reuses the places that earlier ones are done with, but for `kept`."""
         placed = {buffer for runner in runners for buffer in runner._offsets_with_results}
-        layout = joint_arena([(runner._plan, runner.schedule) for runner in runners], placed)
+        layout = joint_arena([(runner._plan, runner.schedule) for runner in runners], placed, kept)
         for runner in runners:
             runner._offsets_with_results, runner.block_bytes = layout
 

@@ -136,7 +136,9 @@ def _arrange(plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed
     return Schedule(steps, aside, waits, dying, private, *_place(plan, steps, dying, placed, private))
 
 
-def joint_arena(parts: Sequence[tuple[Plan, Schedule]], placed: Collection[int]) -> tuple[dict[int, int], int]:
+def joint_arena(
+    parts: Sequence[tuple[Plan, Schedule]], placed: Collection[int], kept: Collection[int]
+) -> tuple[dict[int, int], int]:
     """For parts of one plan that run in turn. A part's results last until it ends, or their last reader does."""
     results = {buffer for plan, _ in parts for buffer, _ in plan.outputs}
     steps: list[Step] = []
@@ -145,6 +147,7 @@ def joint_arena(parts: Sequence[tuple[Plan, Schedule]], placed: Collection[int])
         steps += schedule.steps
         last = [*schedule.dying[-1], *(buffer for buffer, _ in plan.outputs), *(schedule.private & results)]
         dying += [*schedule.dying[:-1], last]
+    dying[-1] = [*dying[-1], *kept]
     private = {buffer for _, schedule in parts for buffer in schedule.private} - results
     return _place(parts[0][0], steps, dying, placed, private)
 

@@ -19,6 +19,7 @@ from compiler.capture.symbols_private import hint_of
 from compiler.capture.tracing_private import set_frame_callback
 from compiler.frontend.dynamo import frames_private as dynamo
 from compiler.frontend.dynamo.rules_private import OPTIMIZERS, FragmentRules, Rules
+from compiler.frontend.dynamo.steps_private import StepRules
 from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import Assumptions, GraphBreak, Trace
 from compiler.frontend.dynamo.varying import NotGeneral, Varying
@@ -125,12 +126,13 @@ class DynamoCapture(Generic[Graph]):
         whole_rules: Callable[[], Rules],
         trains: bool = False,
         varying: Varying | None = None,
+        defers: bool = False,
     ) -> None:
-        """`whole_rules` makes those for each trace of the whole call."""
+        """`whole_rules` makes those for each trace of the whole call. `defers` is for a training step's calls."""
         while _abandoned:  # Here, since a finalizer could run in the middle of one of Dynamo's lookups.
             dynamo.forget_if_abandoned(_abandoned.pop())
         self._compiler, self._whole_rules, self._trains = compiler, whole_rules, trains
-        self._enter, self._varying = entry_point(), varying
+        self._enter, self._varying, self._defers = entry_point(), varying, defers
         self._accepted: list[_Version] = []
         self._counts: defaultdict[int, float] = defaultdict(float)
         self._skipped: set[int] = set()
@@ -229,7 +231,8 @@ class DynamoCapture(Generic[Graph]):
         version = _Version()
         weak = weakref.ref(version)
         rules = self._whole_rules() if is_whole else FragmentRules(self._loop_breaks < _MAX_LOOP_BREAKS, self._trains)
-        trace = frame.trace(rules, lambda *tensors: _run(weak(), tensors), symbols)
+        steps = StepRules(rules.trace, self._defers) if self._trains else None
+        trace = frame.trace(rules, lambda *tensors: _run(weak(), tensors), symbols, steps)
         trace.varying = symbols.seen
         if symbols.are_to_blame(trace):
             trace.inputs.clear()
@@ -238,7 +241,8 @@ class DynamoCapture(Generic[Graph]):
         for found in trace.breaks:
             self._compiler.on_break(found)
         try:
-            is_usable = frame.has_bytecode and not (is_whole and (trace.breaks or trace.graph is None))
+            is_refused = trace.is_refused or (is_whole and (trace.breaks or trace.graph is None))
+            is_usable = frame.has_bytecode and not is_refused
             if is_usable and is_whole:
                 call = frame.variables
                 version.graph = self._compiler.compile_whole(trace, call["forward"], (call["args"], call["kwargs"]))

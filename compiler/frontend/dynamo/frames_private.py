@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import threading
 import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, utils
 from torch._dynamo.exc import InternalTorchDynamoError
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
@@ -23,6 +26,7 @@ from compiler.capture.tracing_private import sparing_generators
 from compiler.frontend.dynamo.guards_private import explain
 from compiler.frontend.dynamo.loops_private import TUPLE_ITERATOR
 from compiler.frontend.dynamo.rules_private import Rules
+from compiler.frontend.dynamo.steps_private import StepRules
 from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.ir.symbols import box
@@ -66,10 +70,13 @@ class Frame:
         self._convert, self._backend = convert, backend
         self._result: Any = None
 
-    def trace(self, rules: Rules, run: Callable[..., Any], symbols: SymbolRules | None = None) -> Trace:
+    def trace(
+        self, rules: Rules, run: Callable[..., Any], symbols: SymbolRules | None = None, steps: StepRules | None = None
+    ) -> Trace:
         """`run` takes the graph's place in the frame's new bytecode."""
         trace, known = rules.trace, len(utils.graph_break_reasons)
         self._backend.pending, self._result = (trace, run), None
+        refusals: list[GraphBreak] = []
         try:
             with (
                 config.patch(_SETTINGS | rules.settings),
@@ -77,6 +84,8 @@ class Frame:
                 sparing_generators(),
                 rules.applied(),
                 (symbols or SymbolRules()).applied(),
+                steps.applied() if steps else contextlib.nullcontext(),
+                _noting_refusals(refusals),
             ):
                 self._result = self._convert()
         except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
@@ -88,7 +97,10 @@ class Frame:
                 trace.breaks.append(GraphBreak(str(error), stack, isinstance(error, InternalTorchDynamoError)))
         finally:
             self._backend.pending = None
-            trace.breaks += [GraphBreak(each.reason, each.user_stack) for each in utils.graph_break_reasons[known:]]
+            for each in utils.graph_break_reasons[known:]:
+                # Within a statement, Dynamo goes back to its start and forgets why.
+                is_vague = each.reason == "step_unsupported" and refusals
+                trace.breaks.append(refusals[-1] if is_vague else GraphBreak(each.reason, each.user_stack))
             del utils.graph_break_reasons[known:]
         return trace
 
@@ -116,6 +128,17 @@ class Frame:
         """The callback's answer that runs the last trace, now and whenever Dynamo's guards and `guard` hold."""
         self._result.guarded_code.guard_manager.root.add_lambda_guard(lambda variables: guard(), [_OUR_GUARD], None)
         return self._result
+
+
+def _noting_refusals(refusals: list[GraphBreak]) -> contextlib.AbstractContextManager[Any]:
+    log = InstructionTranslatorBase.log_graph_break
+
+    def note(tx: Any, *args: Any, **kwargs: Any) -> None:
+        if (error := kwargs.get("exc")) is not None:
+            refusals.append(GraphBreak(str(error), error.real_stack))
+        log(tx, *args, **kwargs)
+
+    return mock.patch.object(InstructionTranslatorBase, "log_graph_break", note)
 
 
 class _Backend:

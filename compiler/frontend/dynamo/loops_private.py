@@ -49,8 +49,8 @@ class Loops:
                 variable.is_python_constant() and len(variable.as_python_constant()[: _MOST_STEPS + 1]) <= _MOST_STEPS
             )
         if isinstance(variable, variables.ListVariable):
-            return all(isinstance(getattr(each.realize(), "value", None), nn.Module) for each in variable.items)
-        if isinstance(stack := getattr(variable, "value", None), _STACKS):
+            return all(isinstance(vars(each.realize()).get("value"), nn.Module) for each in variable.items)
+        if isinstance(stack := vars(variable).get("value"), _STACKS):
             return type(stack).__iter__ in _STACK_ITERATORS
         return isinstance(variable, variables.TupleVariable) or any(variable is each for each in self._fixed)
 
@@ -62,6 +62,8 @@ def as_tuple_iterator(tx: Any, iterator: Any) -> Any:
 
 def can_resume(tx: Any) -> bool:
     """Whether each loop round the present instruction goes over a tuple. A `while` could nest resumptions for ever."""
+    if "backward" in tx.f_code.co_names:  # Each micro-batch would have the model compiled again.
+        return False
     jumps = [each for each in tx.instructions[tx.instruction_pointer :] if each.opname in JUMP_OPNAMES]
     heads = {each.target for each in jumps if each.argval < tx.current_instruction.offset}
     iterators = [each for each in tx.stack if _is_tuple_iterator(each)]

@@ -215,7 +215,7 @@ class Rules:
         is_variable = op == "placeholder" or not self._variable_nodes.isdisjoint(operands)
         if op != "placeholder":
             self.check_op(target, is_variable)
-            self.trace.catches |= op.startswith("call") and _is_within_except(tracer.output_graph.current_tx)
+            self.trace.catches |= op.startswith("call") and is_within_except(tracer.output_graph.current_tx)
         if writing_overload(target):
             self.check_writing_op(target, *fx.node.map_arg(rest[:2], example_value))
         if getattr(target, "__name__", "") == "autograd_function_apply":
@@ -465,7 +465,7 @@ def _is_plumbing(code: Any) -> bool:
     return code.co_filename in (module, torch.autograd.grad_mode.__file__, torch.autograd.function.__file__)
 
 
-def _is_within_except(tx: Any) -> bool:
+def is_within_except(tx: Any) -> bool:
     while tx is not None:
         entry = tx.current_instruction.exn_tab_entry
         while entry is not None and is_users(tx.f_code.co_filename):

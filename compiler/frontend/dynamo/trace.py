@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler.capture.deferred import DeferredCalls
+
 
 @dataclass(frozen=True)
 class GraphBreak:
@@ -95,6 +97,10 @@ class Trace:
     """Whether torch stands in for NumPy on some constants."""
     catches: bool = False
     """Whether an `except` clause encloses one of the graph's ops."""
+    deferred: DeferredCalls | None = None
+    """A training step's calls that the new bytecode leaves to whatever runs the graph."""
+    is_refused: bool = False
+    """Whether the frame is left to Python, though it has bytecode. A break says why."""
 
     def converted(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """With these the graph converts nothing, and is the same as in every later call."""
