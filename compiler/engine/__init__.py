@@ -6,6 +6,8 @@ A call goes from a `graph_runner`, which holds Dynamo's graph, to its `program`,
 the bound `inputs` and replays the CUDA graph of its `executable`. A training call goes through `autograd_function` and
 a `training_program` instead, and replays two `passes`. `recompute` gives gradients to a graph compiled for inference.
 
+`step_calls` makes what a training step's trace has deferred, if it can as a `whole_step`, with our `optimizer`.
+
 A graph whose sizes vary has a `padded_runner` for each of its `buckets`. The `bucket_cache` chooses among them,
 `covering` picks those for a range, and `bucket_jobs` build them in the `background`.
 

@@ -22,6 +22,7 @@ from compiler.fusion.spec import KernelSpec
 from compiler.kernels import registry
 from compiler.kernels.candidate import ATEN, Candidate, Choices, picks_from_json, picks_to_json
 from compiler.kernels.roofline import floor_us
+from compiler.lowering.ops.gradients import GRADIENT_KINDS
 from compiler.runtime.arena import last_uses
 from compiler.runtime.launch import Kernel, Machine
 from compiler.runtime.runner import run_steps
@@ -140,7 +141,7 @@ def can_time(machine: Machine) -> bool:
 def _rivals(spec: KernelSpec, holder: Candidate, machine: Machine) -> list[Candidate]:
     """The best of each other variant, the library among them, and then the next best of any."""
     ranked = list(registry.suggestions(spec, machine.device))
-    if spec.kind not in ("attention", "reduction"):  # Elsewhere torch's own ops are never better than `library`.
+    if spec.kind not in ("attention", "reduction", *GRADIENT_KINDS):  # Elsewhere `library` is never worse than ATen.
         ranked = [each for each in ranked if each != ATEN]
     firsts = {each.variant: each for each in reversed(ranked)}.values()
     in_order = [*sorted(firsts, key=lambda each: (bool(each.settings), ranked.index(each))), *ranked]

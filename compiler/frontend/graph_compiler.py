@@ -99,9 +99,10 @@ class GraphCompiler:
             self._record.add_fallback(Fallback("unsupported", "graph", first_line(trace.graph), reason))
             return None
         settings = self._record.settings
-        if trace.deferred and not any(node.op.startswith("call") for node in trace.graph.graph.nodes):
-            calls, graph = StepCalls(trace.deferred, settings, self._record.add_note), trace.graph
-            return lambda tensors: calls.start(lambda tensors: graph(*tensors), tensors)()
+        if not any(node.op.startswith("call") for node in trace.graph.graph.nodes):
+            return _without_ops(
+                trace.graph, StepCalls(trace.deferred, settings, self._record.add_note) if trace.deferred else None
+            )
         settings = self._unfrozen("some of it runs as Python") if settings.freeze else _for_step(settings, trace)
         parameters = [place for place, each in enumerate(trace.inputs) if isinstance(each, nn.Parameter)]
         weights = [place for place, each in enumerate(trace.inputs) if place in parameters or id(each) in self._held]
@@ -218,6 +219,15 @@ class GraphCompiler:
             return None
         self._record.add_note(runner.caveat)
         return runner
+
+
+def _without_ops(graph: fx.GraphModule, step: StepCalls | None) -> Callable[[Sequence[Tensor]], Sequence[Any]]:
+    """For a graph that at most hands inputs on."""
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Any]:
+        return graph(*tensors)
+
+    return (lambda tensors: step.start(run, tensors)()) if step else run
 
 
 def _for_step(settings: Settings, trace: Trace) -> Settings:

@@ -12,11 +12,11 @@ from types import CellType
 from typing import Any
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from compiler.frontend.dynamo.dicts_private import guard_dicts
 from compiler.frontend.reachable import Reachable, contents_of
+from compiler.support.optimizers_private import watch_steps
 from compiler.support.tensors import is_plain_tensor
 from compiler.support.torch_private import dict_version, hook_registries, version_of
 
@@ -120,5 +120,5 @@ def _watches() -> weakref.WeakSet[Watch]:
             if watch._count >= 0 and not watch._ids.isdisjoint(stepped):
                 watch._count = -1
 
-    register_optimizer_step_post_hook(after_step)
+    watch_steps(after_step)
     return watches

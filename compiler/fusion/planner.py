@@ -22,6 +22,7 @@ from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
 from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
+from compiler.lowering.ops.gradients import gradient_kind
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.gemv import FEW_ROWS
 from compiler.passes.phases import CONSTANT, PREPARE, RUN
@@ -94,8 +95,9 @@ class _Cutout:
             order = memory_order(own[0] if own else self._storage.layouts[anchor])
         # A copy of what no kernel can hold, such as a complex tensor, is left to ATen.
         is_foreign = group.is_materializer and refusal(Node("nbtune.cast", {"source": anchor}, anchor.type), device)
+        kind = gradient_kind(self._copies[anchor], device) if group.kind == "aten" else None
         return KernelSpec(
-            "aten" if is_foreign else group.kind,
+            "aten" if is_foreign else kind or group.kind,
             graph,
             tuple(self._copies[node] for node in group.anchors),
             tuple(buffer.type for buffer in self.buffers),

@@ -97,6 +97,13 @@ class KernelSpec:
             keys = first.args["key"].shape[-2] if first is last else first.shape[-1]
             batch, (queries, width) = math.prod(last.shape[:-2]), last.shape[-2:]
             return {"batch": batch, "m": queries, "n": keys, "k": first.source.shape[-1], "width": width}
+        if self.kind == "attention_backward":
+            *heads, m, k = first.args["query"].shape
+            n, width = first.args["value"].shape[-2:]
+            return {"batch": math.prod(heads), "m": m, "n": n, "k": k, "width": width}
+        if self.kind == "filter_gradient":
+            channels, *window = first.args["weight"].shape
+            return {"batch": channels, "m": math.prod(window), "n": 1, "k": first.source.type.numel // channels}
         if self.kind == "reduction":
             length = size_along(last.source.shape, row_dims(last))
             return {"rows": last.source.type.numel // length, "length": length}
@@ -110,6 +117,7 @@ class KernelSpec:
         sizes = self.sizes
         gemms = 1 if self.kind == "gemv" else len(self.anchors)
         depth = sizes["k"] + sizes["width"] if self.kind == "attention" else sizes["k"] * gemms
+        depth = 3 * sizes["k"] + 2 * sizes["width"] if self.kind == "attention_backward" else depth
         return 2 * sizes["batch"] * sizes["m"] * sizes["n"] * depth
 
     @cached_property
@@ -126,7 +134,7 @@ class KernelSpec:
 
     @cached_property
     def index_type(self) -> torch.dtype:
-        tensors = [*(node.type for node in (*self.graph.inputs, *self.graph.nodes)), *self.outputs]
+        tensors = [*(node.type for node in (*self.graph.inputs, *self.graph.nodes) if node.is_tensor), *self.outputs]
         largest = max(max(tensor.numel, tensor.extent) for tensor in tensors)
         largest = largest if self.base is None else max(largest, self.sizes["elements"])
         # The margin is for the part of the last tile that lies past the end.

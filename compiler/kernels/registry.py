@@ -9,6 +9,8 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
 from compiler.kernels.anchors.attention import Flash, FlashTf32x3, FlashTma
 from compiler.kernels.anchors.bags import Bags
+from compiler.kernels.anchors.filter_gradient import FilterGradient
+from compiler.kernels.anchors.flash_backward import FlashBackward
 from compiler.kernels.anchors.flash_split import FlashSplit, FlashSplitTf32x3
 from compiler.kernels.anchors.gemv import Gemv
 from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
@@ -34,6 +36,8 @@ VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3, FlashSplit, FlashSplitTf32x3),
+    "attention_backward": (FlashBackward,),
+    "filter_gradient": (FilterGradient,),
     "bags": (Bags,),
     "scatter": (Updates,),
     "aten": (),

@@ -131,6 +131,6 @@ def _feeding_steps(graph: Graph) -> set[Node]:
     """The 16-bit nodes that feed a comparison or the like. They are rounded, where others stay in float32."""
     feeding: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in feeding or LOWERINGS[node.op].is_step(node):
+        if node in feeding or (node.op in LOWERINGS and LOWERINGS[node.op].is_step(node)):
             feeding.update(node.operands)
     return {node for node in feeding if node.dtype in HALVES}

@@ -2,4 +2,5 @@
 
 A `runner` has each kernel `launch`, in the order of a `schedule` and at its buffers' places in an `arena`. On a GPU
 that run is captured as a `cuda_graph`, on private `streams`. `constant_folding` runs the steps that no call repeats.
+`multi_tensor` launches an optimiser's kernels.
 """

@@ -83,8 +83,9 @@ class Kernel:
             strides = self._library.result_type.strides
             results = self._in_aten(self._library.gemms, inputs)
             inputs = [*inputs, *(conform(result, strides) for result in results)]
+        scratch: dict[str, Tensor] = {}
         for generated in self._generated:
-            generated(inputs, outputs)
+            generated(inputs, outputs, scratch)
         return outputs
 
     def copied_into(self, inputs: Sequence[Tensor], places: Mapping[int, Tensor]) -> list[Tensor]:
@@ -162,8 +163,12 @@ class Generated:
             if parameter.role == "counters"
         }
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        arguments = [self._argument(parameter, inputs, outputs) for parameter in self._source.parameters]
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: dict[str, Tensor]) -> None:
+        """The launches of one candidate share their `scratch`, by name."""
+        for each in self._source.parameters:
+            if each.role == "scratch" and each.name not in scratch:
+                scratch[each.name] = torch.empty(each.number, dtype=each.dtype, device=self._machine.torch_device)
+        arguments = [self._argument(parameter, inputs, outputs, scratch) for parameter in self._source.parameters]
         if self._launch:
             self._launch(current_stream_id(self._machine.torch_device.index), *arguments)
         else:
@@ -171,11 +176,13 @@ class Generated:
 
             interpret(self._source, arguments)
 
-    def _argument(self, parameter: Parameter, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    def _argument(
+        self, parameter: Parameter, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: dict[str, Tensor]
+    ) -> Any:
         if parameter.role == "counters":
             return self._counters[parameter.name]
         if parameter.role == "scratch":
-            return torch.empty(parameter.number, dtype=parameter.dtype, device=self._machine.torch_device)
+            return scratch[parameter.name]
         tensor = (inputs if parameter.role == "input" else outputs)[parameter.number]
         if tiles := parameter.descriptor:
             from compiler.build.triton_private import TensorDescriptor

@@ -85,10 +85,10 @@ class MultiTensorUpdate:
     def measure(self) -> tuple[Tensor, Tensor]:
         """The unscaled gradients' 2-norm, and whether any of them is not finite."""
         for kernel, inputs in self._norms:
-            kernel(inputs, ())
+            kernel(inputs, (), {})
         squares, flag = self._sums.sum(0)
         return squares.sqrt(), flag.isnan()
 
     def apply(self) -> None:
         for kernel, inputs in self._updates:
-            kernel(inputs, ())
+            kernel(inputs, (), {})

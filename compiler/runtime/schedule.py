@@ -40,7 +40,7 @@ def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Sch
     serial = _arrange(plan, reads, set(), placed)
     if in_parallel:
         # Ops in ATen keep their order, since they may draw random numbers.
-        branches = {number for number, step in enumerate(steps) if step.spec.kind != "aten"}
+        branches = {number for number, step in enumerate(steps) if not (step.spec.kind == "aten" or step.unsupported)}
         branches -= _longest_path(steps, reads)
         for wanted in (branches, {number for number in branches if steps[number].phase == "prepare"}):
             if aside := _with_company(reads, wanted):

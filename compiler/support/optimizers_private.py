@@ -11,12 +11,17 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.autograd.graph import get_gradient_edge
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+)
 
 add_to_each, scale_each = torch._foreach_add_, torch._foreach_mul_
 use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_watching: set[int] = set()
 
 
 def clamp_each(tensors: list[Tensor], bound: float) -> None:
@@ -36,7 +41,12 @@ def is_torchs_own(owner: Any, name: str) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks.keys() - _watching)
+
+
+def watch_steps(hook: Callable[[Any, Any, Any], None]) -> None:
+    """It is told of every optimiser's step but those of our kernels, which raise their tensors' versions instead."""
+    _watching.add(register_optimizer_step_post_hook(hook).id)
 
 
 def note_step(optimizer: Any) -> None:

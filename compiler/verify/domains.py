@@ -10,6 +10,7 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import call
 from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
+from compiler.lowering.ops.gradients import AttentionBackward
 from compiler.lowering.ops.lookups import EMBEDDING_BAG, LOOKUPS, indices_of
 from compiler.lowering.ops.scatters import SCATTER_ROWS, accumulates
 from compiler.support.errors import KernelError
@@ -49,6 +50,8 @@ def make_operands(spec: KernelSpec, generator: torch.Generator) -> list[Tensor]:
     if spec.kind == "attention" and "last_key" in (args := spec.anchors[-1].args):  # The mask may let any through.
         operands[args["first_key"]].zero_()
         operands[args["last_key"]].fill_(spec.sizes["n"] - 1)
+    if spec.kind == "attention_backward" and (mask := AttentionBackward.of(spec.anchors[0].args).mask) in operands:
+        operands[mask][..., (mask.shape[-1] * 3 + 3) // 4 :] = -torch.inf  # As padding hides some keys.
     return list(operands.values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from compiler.lowering.ops.gradients import AttentionBackward
 from compiler.support.torch_private import convolve_without_tf32
 
 Widen = Callable[[Any], Any]
@@ -102,6 +104,27 @@ def attend_in_pieces(
     if query.dim() == 4 and query.stride(1) < query.stride(2):  # Code may rely on the fused kernels' layout.
         return torch.cat([piece.transpose(1, 2) for piece in pieces], {-3: -2, -2: -3}.get(axis, axis)).transpose(1, 2)
     return torch.cat(pieces, axis)
+
+
+def attention_gradients(call: AttentionBackward, widen: Widen) -> list[Tensor]:
+    """Those of the queries, keys and values. The libraries have no backward op in a wide dtype."""
+    batch, heads, m = call.query.shape[:3]
+    n, group = call.key.size(2), heads // call.key.size(1)
+    found = [torch.zeros_like(widen(each)) for each in (call.query, call.key, call.value)]
+    step = max(1, _SCORES // (heads * n))
+    for item, start in itertools.product(range(batch), range(0, m, step)):
+        rows = item, slice(None), slice(start, min(start + step, m))
+        query, gradient, result = (widen(each[rows]) for each in (call.query, call.gradient, call.result))
+        key, value = (widen(each[item]).repeat_interleave(group, 0) for each in (call.key, call.value))
+        scores = query @ key.mT * call.scale + (0 if call.mask is None else call.mask.expand(batch, heads, m, n)[rows])
+        shift = call.logsumexp.flatten(2)[rows].unsqueeze(-1)
+        weights = (scores - shift.masked_fill(shift == -math.inf, 0)).exp()
+        weights = weights.tril(start) if call.is_causal else weights
+        slopes = weights * (gradient @ value.mT - (gradient * result).sum(-1, keepdim=True)) * call.scale
+        found[0][rows] = slopes @ key
+        found[1][item] += (slopes.mT @ query).unflatten(0, (-1, group)).sum(1)
+        found[2][item] += (weights.mT @ gradient).unflatten(0, (-1, group)).sum(1)
+    return found
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from compiler.ir.attention_op import attention
+from compiler.lowering.ops.gradients import ATTENTION_BACKWARDS, AttentionBackward
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.memory import release_cached_memory
 from compiler.support.torch_private import (
@@ -22,7 +23,13 @@ from compiler.support.torch_private import (
     spare_dynamo_import,
     written_by,
 )
-from compiler.verify.pieces import attend_in_pieces, convolve_in_pieces, has_large_weight, multiply_in_pieces
+from compiler.verify.pieces import (
+    attend_in_pieces,
+    attention_gradients,
+    convolve_in_pieces,
+    has_large_weight,
+    multiply_in_pieces,
+)
 
 _LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
 
@@ -67,6 +74,9 @@ class Upcasting(TorchDispatchMode):
         if func is attention:
             query, key, value, mask, is_causal, scale = pytree.tree_map(self.widen, args)
             return attend_in_pieces(query, key, value, mask, is_causal=is_causal, scale=scale)
+        if str(func) in ATTENTION_BACKWARDS:  # Only a kernel's check gets here, so it has no dropout.
+            given = dict(zip((each.name for each in schema_of(func).arguments), args, strict=False)) | kwargs
+            return (*attention_gradients(AttentionBackward.of(given), self.widen), None)[: len(schema_of(func).returns)]
         if func is torch.ops.aten.convolution.default and args[0].is_cuda:
             return convolve_in_pieces(*pytree.tree_map(self.widen, args))
         if has_large_weight(func, args):

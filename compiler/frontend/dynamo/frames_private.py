@@ -16,8 +16,8 @@ from torch import fx, nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, utils
 from torch._dynamo.exc import InternalTorchDynamoError
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
 

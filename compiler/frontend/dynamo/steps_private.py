@@ -45,8 +45,8 @@ _METHODS: dict[type, dict[str, Kind]] = {
 _DISABLED: dict[str, Callable[..., Any]] = {
     "scale": lambda scaler, outputs: outputs,
     "unscale_": lambda scaler, optimizer: None,
-    "step": lambda scaler, optimizer, *args, **kwargs: optimizer.step(*args, **kwargs),
-    "update": lambda scaler, new_scale=None: None,
+    "step": lambda scaler, optimizer, *args: optimizer.step(*args),
+    "update": lambda scaler, *args: None,
 }
 _NAMES = {*_DISABLED, "zero_grad"}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -76,7 +76,8 @@ class StepRules:
         """The storages that the deferred calls write to."""
         self._saved: set[Any] = set()
         """The memory that the backward pass may read."""
-        self._reads_gradients, self._loss = False, None
+        self._reads_gradients = False
+        self._loss: Any = None
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -158,7 +159,7 @@ class StepRules:
         elif function is clip_grad_norm_ or function is clip_grad_value_:
             result = self._clip(tx, function, args, kwargs)
         elif method := next(((owner, name) for each, owner, name in self._methods if each is fn), None):
-            if stand_in := self._stand_in(tx, *method, args):
+            if not kwargs and (stand_in := self._stand_in(tx, *method, args)):
                 return original(tx, UserFunctionVariable(stand_in), [method[0], *args], kwargs)
             result = self._call_method(tx, *method, args, kwargs)
         return original(tx, fn, args, kwargs) if result is None else tx.push(result)

@@ -16,6 +16,7 @@ from compiler.kernels.anchors.row_blocks import row_blocks
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
+from compiler.lowering.ops.gradients import GRADIENT_KINDS
 from compiler.lowering.ops.table import ATTENTION, kind_of
 from compiler.passes.builder import without_dead_nodes
 
@@ -113,6 +114,8 @@ class Aten(Variant):
         ops = [node for node in self.spec.graph.nodes if kind_of(node) != "view"]
         if self.spec.kind == "attention" and self.spec.anchors[0].op == ATTENTION:
             yield _library_us(self) + (len(ops) - 1) * (2 * LAUNCH_US + self.memory_us), {}
+        elif self.spec.kind in GRADIENT_KINDS:
+            yield 0.0, {}  # Ours must win a race first.
         else:
             yield 1e9, {}  # The last resort.
 

@@ -17,6 +17,7 @@ import nbtune
 from compiler.engine.optimizer import FusedOptimizer
 from compiler.engine.settings import Settings
 from compiler.engine.training_program import TrainingProgram
+from compiler.frontend import controller_of
 from compiler.runtime.cuda_graph import CudaGraph
 from compiler.runtime.multi_tensor import MultiTensorUpdate
 from tests.compiler.engine.support import gradients
@@ -149,7 +150,9 @@ def ran(monkeypatch):
 class Job:
     def __init__(self, device, optimizer=ADAMW):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3)).to(device)
+        self.model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3)).to(
+            device
+        )
         self.optimizer, self.count, self.rate = optimizer(self.model.parameters()), 0, 0.1
         self.scheduler = lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (step + 1))
         self.scaler = torch.amp.GradScaler(device, init_scale=2.0**70, growth_interval=2)
@@ -215,7 +218,9 @@ def test_a_scaler_skips_a_step_and_backs_off(device, ran, fused):
 
 
 def test_a_disabled_scaler_is_no_obstacle(ran):
-    fast, _ = follow(scaled, "cpu", between=lambda job, number: number or setattr(job, "scaler", torch.amp.GradScaler(enabled=False)))
+    fast, _ = follow(
+        scaled, "cpu", between=lambda job, number: number or setattr(job, "scaler", torch.amp.GradScaler(enabled=False))
+    )
     assert ran.count("step") == STEPS - 1 and not fast.report.fallbacks
 
 
@@ -228,7 +233,7 @@ def test_autocast_gradients_reach_the_update_unwidened(device, ran):
         job.optimizer.step()
 
     fast, _ = follow(step, device, partial(SGD, lr=0.01), rtol=0.05, atol=0.01)
-    [program] = fast._nbtune_controller.programs
+    [program] = controller_of(fast).programs
     assert ran.count("step") == STEPS
     assert [dtype for dtype, _ in program.gradient_types().values()].count(torch.bfloat16) == 3
 
@@ -236,7 +241,7 @@ def test_autocast_gradients_reach_the_update_unwidened(device, ran):
 @pytest.mark.parametrize("step", [loss_as_a_number, counted, with_an_average, reads_the_rate])
 def test_python_after_the_update_leaves_it_whole(step, device, ran):
     fast, job = follow(step, device)
-    assert ran.count("step") == STEPS - 1 and [event.kind for event in fast.report.events] == ["compiled"]
+    assert ran.count("step") == STEPS - 1 and len(controller_of(fast).later_programs) == 0
     assert job.count == STEPS * (step is counted)
     assert all(each.where.startswith(__file__) and "step_unsupported" not in each.op for each in fast.report.fallbacks)
 
@@ -285,6 +290,18 @@ def test_it_follows_changes_to_the_optimiser(device, ran):
 
     follow(step, device, lambda parameters: ADAMW(list(parameters)[:3]), between, (8,) * 5)
     assert ran.count("step") == 3  # Torch makes the new group's state.
+
+
+def test_a_frozen_model_takes_in_each_step(ran):
+    job, batch = Job("cpu", partial(ADAMW, fused=True)), (torch.randn(8, 6), torch.randint(3, (8,)))
+    step = nbtune.compile(partial(plain, job), executor="interpreter", strict=True)
+    frozen = nbtune.compile(job.model, freeze=True, strict=True)
+    for _ in range(3):
+        job.model.train()
+        step(*batch)
+        with torch.no_grad():
+            assert_close(frozen.eval()(batch[0]), job.model(batch[0]))
+    assert ran.count("step") == 2
 
 
 HOOKS = {

@@ -100,6 +100,15 @@ def _train(wrap, rank, device):
     return [getattr(each.grad, "to_local", each.grad.detach)() for each in net.parameters()]
 
 
+def _share_a_config(rank, ranks, device, config):
+    """All search at once, each for a batch size of its own. Afterwards each finds every rank's result."""
+    model, batches = nn.Linear(16, 8).to(device), [torch.randn(8 + each, 16, device=device) for each in range(ranks)]
+    torch.distributed.barrier()
+    nbtune.autotune(model, batches[rank], None, 2, config=config, strict=True)
+    torch.distributed.barrier()
+    assert all(nbtune.compile(model, x, config=config).report.config_match == "exact" for x in batches)
+
+
 def _train_on_rank(rank, store, ranks, device):
     backend = "nccl" if device == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
@@ -115,6 +124,7 @@ def _train_on_rank(rank, store, ranks, device):
         assert_close(gradients, _train(eager, rank, device), rtol=1e-3, atol=1e-4, msg=f"{name}: {{}}".format)
     for fast in compiled:
         assert fast.report.calls == {"compiled": 4, "eager": 0} and fast.report.triton_kernels
+    _share_a_config(rank, ranks, device, store.with_name("shared.json"))
     torch.distributed.barrier()
     os._exit(0)  # Gloo's threads sometimes abort a process whose interpreter shuts down.
 

@@ -1,0 +1,48 @@
+"""Takes the backward op of a depthwise convolution apart, so that each of its gradients can have a kernel."""
+
+import math
+from dataclasses import replace
+
+from compiler.ir.graph import Node
+from compiler.lowering.ops.gradients import CONVOLUTION_BACKWARD, is_depthwise
+from compiler.lowering.ops.table import CONVOLUTION
+from compiler.lowering.ops.windows import MOST_TAPS
+from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.parts import batch_dims
+
+
+def _one_gradient(build: Builder, part: Node) -> Node | None:
+    whole, index = part.source, part.args["index"]
+    if whole.op != CONVOLUTION_BACKWARD or not part.is_tensor or not is_depthwise(whole):
+        return None
+    is_alone = sum(whole.args["output_mask"]) == 1
+    if (is_alone and index == 1) or not whole.source.type.numel or not build.switches.use("depthwise_backward"):
+        return None
+    if index == 2:
+        total = build.reduce("aten.sum.dim_IntList", whole.source, batch_dims(whole.source))
+        return build.reshape(total, part.shape)
+    if index == 0 and (convolution := _as_convolution(build, whole, part)):
+        return convolution
+    if is_alone:
+        return None
+    assert isinstance(whole.result, tuple)
+    mask = [place == index for place in range(3)]
+    results = tuple(each if is_wanted else None for each, is_wanted in zip(whole.result, mask, strict=True))
+    alone = build.add(replace(whole, args=whole.args | {"output_mask": mask}, result=results))
+    return build.add(replace(part, args=part.args | {"source": alone}))
+
+
+def _as_convolution(build: Builder, whole: Node, part: Node) -> Node | None:
+    """Without a stride, the images' gradient is a convolution with the flipped filters."""
+    args, weight = whole.args, whole.args["weight"]
+    window, rank = weight.shape[2:], len(weight.shape) - 2
+    dilations, paddings = (list(args[name]) * (rank // len(args[name])) for name in ("dilation", "padding"))
+    margins = [gap * (size - 1) - own for gap, size, own in zip(dilations, window, paddings, strict=True)]
+    if set(args["stride"]) != {1} or min(margins) < 0 or math.prod(window) > MOST_TAPS:
+        return None
+    flipped = build.make("aten.flip.default", weight.shape, weight.dtype, weight, list(range(2, 2 + rank)))
+    geometry = [1] * rank, margins, dilations, False, [0] * rank, args["groups"]
+    return build.make(CONVOLUTION, part.shape, part.dtype, whole.source, flipped, None, *geometry)
+
+
+DEPTHWISE_BACKWARD_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_one_gradient]}
