@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autotune.config import ConfigStore, StoredChooser
@@ -16,10 +17,11 @@ from compiler.support.errors import UsageError
 
 if TYPE_CHECKING:
     from autotune.search.archive import Archive
+    from compiler.frontend.jobs.job import Job
 
 
 def compile(
-    model: Any,
+    model: Any = ...,
     inputs: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -35,7 +37,8 @@ def compile(
     """Compile a model, check it against eager, and return a drop-in replacement with a `report`.
 
     Args:
-        model: A module or a function. It stays eager, and shares its state with the result.
+        model: A module, a function, or an object that holds modules, such as a pipeline. It stays eager, and shares its
+            state with the result. Left out, the result is a decorator.
         inputs: An example: a tensor, a tuple of arguments or a dict of keywords. Left out, the first call is.
         kwargs: Keywords that go with the example.
         config: A tuned-config file to read. Left out, the one in the user's cache folder.
@@ -49,14 +52,11 @@ def compile(
         up_to: The largest call, given as `inputs` is. Every size up to it is ready when this returns.
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
-    example = example_of(inputs, kwargs)
-    return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None).run(
-        model, settings, example, largest_of(up_to, example, kwargs)
-    )
+    return _start(model, settings, inputs, kwargs, up_to, lambda: plain_session(config))
 
 
 def autotune(
-    model: Any,
+    model: Any = ...,
     inputs: Any = None,
     budget: float | str | None = 60,
     trials: int | None = None,
@@ -88,15 +88,51 @@ def autotune(
     The other arguments are those of `compile`.
     """
     settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
-    limits, example = Limits.of(budget, trials), example_of(inputs, kwargs)
+    limits = Limits.of(budget, trials)
+    return _start(model, settings, inputs, kwargs, up_to, lambda: tuning_session(config, limits, workers, storage))
+
+
+def _start(model: Any, settings: Settings, inputs: Any, kwargs: Any, up_to: Any, session: Callable[[], Session]) -> Any:
+    example = example_of(inputs, kwargs)
     largest = largest_of(up_to, example, kwargs)
+
+    def run(model: Any) -> Any:
+        return session().run(model, replace(settings, workspaces={}), example, largest)
+
+    return run if model is ... else run(model)
+
+
+def plain_session(config: str | os.PathLike[str] | None) -> Session:
+    return Session(StoredChooser(ConfigStore.open(config, must_exist=True)), None)
+
+
+def tuning_session(config: str | os.PathLike[str] | None, limits: Limits, workers: str, storage: Any) -> Session:
     chooser, archive = StoredChooser(ConfigStore.open(config)), open_archive(storage)
     if (address := cluster_address(workers)) is None:
-        return Session(chooser, LocalTuning(limits, archive)).run(model, settings, example, largest)
+        return Session(chooser, LocalTuning(limits, archive))
     probe(address)
     from autotune.fleet.tuning import FleetTuning
 
-    return Session(chooser, FleetTuning(address, limits, archive)).run(model, settings, example, largest)
+    return Session(chooser, FleetTuning(address, limits, archive))
+
+
+def new_job(
+    name: str,
+    names: Callable[[], Mapping[str, Any]],
+    search: Mapping[str, Any],
+    config: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Job:
+    """For a cell or a script. `search` has the arguments that only `autotune` takes, and is empty for no search."""
+    from compiler.frontend.jobs.job import Job
+
+    if search:
+        limits = Limits.of(search.get("budget", 60), search.get("trials"))
+        session = tuning_session(config, limits, search.get("workers", "local"), search.get("storage"))
+    else:
+        session = plain_session(config)
+    session.join(job := Job(Settings(**options), names), name)
+    return job
 
 
 def open_archive(storage: object) -> Archive | None:

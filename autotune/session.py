@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,20 +13,24 @@ import torch
 
 from autotune.config import StoredChooser
 from autotune.interrupts import interruptible
-from autotune.measure.speedup import BRIEF_SECONDS, QUICK_GRACE
+from autotune.job_session import JobSession
+from autotune.measure.speedup import BRIEF_SECONDS, QUICK_GRACE, Comparison
 from autotune.report import reporting
-from autotune.report.progress import Publisher, publishing
+from autotune.report.job_report import JobReport
+from autotune.report.progress import Publisher, listening, publishing
 from autotune.report.report import Report
 from autotune.search.stored import graph_in_use
-from autotune.search.tuning import Subject, Tuning
+from autotune.search.tuning import Subject, Tuning, tune
 from compiler.build.pool import builds_so_far
 from compiler.engine.settings import Settings
 from compiler.ir.serialization import inputs_label
 from compiler.support.draws import private_draws
+from compiler.support.errors import UsageError
 from compiler.support.phase_clock import PhaseClock
 
 if TYPE_CHECKING:
     from compiler.frontend import Controller
+    from compiler.frontend.jobs.job import Job
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 _NEVER = 1 << 30
@@ -34,17 +38,19 @@ _NEVER = 1 << 30
 
 class Session:
     _controller: Controller
-    _report: Report
+    report: Report
 
     def __init__(self, chooser: StoredChooser, tuning: Tuning | None) -> None:
         self._chooser = chooser
         self._tuning = tuning
         self._progress: Publisher | None = None
-        self._clock = PhaseClock()
+        self.clock = PhaseClock()
         self._inputs = ""
         self._is_waiting = self._is_measuring = False
         self._is_search_due = self._has_searched_step = False
         self._earlier_builds = builds_so_far()
+        self._is_searched_later = False
+        self._comparison: Comparison | None = None
 
     def run(self, model: Any, settings: Settings, example: Example | None, largest: Example | None = None) -> Any:
         """The compiled model. With no example, all the work waits for its first call."""
@@ -52,9 +58,11 @@ class Session:
             if progress:
                 if self._tuning:
                     self._tuning.start(settings, progress)
-                self._clock.begin("capture")
-            from compiler.frontend import compile_model, controller_of  # Dynamo takes a second to import.
+                self.clock.begin("capture")
+            from compiler.frontend import compile_model, controller_of, is_job  # Dynamo takes a second to import.
 
+            if is_job(model):
+                return self._run_job(model, settings, example, largest)
             fast = compile_model(model, replace(settings, chooser=self._chooser, on_phase=self._on_phase))
             controller = controller_of(fast)
             self._attach(controller)
@@ -62,25 +70,72 @@ class Session:
             if example is not None:
                 self._inputs = inputs_label(*example)
                 controller.compilation.prepare(*example)
-        self._is_waiting = self._report.mode == "pending"
+        self._is_waiting = self.report.mode == "pending"
         return fast
+
+    def join(self, job: Job, name: str) -> JobSession:
+        """Gives the job one report, and this session's search."""
+        chooser = self._chooser
+
+        def attach(controller: Controller, is_searched_later: bool) -> Session:
+            session = Session(chooser, None)
+            session._is_searched_later = is_searched_later
+            session._adopt(controller)
+            return session
+
+        return JobSession(job, JobReport(name, job.settings.freeze), chooser, self._tuning, attach)
+
+    def compare(self, seconds: float, grace: float) -> Comparison | None:
+        """For a job's search."""
+        (subject := self._subject(Publisher())).compare(seconds, grace)
+        self._comparison = subject.comparison or self._comparison
+        return self._comparison
+
+    def conclude(self, default_us: Mapping[str, float], is_searched: bool) -> None:
+        """After a job's search."""
+        if self.report.mode != "pending":
+            reporting.add_plan(self.report, self._controller, self._chooser, default_us)
+            self._judge(is_searched)
+
+    def _run_job(self, original: Any, settings: Settings, example: Example | None, largest: Example | None) -> Any:
+        from compiler.frontend import compile_job
+        from compiler.frontend.jobs.examples import run_if_harmless
+
+        if largest is not None:
+            raise UsageError("up_to gives one model's largest inputs, and a job has several. Leave it out.")
+        fast, job = compile_job(original, settings)
+        report = self.join(job, type(original).__name__).report
+        with listening(self._progress.listener) if self._progress and self._progress.listener else nullcontext():
+            if example is not None and (note := run_if_harmless(fast, *example)):
+                report.notes.append(note)
+        return fast
+
+    def _adopt(self, controller: Controller) -> None:
+        """One that a job has just made."""
+        settings = replace(controller.settings, chooser=self._chooser, on_phase=self._on_phase)
+        controller.settings = controller.compilation.settings = settings
+        self._attach(controller, is_waiting=True)
 
     def _attach(self, controller: Controller, is_waiting: bool = False) -> None:
         self._is_waiting = is_waiting
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
-        self._report = controller.report = reporting.LiveReport(controller, self._chooser)
+        self.report = controller.report = reporting.LiveReport(controller, self._chooser)
         from compiler.saved.saving import save
 
         controller.save = save
         controller.compilation.on_prepared = self._on_prepared
         controller.compilation.on_generating = self._on_generating
         controller.compilation.around_compiling = self._running
-        controller.on_copied = lambda copy: Session(self._chooser, None)._attach(copy, is_waiting=True)
-        controller.on_first_part = self._turn_to
+        controller.on_copied = self._on_copied
+        if controller.job:
+            self.join(controller.job, self.report.model).include_root(self)
 
-    def _turn_to(self, part: Controller) -> None:
-        self._controller.compilation.on_prepared, part.compilation.on_prepared = lambda: None, self._on_prepared
-        self._controller = weakref.proxy(part)
+    def _on_copied(self, controller: Controller) -> Any:
+        from compiler.frontend import compiled
+
+        fast = compiled(controller)
+        Session(self._chooser, None)._attach(controller, is_waiting=True)
+        return fast
 
     @contextmanager
     def _running(self) -> Iterator[Publisher]:
@@ -93,7 +148,7 @@ class Session:
             stack.callback(self._stop)
             self._progress = stack.enter_context(publishing())
             if self._is_waiting:  # What happened while waiting for this call is not its cost.
-                self._clock, self._earlier_builds = PhaseClock(), builds_so_far()
+                self.clock, self._earlier_builds = PhaseClock(), builds_so_far()
             yield self._progress
 
     def _stop(self) -> None:
@@ -102,17 +157,17 @@ class Session:
             self._tuning.close()
 
     def _on_phase(self, phase: str) -> None:
-        if self._report.mode == "pending":
-            self._clock.begin(phase)
+        if self.report.mode == "pending":
+            self.clock.begin(phase)
         if self._progress and not self._is_measuring:
             self._progress.update(phase=phase)
 
     def _on_prepared(self) -> None:
-        report, controller, tuning = self._report, self._controller, self._tuning
-        settings, device = controller.settings, controller.torch_device
-        self._clock.begin("measure")
+        report, controller, tuning = self.report, self._controller, self._tuning
+        settings = controller.settings
+        self.clock.begin("measure")
         self._is_waiting, self._is_measuring = False, True  # The search tells its own progress.
-        report.compile_seconds, report.phase_seconds = self._clock.total, self._clock.seconds
+        report.compile_seconds, report.phase_seconds = self.clock.total, self.clock.seconds
         report.mode = reporting.mode_of(controller)
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if tuning or report.config_match != "none":
@@ -124,48 +179,41 @@ class Session:
                 tuning.start(settings, progress)  # One search will serve the prompt and the decoding step.
                 tuning, self._is_search_due = None, True
             if tuning and controller.programs:
-                _tune(tuning, subject)
+                tune(tuning, subject)
             elif report.mode in ("gpu", "cpu"):
                 subject.compare(BRIEF_SECONDS, QUICK_GRACE)
             reporting.add_plan(report, controller, self._chooser, subject.default_us)
         report.builds = builds_so_far() - self._earlier_builds
+        self._comparison = subject.comparison
+        if not self._is_searched_later:
+            self._judge(bool(tuning) or all(entry and entry.eager_faster for entry in stored))
+
+    def _judge(self, is_searched: bool) -> None:
+        report, controller = self.report, self._controller
         report.mode = reporting.mode_of(controller)  # A check that raises gives up the compiled model.
-        if (comparison := subject.comparison) and controller.programs:
+        if (comparison := self._comparison) and controller.programs:
             reporting.add_times(report, comparison)
-            is_searched = tuning or all(entry and entry.eager_faster for entry in stored)
-            if (comparison.favours_eager and is_searched) or (not settings.strict and comparison.is_loss(device)):
+            is_loss = not controller.settings.strict and comparison.is_loss(controller.torch_device)
+            if (comparison.favours_eager and is_searched) or is_loss:
                 reporting.prefer_eager(report, controller, comparison)
 
     def _on_generating(self) -> None:
-        report, controller, has_step = self._report, self._controller, bool(self._controller.step_programs)
+        report, controller, has_step = self.report, self._controller, bool(self._controller.step_programs)
         is_due = self._is_search_due or (has_step and not self._has_searched_step)
         if not (self._tuning and is_due and controller.programs):
             return
         self._is_search_due, self._has_searched_step, builds = False, has_step, builds_so_far()
         with self._running() as progress, torch.no_grad(), private_draws():
             self._is_measuring = True
-            _tune(self._tuning, subject := self._subject(progress))
+            tune(self._tuning, subject := self._subject(progress))
             reporting.add_plan(report, controller, self._chooser, subject.default_us)
         report.builds += builds_so_far() - builds
         if subject.comparison and controller.programs:
             reporting.add_times(report, subject.comparison)
 
     def _subject(self, progress: Publisher) -> Subject:
-        label = f"{self._report.model} {self._inputs}".strip()
-        return Subject(self._controller, self._chooser, self._report, progress, self._clock, label)
-
-
-def _tune(tuning: Tuning, subject: Subject) -> None:
-    report, archive = subject.report, tuning.archive
-    try:
-        with archive.copying() if archive else nullcontext():
-            tuning.run(subject)
-    except KeyboardInterrupt:
-        report.interrupted = True
-    if report.interrupted:
-        report.notes.append("The search was interrupted. This is the best so far; another run goes on from it.")
-    if archive and archive.problem:
-        report.notes.append(archive.problem)
+        label = f"{self.report.model} {self._inputs}".strip()
+        return Subject(self._controller, self._chooser, self.report, progress, self.clock, label)
 
 
 @contextmanager

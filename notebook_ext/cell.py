@@ -8,6 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from autotune.interrupts import shorten
 from compiler.support.errors import UsageError
+from notebook_ext.cell_job import CellJob
 from notebook_ext.model_call import RECORDER, ModelCall, Recorder
 
 
@@ -24,19 +25,32 @@ def run_and_find_call(
     shell: InteractiveShell, body: str, wanted: str | None, is_cell: bool = True
 ) -> tuple[ModelCall, Any]:
     """The model's call, and the value of the last expression unless that is the model's own output."""
+    call, value = run_cell(shell, body, wanted, None, is_cell)
+    assert call is not None
+    return call, value
+
+
+def run_cell(
+    shell: InteractiveShell, body: str, wanted: str | None, job: CellJob | None, is_cell: bool = True
+) -> tuple[ModelCall | None, Any]:
+    """The same, but with no call if the cell ends in the job."""
     source, filename = register_code(shell, body, is_cell)
-    recorder = Recorder(wanted)
+    recorder = Recorder(wanted, job)
     shell.user_ns[RECORDER] = recorder
     try:
         tree = shell.transform_ast(ast.parse(source, filename))
         last = tree.body[-1].value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
         value = _execute(shell, recorder.visit(tree), filename)
+        recorder.stop(None)
     except BaseException as error:
+        recorder.stop(error)
         hide_our_frames(shell, error, filename)
         raise
     finally:
         shell.user_ns.pop(RECORDER, None)
+    if recorder.ends_in_job:
+        return None, value
     if recorder.found is None:
         if wanted:
             raise UsageError(f"The cell never calls {wanted}. End it with a call such as `{wanted}(x)`.")

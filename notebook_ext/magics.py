@@ -33,25 +33,39 @@ class NbtuneMagics(Magics):
 
         The call names the model and its example inputs. The result is bound as `model_compiled`,
         and `model` stays as it was. Without --tune, --trials, --workers or --storage there is no search.
+        A pipeline's call, generate() or a training loop has its modules compiled while it runs.
         """
         assert self.shell is not None
         with ExitStack() as stack:
             stack.enter_context(interruptible())
             live = stack.enter_context(LiveDisplay("cell")) if in_notebook() else None
             # These import torch, which takes seconds: progress shows first.
+            from autotune.api import new_job
             from notebook_ext.card import card_bundle, name_bundle
-            from notebook_ext.cell import run_and_find_call
+            from notebook_ext.cell import run_cell
+            from notebook_ext.cell_job import CellJob
+            from notebook_ext.model_call import variable_for
 
-            options = parse_options(line)
-            call, value = run_and_find_call(self.shell, cell, options.model)
-            largest = None if options.up_to is None else _evaluate(options.up_to, self.shell)
-            name = options.name or call.variable(self.shell.user_ns)
+            options, names = parse_options(line), self.shell.user_ns
+            job = CellJob(new_job("The cell", lambda: names, options.search, **options.shared))
             if live:
-                live(progress.Progress())
                 stack.enter_context(progress.listening(live))
-            is_rerun = name in self.shell.user_ns
-            fast = self.shell.user_ns[name] = _compile(call, options, largest)
-            outputs = card_bundle(fast.report), name_bundle(name)
+            call, value = run_cell(self.shell, cell, options.model, job)
+            if call is None:
+                if options.up_to is not None:
+                    job.job.on_note("--up-to was not used: it gives one model's largest inputs, and the cell is a job.")
+                job.job.on_ended()
+                written, fast = job.result()
+                name, report = options.name or variable_for(written, None, {}), job.job.report
+                report.model = written
+            else:
+                largest = None if options.up_to is None else _evaluate(options.up_to, self.shell)
+                if live:
+                    live(progress.Progress())
+                name, fast = options.name or call.variable(names), _compile(call, options, largest)
+                report = fast.report
+            is_rerun, names[name] = name in names, fast
+            outputs = card_bundle(report), name_bundle(name)
             if live:
                 live.finish(*outputs)
             else:

@@ -10,7 +10,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from torch import nn
 from compiler.support.autocast import Autocast, autocasting, current_autocast
 from compiler.support.source_files import is_installed, is_standard_library
 from compiler.support.torch_private import pytree
+from notebook_ext import cell_job
+from notebook_ext.cell_job import CellJob
 
 RECORDER = "__nbtune_recorder__"
 
@@ -30,6 +32,7 @@ class Site:
 
     callee: str
     statement: int
+    is_in_loop: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,25 @@ class ModelCall:
 
     def variable(self, namespace: dict[str, Any]) -> str:
         """`net_compiled` for `net(x)` and `net.forward(x)`, and `unet_compiled` for `pipe.unet(x)`."""
-        written = self.site.callee.removesuffix(".forward").rpartition(".")[2]
-        holders = (name for name, value in namespace.items() if value is self.model and not name.startswith("_"))
-        return f"{written if written.isidentifier() else next(holders, 'model')}_compiled"
+        return variable_for(self.site.callee.removesuffix(".forward"), self.model, namespace)
+
+
+def variable_for(expression: str, model: Any, namespace: dict[str, Any]) -> str:
+    written = expression.rpartition(".")[2]
+    holders = (name for name, value in namespace.items() if value is model and not name.startswith("_"))
+    return f"{written if written.isidentifier() else next(holders, 'model')}_compiled"
 
 
 class Recorder(ast.NodeTransformer):
     """`visit` rewrites a cell, which then runs with this object under the name `RECORDER`."""
 
-    def __init__(self, wanted: str | None) -> None:
+    def __init__(self, wanted: str | None, job: CellJob | None = None) -> None:
+        """Without a `job`, only plain calls are looked for."""
         self.found: ModelCall | None = None
-        self._wanted = wanted
+        self._wanted, self._job = wanted, job
+        self._is_in_loop, self._turns = False, 0
+        self._loop, self._is_training = ExitStack(), False
+        self._running: dict[int, ExitStack] = {}
         self._sites: list[Site] = []
         self._statement = 0
         self._callees: dict[int, Any] = {}
@@ -69,11 +80,25 @@ class Recorder(ast.NodeTransformer):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda | ast.GeneratorExp):
             return node  # These may run after the cell, when the recorder is gone.
         self._statement += isinstance(node, ast.stmt)
-        return super().visit(node)
+        if not isinstance(node, ast.For | ast.While):
+            return super().visit(node)
+        if self._is_in_loop or self._wanted or not self._job:
+            return super().visit(node)
+        trains, self._is_in_loop = ast.Constant(cell_job.trains(node)), True
+        loop, self._is_in_loop = super().visit(node), False
+        within = ast.With([ast.withitem(_recorder("loop", [trains], []))], [loop])
+        return ast.fix_missing_locations(ast.copy_location(within, node))
+
+    @property
+    def ends_in_job(self) -> bool:
+        """Whether a job's call or loop came after the last plain call of a model."""
+        if not (self._job and self._job.turns):
+            return False
+        return self.found is None or self._job.turns > self._turns or _is_library_function(self.found.model)
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
-        """`f(a, k=b)` becomes `callee(0, f)(*args(0, a), **kwargs(0, k=b))`."""
-        site = Site(ast.unparse(node.func), self._statement)
+        """`f(a, k=b)` becomes `result(0, callee(0, f)(*args(0, a), **kwargs(0, k=b)))`."""
+        site = Site(ast.unparse(node.func), self._statement, self._is_in_loop)
         self.generic_visit(node)
         if self._wanted not in (None, site.callee):
             return node
@@ -81,14 +106,30 @@ class Recorder(ast.NodeTransformer):
         self._sites.append(site)
 
         def show(method: str, args: list[ast.expr], keywords: list[ast.keyword]) -> ast.Call:
-            return ast.Call(ast.Attribute(ast.Name(RECORDER, ast.Load()), method, ast.Load()), [index, *args], keywords)
+            return _recorder(method, [index, *args], keywords)
 
         node.func = show("callee", [node.func], [])
         node.args = [ast.Starred(show("args", node.args, []), ast.Load())]
         node.keywords = [ast.keyword(None, show("kwargs", [], node.keywords))]
-        return ast.fix_missing_locations(node)
+        return ast.fix_missing_locations(ast.copy_location(show("result", [node], []), node))
+
+    def loop(self, trains: bool) -> ExitStack:
+        """Around an outermost loop. From when it turns out to train, it is one run of the job."""
+        self._is_training = False
+        if trains:
+            self._train()
+        return self._loop
+
+    def _train(self) -> None:
+        if self._job and not self._is_training:
+            self._is_training = True
+            self._loop.enter_context(self._job.running())
 
     def callee(self, index: int, value: Any) -> Any:
+        if self._job and self._sites[index].is_in_loop and cell_job.is_training_step(value):
+            self._train()
+            self._callees[index] = None
+            return self._job.step(value)
         self._callees[index] = value
         return value
 
@@ -97,12 +138,35 @@ class Recorder(ast.NodeTransformer):
         return args
 
     def kwargs(self, index: int, /, **kwargs: Any) -> dict[str, Any]:
-        model, args = _module_behind(self._callees.pop(index)), self._args.pop(index)
-        if self._wanted or _could_be_model(model, args, kwargs):
-            call = ModelCall(model, args, kwargs, self._sites[index], current_autocast(), torch.is_grad_enabled())
+        callee, args, site = self._callees.pop(index), self._args.pop(index), self._sites[index]
+        model, has_tensors = _module_behind(callee), _has_tensors(args, kwargs)
+        if self._job:
+            holder = cell_job.holder_of(callee, has_tensors)
+            if holder is not None or (not self._wanted and cell_job.may_run_models(callee, has_tensors)):
+                name = site.callee.rpartition(".")[0] if inspect.ismethod(callee) else site.callee
+                self.result(index, None)
+                self._running[index] = ExitStack()
+                self._running[index].enter_context(self._job.running(None if holder is None else (name, holder)))
+                return kwargs
+        if self._wanted or _could_be_model(model, has_tensors):
+            call = ModelCall(model, args, kwargs, site, current_autocast(), torch.is_grad_enabled())
             if self.found is None or _displaces(call, self.found):
-                self.found = call
+                self.found, self._turns = call, self._job.turns if self._job else 0
         return kwargs
+
+    def result(self, index: int, value: Any) -> Any:
+        if running := self._running.pop(index, None):
+            running.close()
+        return value
+
+    def stop(self, error: BaseException | None) -> None:
+        """Ends the runs of calls that have raised."""
+        while self._running:
+            self._running.popitem()[1].__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+
+
+def _recorder(method: str, args: list[ast.expr], keywords: list[ast.keyword]) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(RECORDER, ast.Load()), method, ast.Load()), args, keywords)
 
 
 def _module_behind(callee: Any) -> Any:
@@ -112,12 +176,14 @@ def _module_behind(callee: Any) -> Any:
     return callee.__self__ if is_forward else callee
 
 
-def _could_be_model(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _could_be_model(callee: Any, has_tensors: bool) -> bool:
     if isinstance(callee, nn.Module):
         return True
     function = _function_behind(callee)
-    if function is None or (function.__module__ or "").partition(".")[0] == "torch":
-        return False
+    return function is not None and (function.__module__ or "").partition(".")[0] != "torch" and has_tensors
+
+
+def _has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves((args, kwargs)))
 
 

@@ -16,7 +16,7 @@ from compiler.support.event import Event
 from compiler.support.file_kinds import PAGE
 from compiler.support.files import replace_atomically
 from compiler.support.redaction import redacted
-from compiler.support.units import byte_size, figure
+from compiler.support.units import byte_size, counted, figure
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -60,6 +60,17 @@ class FleetReport:
     """The plans that the search began with. None if they were not timed."""
     tuned_ms: float | None = None
     """None where there is no measurable gain."""
+
+
+@dataclass(frozen=True)
+class ModuleReport:
+    """One module of a job. Its times are those of all its calls in the run that was watched."""
+
+    name: str
+    mode: Mode
+    calls: int
+    eager_ms: float | None = None
+    compiled_ms: float | None = None
 
 
 @dataclass(repr=False)
@@ -122,6 +133,10 @@ class Report:
     search_seconds: float = 0.0
     studies: dict[str, Study] = field(default_factory=dict)
     """Optuna's studies, by kernel signature and by `model-<graph key>`."""
+    modules: list[ModuleReport] = field(default_factory=list)
+    """Those of a job."""
+    outside_ms: float | None = None
+    """What a job's run spends outside them."""
 
     @property
     def trials(self) -> int:
@@ -192,7 +207,9 @@ class Report:
             return {**use, "Notes": self.notes}
         checked = self.error is not None and self.eager_error is not None
         fallbacks = [f"{item.kind}: {item.op} at {item.where or '?'}: {item.reason}" for item in self.fallbacks]
+        outside = [] if self.outside_ms is None else [f"outside them: {_ms(self.outside_ms)}"]
         return {
+            "Modules": [*_first([_module_row(each) for each in self.modules]), *outside],
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
             "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
             "Plans": _first([_plan_row(plan) for plan in self.plans]) if len(self.plans) > 1 else [],
@@ -218,6 +235,14 @@ def notable(events: list[Event]) -> list[Event]:
     eager = sorted((each for each in events if each.kind == "eager"), key=lambda each: -each.count)
     compiled = [each for each in reversed(events) if each.kind == "compiled"]
     return eager + compiled if len(compiled) > 1 else eager
+
+
+def _module_row(module: ModuleReport) -> str:
+    row = f"{module.name}: {counted(module.calls, 'call')}"
+    if module.mode == "eager":
+        return f"{row}, runs eagerly" + (f", {_ms(module.eager_ms)}" if module.eager_ms else "")
+    is_timed = module.eager_ms is not None and module.compiled_ms is not None
+    return f"{row}, {_ms(module.eager_ms or 0)} to {_ms(module.compiled_ms or 0)}" if is_timed else row
 
 
 def _fleet_row(kind: FleetReport) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -74,6 +75,19 @@ class Tuning(Protocol):
     def run(self, subject: Subject) -> None: ...
 
     def close(self) -> None: ...
+
+
+def tune(tuning: Tuning, subject: Subject) -> None:
+    report, archive = subject.report, tuning.archive
+    try:
+        with archive.copying() if archive else nullcontext():
+            tuning.run(subject)
+    except KeyboardInterrupt:
+        report.interrupted = True
+    if report.interrupted:
+        report.notes.append("The search was interrupted. This is the best so far; another run goes on from it.")
+    if archive and archive.problem:
+        report.notes.append(archive.problem)
 
 
 class LocalTuning:

@@ -12,7 +12,8 @@ Calls whose sizes vary form `families`. A `sized_call` then stands in for each g
 `spellings` makes calls alike that only pass their arguments differently. The `ledger` counts every call, and keeps the
 cause of each compilation, which `kinds` puts into words.
 
-`generate()` is taken over in `libraries`, and runs on the loop in `decoding`.
+`generate()` is taken over in `libraries`, and runs on the loop in `decoding`. `jobs` finds the modules that a pipeline,
+a method, a cell or a script calls.
 
 The `controller` is what the tuner, reports and saving use.
 """
@@ -20,17 +21,21 @@ The `controller` is what the tuner, reports and saving use.
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compiler.engine.settings import Settings
 from compiler.frontend.controller import Controller
 from compiler.frontend.dropin import CONTROLLER, drop_in, within_data_parallel
+from compiler.frontend.jobs.holdings import holds_modules
+from compiler.frontend.jobs.job import Job
+from compiler.frontend.jobs.methods import ORIGINAL, as_job
 from compiler.frontend.libraries import options_off_for
 from compiler.frontend.validation import check_model
 from compiler.support.errors import UsageError
 from compiler.support.torch_private import without_torch_compile
 
-__all__ = ["Controller", "compile_model", "controller_of", "find_controller"]
+__all__ = ["Controller", "compile_job", "compile_model", "compiled", "controller_of", "find_controller", "is_job"]
 
 
 def compile_model(model: Any, settings: Settings) -> Any:
@@ -39,7 +44,25 @@ def compile_model(model: Any, settings: Settings) -> Any:
     check_model(model)
     if isinstance(model, DistributedDataParallel):
         return within_data_parallel(model, controller_of(compile_model(model.module, settings)))
-    return drop_in(Controller(model, replace(settings, disable=settings.disable | options_off_for(model))))
+    return compiled(Controller(model, replace(settings, disable=settings.disable | options_off_for(model))))
+
+
+def compiled(controller: Controller) -> Any:
+    """A module's other methods, such as `encode`, are a job."""
+    model, controller.on_copied = controller.model, compiled
+    is_module = isinstance(model, nn.Module)
+    controller.job = Job(controller.settings, lambda: dict(model.named_children()), controller) if is_module else None
+    return drop_in(controller, controller.job)
+
+
+def is_job(value: Any) -> bool:
+    """Whether it is an object that is no module, but holds some, as a pipeline does."""
+    return not isinstance(value, nn.Module) and holds_modules(value)
+
+
+def compile_job(original: Any, settings: Settings) -> tuple[Any, Job]:
+    original = getattr(original, ORIGINAL) if ORIGINAL in vars(type(original)) else original
+    return as_job(original, job := Job(settings, lambda: vars(original))), job
 
 
 def controller_of(fast: Any) -> Controller:

@@ -26,6 +26,7 @@ from compiler.frontend.graph_compiler import OVERGROWN
 from compiler.frontend.key import call_key, is_trained
 from compiler.frontend.kinds import Facts, difference, facts_of
 from compiler.frontend.ledger import BAD_INPUTS, BUSY, Ledger, one_compilation, own_calls
+from compiler.frontend.libraries import offloading_of, within_hook
 from compiler.frontend.parameters import parameters_of
 from compiler.frontend.ranges import Call, calls_with_ones, check_range
 from compiler.frontend.reachable import Reachable
@@ -34,8 +35,8 @@ from compiler.frontend.specializations import Specializations
 from compiler.frontend.specializing import specialize
 from compiler.frontend.spellings import Spellings
 from compiler.frontend.traced_call import TracedCall
+from compiler.frontend.uses import Uses
 from compiler.frontend.validation import check_ready, error_of, rejection
-from compiler.frontend.watch import Uses
 from compiler.support.errors import UsageError
 from compiler.support.lock import compile_lock, compile_lock_if_free
 from compiler.support.quiet import silently
@@ -48,10 +49,7 @@ _DEFERRED = "The model is compiled during its first call, and not on the example
 _DEFERRED_RANGE = "The sizes of up_to are compiled during your calls, and not ahead, because {}."
 _NO_RANGE = "The model could not be traced for a range of sizes, so each size is compiled when it recurs."
 _GENERAL = " It was traced once for all such calls."
-_TRAINING = (
-    "The model is compiled for training: times and kernel counts are those of a forward and a backward pass. "
-    "For inference, .eval() would be faster."
-)
+_TRAINING = "The model is compiled for training: times and kernel counts are those of a forward and a backward pass."
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,13 @@ class NotRun:
     reason: str = "Its plan was dropped as soon as it was compiled."
 
 
+def own_forward_of(model: nn.Module) -> Any:
+    """None for its class's, which accelerate leaves on the instance when it removes a hook."""
+    found = within_hook(model) or vars(model).get("forward")
+    is_plain = isinstance(found, MethodType) and found.__func__ is type(model).forward and found.__self__ is model
+    return None if is_plain else found
+
+
 class Compilation:
     """A model and its specializations. The example is the call that was compiled first."""
 
@@ -68,7 +73,7 @@ class Compilation:
         """`whole` is that of a model which calls this one on its own, and whose report tells of both."""
         self.model, self.settings, self.uses = model, settings, Uses()
         # A `forward` that is put on the instance later wraps ours, and must not be called by it.
-        self.own_forward = vars(model).get("forward") if isinstance(model, nn.Module) else model
+        self.own_forward = own_forward_of(model) if isinstance(model, nn.Module) else model
         owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
         self.owner = owner if isinstance(owner, nn.Module) else None
         self.specializations, self._floats = Specializations(settings.max_plans), Floats()
@@ -105,6 +110,17 @@ class Compilation:
         return MethodType(type(self.model).forward, self.model) if self.own_forward is None else self.own_forward
 
     @property
+    def has_own_forward(self) -> bool:
+        """Whether the module's `forward` is still the compiled one, with at most accelerate's hook round it."""
+        return own_forward_of(self.model) is self.own_forward
+
+    @property
+    def was_declined(self) -> bool:
+        """Whether nothing of the example could be compiled."""
+        found = self.specializations.static.get(self.example_key)
+        return found is not None and not found.record.compiled and bool(found.fallbacks) and not found.was_slower
+
+    @property
     def has_own_call(self) -> bool:
         return type(self.model).__call__ is not nn.Module.__call__
 
@@ -133,6 +149,9 @@ class Compilation:
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compile for this example now, with no effect. If that cannot be done, the first call compiles."""
         reachable = Reachable(self.forward)
+        if self.owner is not None and (within_hook(self.owner) or offloading_of(self.owner)):
+            self.notes[_DEFERRED.format("a hook moves its weights or its inputs")] = None
+            return
         check_ready(reachable, (args, kwargs))
         if isinstance(self.model, nn.Module) and (has_pre_hooks(self.model) or self.has_own_call):
             self.notes[_DEFERRED.format("a hook or its own __call__ may change the arguments")] = None

@@ -39,22 +39,13 @@ class Controller:
         self.dispatcher, self.ledger = Dispatcher(self.compilation), self.compilation.ledger
         self.compiled: Callable[..., Any] = model
         """What the user calls. `compile_model` sets it."""
+        self.job: Any = None
+        """That of its module's other methods."""
         self.report: Any = None
         """Only kept here: `autotune` writes it, and sets the functions below."""
-        self.on_copied: Callable[[Controller], None] = lambda copy: None
-        """Given the controller of each deep copy, which compiles at its own first call."""
-        self.on_first_part: Callable[[Controller], None] = lambda part: None
-        """Given the part that the report and the search are to be about, since the model itself has not been called."""
+        self.on_copied: Callable[[Controller], Any]
+        """Given the controller of each deep copy, which compiles at its own first call. It gives the compiled model."""
         self.save: Callable[[Controller, Any], None]
-
-    def new_part(self, module: nn.Module) -> Controller:
-        """For a module that the model's methods call. The model's report tells of its calls."""
-        is_first = self.compilation.example is None and not self.compilation.parts
-        part = Controller(module, self.settings, self.compilation)
-        part.report = self.report
-        if is_first:
-            self.on_first_part(part)
-        return part
 
     @property
     def torch_device(self) -> torch.device:
@@ -125,6 +116,12 @@ class Controller:
             if isinstance(model, nn.Module) and (has_hooks(model) or has_global_hooks() or compilation.has_own_call):
                 eager, compiled = compilation.forward, lambda *args, **kwargs: call(args, kwargs)
             yield TimedCalls(functools.partial(eager, *args, **kwargs), functools.partial(compiled, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def trial_steps(self) -> Iterator[TimedCalls]:
+        """The same for the graph of a decoding step."""
+        with private_draws(), silently(), own_calls():
+            yield graph_calls(self._steps, "it is a decoding step")
 
     def prefer_eager(self, reason: str) -> None:
         self.compilation.of_example()[1].use_eager(reason)

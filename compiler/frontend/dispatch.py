@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -14,7 +15,7 @@ from compiler.engine.background import background
 from compiler.frontend.compilation import TRAIN_MODE, Compilation, NotRun
 from compiler.frontend.key import is_trained
 from compiler.frontend.kinds import label_of
-from compiler.frontend.ledger import CAPTURING
+from compiler.frontend.ledger import CAPTURING, this_thread
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.recompile_policy import RecompilePolicy
 from compiler.frontend.validation import is_uninitialized
@@ -48,6 +49,8 @@ class Dispatcher:
             if compilation.own_forward is None:
                 return type(compilation.model).forward(compilation.model, *args, **kwargs)
             return compilation.own_forward(*args, **kwargs)
+        if (run := this_thread.run) is not None:
+            return run.call(compilation, functools.partial(self.call, args, kwargs))
         forward = compilation.forward
         trains = _is_grad_enabled() and is_trained(compilation.owner, forward)
         if is_observed():  # Not even its shapes are read, which the observer would see.

@@ -10,16 +10,21 @@ import os
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType, new_class
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compiler.frontend.controller import Controller
-from compiler.frontend.libraries import only_reads, overrides_for
+from compiler.frontend.jobs.methods import beside_own, methods_of
+from compiler.frontend.libraries import overrides_for, with_hook
 from compiler.frontend.reachable import Reachable
+from compiler.frontend.uses import may_edit
 from compiler.support.torch_private import MODULE_STORES, call_module
+
+if TYPE_CHECKING:
+    from compiler.frontend.jobs.job import Job
 
 CONTROLLER = "_nbtune_controller"
 _HIDDEN = (
@@ -27,14 +32,16 @@ _HIDDEN = (
 )
 
 
-def drop_in(controller: Controller) -> Any:
-    controller.compiled = (_module if isinstance(controller.model, nn.Module) else CompiledFunction)(controller)
+def drop_in(controller: Controller, job: Job | None = None) -> Any:
+    """A module's other methods run as the `job`."""
+    is_module = isinstance(controller.model, nn.Module)
+    controller.compiled = module_for(controller, job) if is_module else CompiledFunction(controller)
     return controller.compiled
 
 
-def _module(controller: Controller) -> nn.Module:
+def module_for(controller: Controller, job: Job | None) -> nn.Module:
     """An instance of a subclass that shares the model's `__dict__`, so that `generate()` and its kin reach us."""
-    fast: Any = object.__new__(_subclass(controller))
+    fast: Any = object.__new__(_subclass(controller, job))
     object.__setattr__(fast, "__dict__", vars(controller.model))
     for name in ("report", "refresh"):
         if hasattr(controller.model, name):
@@ -42,9 +49,10 @@ def _module(controller: Controller) -> nn.Module:
     return fast
 
 
-def _subclass(controller: Controller) -> type:
+def _subclass(controller: Controller, job: Job | None) -> type:
     model, cls = controller.model, type(controller.model)
     call, overrides = overrides_for(controller)
+    may_be_hidden = "forward" in vars(model) or job is None  # A job's parts get their hooks through the originals.
 
     @functools.wraps(cls.forward)  # `generate()` chooses what to pass by this signature.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +70,10 @@ def _subclass(controller: Controller) -> type:
     def change_class(self: nn.Module, other: type) -> None:
         """As `parametrize` does. The model changes, and this follows."""
         model.__class__ = other
-        vars(object)["__class__"].__set__(self, _subclass(controller))
+        vars(object)["__class__"].__set__(self, _subclass(controller, job))
 
     members: dict[str, Any] = {
+        **(methods_of(cls, job) if job and not overrides else {}),
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "__doc__": cls.__doc__,
@@ -76,9 +85,9 @@ def _subclass(controller: Controller) -> type:
         "__deepcopy__": lambda self, memo: _deep_copy(controller, memo),
         "__getattr__": lambda self, name: getattr(model, name),
         CONTROLLER: controller,
-        "forward": _past_instance_attribute(forward, controller) if "forward" in vars(model) else forward,
-        "report": _beside_own("report", model, lambda: controller.report),
-        "refresh": _beside_own("refresh", model, lambda: controller.refresh),
+        "forward": _past_instance_attribute(forward, controller) if may_be_hidden else forward,
+        "report": beside_own("report", model, lambda: (job and job.report) or controller.report),
+        "refresh": beside_own("refresh", model, lambda: (job or controller).refresh),
     }
     if not hasattr(model, "save"):
         members["save"] = _save
@@ -96,15 +105,15 @@ def _counting_uses(controller: Controller) -> dict[str, Any]:
     """Whoever gets at a frozen model's tensors through the compiled one may edit them unseen, as by `.data`."""
     model, compilation = controller.model, controller.compilation
 
-    def get(self: nn.Module, name: str) -> Any:
+    def get(self: nn.Module, name: str, depth: int = 1) -> Any:
         value = getattr(model, name)
         if not torch.compiler.is_dynamo_compiling():
-            compilation.uses.count += not (compilation.is_generating and only_reads(sys._getframe()))
+            compilation.uses.count += may_edit(sys._getframe(depth), compilation.is_generating)
         return value
 
     def counted(name: str) -> property:
         return property(
-            lambda self: get(self, name),
+            lambda self: get(self, name, 2),
             lambda self, value: vars(model).update({name: value}),
             lambda self: vars(model).pop(name),
         )
@@ -121,17 +130,6 @@ def _counting_uses(controller: Controller) -> dict[str, Any]:
 
 def _holds_tensors(name: str, value: Any) -> bool:
     return name != "forward" and "_hooks" not in name and bool(Reachable(value).tensors)
-
-
-def _beside_own(name: str, model: nn.Module, ours: Callable[[], Any]) -> property:
-    """A model's own methods still find the attribute that they know by this name."""
-
-    def get(self: nn.Module) -> Any:
-        if not hasattr(model, name):
-            return ours()
-        return getattr(model, name) if sys._getframe(1).f_locals.get("self") is self else ours()
-
-    return property(get, lambda self, value: setattr(model, name, value))
 
 
 def within_data_parallel(model: DistributedDataParallel, controller: Controller) -> nn.Module:
@@ -169,12 +167,11 @@ def _past_instance_attribute(forward: Callable[..., Any], controller: Controller
     """A `forward` that was set on the instance, as accelerate does, would hide a plain method."""
 
     def get(self: nn.Module) -> Any:
-        present = vars(self).get("forward")
-        return (
-            forward.__get__(self)
-            if present is controller.compilation.own_forward
-            else present or controller.model.forward
-        )
+        model = controller.model
+        if torch.compiler.is_dynamo_compiling() or not controller.compilation.has_own_forward:
+            present = vars(self).get("forward")
+            return forward.__get__(self) if present is controller.compilation.own_forward else present or model.forward
+        return with_hook(model, forward.__get__(self))
 
     return property(get, lambda self, value: vars(self).update(forward=value))
 
@@ -217,6 +214,4 @@ class CompiledFunction:
 def _deep_copy(controller: Controller, memo: dict[int, Any]) -> Any:
     settings = dataclasses.replace(controller.settings, on_phase=lambda phase: None, workspaces={})
     twin = Controller(copy.deepcopy(controller.model, memo), settings)
-    fast = drop_in(twin)
-    controller.on_copied(twin)
-    return fast
+    return controller.on_copied(twin)

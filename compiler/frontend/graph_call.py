@@ -22,7 +22,8 @@ from compiler.engine.step_calls import StepCalls
 from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.ledger import BAD_INPUTS, Ledger, RunEagerly, this_thread
 from compiler.frontend.reachable import Reachable
-from compiler.frontend.watch import Objects, Uses, Watch
+from compiler.frontend.uses import Uses
+from compiler.frontend.watch import Objects, Watch
 from compiler.runtime.lanes import make_room_for_eager
 from compiler.support.errors import NbtuneError, OutdatedError
 from compiler.support.torch_private import final_grad_mode, has_saved_tensor_hooks

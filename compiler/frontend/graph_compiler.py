@@ -24,6 +24,7 @@ from compiler.frontend.dynamo.varying import NotGeneral
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.layers import Layers
 from compiler.frontend.ledger import recompiling
+from compiler.frontend.libraries import offloading_of
 from compiler.frontend.ranges import prepare_range
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.sized_call import SizedCall
@@ -133,6 +134,11 @@ class GraphCompiler:
             return (layers.find([tensors[place] for place in parameters]) or add_layer(tensors))(tensors)
 
         return run if getattr(add_layer(trace.inputs), "runner", None) else None
+
+    def objection(self, forward: Callable[..., Any]) -> str | None:
+        modules = Reachable(forward, enter_modules=False).modules
+        self._record.add_note(reason := next(filter(None, map(offloading_of, modules)), None))
+        return reason
 
     def on_break(self, found: GraphBreak) -> None:
         fallback = as_fallback(found, self._where)

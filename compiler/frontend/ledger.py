@@ -38,6 +38,8 @@ class _Thread(threading.local):
     counts = True
     """False within `own_calls`."""
     is_compiling = False
+    run: Any = None
+    """That of a job, which is to see this thread's calls."""
 
     def __init__(self) -> None:
         self.outcome = Outcome()
@@ -94,7 +96,7 @@ class Ledger:
         """A compiled call adds `this_thread.counts`."""
         self._events: dict[str | int, Event] = {}
         """Eager ones by reason and compilations by number, in the order in which they first happened."""
-        self._reasons = self._compilations = 0
+        self._reasons = self.compilations = 0
         self._lock = threading.RLock()
 
     @property
@@ -129,9 +131,9 @@ class Ledger:
     def compiled(self, reason: str, inputs: str, seconds: float) -> None:
         """Enters one compilation. The first and the latest stay, and those between are merged."""
         with self._lock:
-            self._add(self._compilations, "compiled", reason, inputs, seconds)
-            self._compilations += 1
-            if (oldest := self._compilations - _MAX_COMPILATIONS) > 0:
+            self._add(self.compilations, "compiled", reason, inputs, seconds)
+            self.compilations += 1
+            if (oldest := self.compilations - _MAX_COMPILATIONS) > 0:
                 old = self._events[oldest]
                 del self._events[oldest]
                 self._add(-1, "compiled", _EARLIER, old.inputs, old.seconds)

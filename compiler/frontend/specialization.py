@@ -92,6 +92,10 @@ class Specialization:
         return any(each.kind == "graph_break" for each in self.fallbacks)
 
     @property
+    def was_slower(self) -> bool:
+        return self._why_eager is not None
+
+    @property
     def runners(self) -> list[GraphRunner]:
         """Those that its first call ran, in order."""
         return self.record.first_call

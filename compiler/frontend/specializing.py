@@ -23,7 +23,7 @@ from compiler.frontend.reachable import Reachable
 from compiler.frontend.sized_call import SizedCall
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.traced_call import TracedCall
-from compiler.frontend.watch import Uses
+from compiler.frontend.uses import Uses
 from compiler.ir.device import main_device
 from compiler.support.stack import with_stack_room
 from compiler.support.structure import tensors_in

@@ -29,7 +29,9 @@ def check_model(model: Any) -> None:
     if inspect.isclass(model):
         raise UsageError(f"The model is the class {model.__name__}. Pass an instance of it: {model.__name__}(...).")
     if not callable(model):
-        raise UsageError(f"The model is of type {type(model).__name__}. Pass a torch.nn.Module or a function.")
+        raise UsageError(
+            f"The model is of type {type(model).__name__}. Pass a torch.nn.Module, a function or a pipeline."
+        )
 
 
 def is_uninitialized(reachable: Reachable) -> bool:

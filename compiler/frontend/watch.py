@@ -16,18 +16,13 @@ from torch.utils.hooks import RemovableHandle
 
 from compiler.frontend.dynamo.dicts_private import guard_dicts
 from compiler.frontend.reachable import Reachable, contents_of
+from compiler.frontend.uses import Uses
 from compiler.support.optimizers_private import watch_steps
 from compiler.support.tensors import is_plain_tensor
 from compiler.support.torch_private import dict_version, hook_registries, version_of
 
 _MAX_COMPARED = 64  # Of a longer list, only the length is.
 _address = Tensor.data_ptr
-
-
-class Uses:
-    """Counts the times when a model may have been edited in a way that torch cannot see, as through `.data`."""
-
-    count = 0
 
 
 class Watch:

@@ -56,6 +56,9 @@ class _Kept:
     def compile_fragment(self, trace: Trace) -> NoReturn:
         raise AssertionError("A peek runs no Python.")
 
+    def objection(self, forward: Any) -> None:
+        return None
+
     def on_break(self, found: GraphBreak) -> None:
         self.breaks.append(found)
 

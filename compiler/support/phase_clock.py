@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Sequence
 
 
 class PhaseClock:
@@ -11,6 +12,16 @@ class PhaseClock:
 
     def __init__(self) -> None:
         self._marks: list[tuple[str, float]] = []
+
+    @staticmethod
+    def joined(clocks: Sequence[PhaseClock]) -> PhaseClock:
+        """As if all had been one compilation, with their last phases last."""
+        every, joined, now = [clock.spans for clock in clocks], PhaseClock(), 0.0
+        last = sum(seconds for spans in every for _, seconds in spans[-1:])
+        for phase, seconds in (*(span for spans in every for span in spans[:-1]), ("check", last), ("", 0.0)):
+            joined._marks.append((phase, now))
+            now += seconds
+        return joined
 
     def begin(self, phase: str) -> None:
         self._marks.append((phase, time.monotonic()))

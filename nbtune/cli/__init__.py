@@ -1,4 +1,4 @@
-"""The `nbtune` command: `tune` (which loads an `example`), `config` and `doctor`, all printing through `output`.
+"""The `nbtune` command: `tune` (which loads an `example`), `run`, `config` and `doctor`, all printing through `output`.
 
 Each command imports what it needs, so that `--help` and `doctor` work without torch.
 """
@@ -13,7 +13,7 @@ import typer
 
 import nbtune
 from compiler.support.errors import NbtuneError, summarize
-from nbtune.cli import config, doctor, tune
+from nbtune.cli import config, doctor, run, tune
 from nbtune.cli.output import FAILED, complain, say
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(tune.tune)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
 app.add_typer(config.app, name="config")
 
@@ -53,15 +54,22 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    streams = {each: each.errors for each in (sys.stdout, sys.stderr) if isinstance(each, io.TextIOWrapper)}
+    for stream in streams:
+        stream.reconfigure(errors="backslashreplace")
+    script = None
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: complain("warning", str(message))
             app(arguments, prog_name="nbtune")
+    except run.Handover as handover:
+        script = handover.run
     except NbtuneError as error:
         complain("error", str(error))
     except ImportError as error:
         complain("error", f"{summarize(error)}. Run `nbtune doctor` to see what is missing.")
-    sys.exit(FAILED)
+    if script is None:
+        sys.exit(FAILED)
+    for stream, errors in streams.items():
+        stream.reconfigure(errors=errors)
+    sys.exit(script())

@@ -1,4 +1,4 @@
-"""Compiled parts stand in for a diffusers pipeline's own."""
+"""A diffusers pipeline, compiled as a whole or part by part."""
 
 import pytest
 import torch
@@ -64,10 +64,23 @@ def picture(pipe, seed, size=(8, 8), scale=0.5):
     ).images
 
 
-@pytest.mark.parametrize(
-    "several", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one ControlNet", "a list"]
-)
-def test_the_picture_is_eagers(several, device, launches):
+def test_a_whole_pipeline_in_one_line_and_with_its_models_offloaded(device):
+    pipe = pipeline(controlnet(), device)
+    wanted, fast = picture(pipe, 0), nbtune.compile(pipe, strict=True, freeze=True)
+    for number in range(3):
+        torch.testing.assert_close(picture(fast, 0), wanted, atol=1e-4, rtol=0)
+        if not number:
+            fast.enable_model_cpu_offload(device=device)
+    calls = {each.name: each.calls for each in fast.report.modules}
+    assert isinstance(fast, type(pipe)) and fast.unet is pipe.unet and not fast.report.fallbacks
+    assert (calls["unet"], calls["controlnet"], calls["vae.encoder"], calls["vae.decoder"]) == (STEPS, STEPS, 2, 1)
+    assert fast.report.calls == {"compiled": 3 * sum(calls.values()), "eager": 0}
+    assert len(fast.report.events) == len(calls) and not any("Though frozen" in note for note in fast.report.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("several", [False, True], ids=["one ControlNet", "a list"])
+def test_parts_can_be_compiled_by_hand(several, device, launches):
     pipe = pipeline([controlnet(), controlnet()] if several else controlnet(), device)
     wanted, kinds = [picture(pipe, seed) for seed in range(2)], (type(pipe.unet), type(pipe.controlnet))
     # In the interpreter, only the smallest part is quick enough.

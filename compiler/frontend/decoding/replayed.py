@@ -21,7 +21,7 @@ from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import Wiring
 from compiler.frontend.specializing import specialize
 from compiler.frontend.traced_call import TracedCall
-from compiler.frontend.watch import Uses
+from compiler.frontend.uses import Uses
 from compiler.runtime.cuda_graph import CudaGraph
 from compiler.runtime.watching import current_watcher
 from compiler.support.errors import summarize

@@ -48,6 +48,9 @@ class Compiler(Protocol[Graph_co]):
     def compile_fragment(self, trace: Trace) -> Callable[[Sequence[Tensor]], Sequence[Any]] | None:
         """None leaves the frame to Python."""
 
+    def objection(self, forward: Forward) -> str | None:
+        """Why the call is not to be traced, as things are now."""
+
     def on_break(self, found: GraphBreak) -> None: ...
     def on_overgrown_size(self) -> None: ...
     def on_too_many_versions(self, code: CodeType | None) -> None:
@@ -182,6 +185,9 @@ class DynamoCapture(Generic[Graph]):
         if id(code) in self._skipped:
             return dynamo.SKIP_FRAME
         if code.co_filename.startswith(OPTIMIZERS) or is_triton_launch(code):
+            return dynamo.SKIP_WITH_CALLEES
+        if is_whole and (reason := self._compiler.objection(frame.variables["forward"])):
+            this_thread.outcome.obstacle = reason
             return dynamo.SKIP_WITH_CALLEES
         with compile_lock_if_free() as is_held:  # If not, a later call compiles.
             if not is_held or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):

@@ -1,15 +1,19 @@
 """What nbtune knows of other libraries, a module for each. None is imported before the user imports its library."""
 
+import contextlib
 import sys
-import traceback
-from collections.abc import Callable
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
 _LARGE_MODEL_BYTES = 2560 << 20
-_LIGHTNING = ("lightning.pytorch.core.module", "pytorch_lightning.core.module")
+_OFFLOADED = (
+    "The model runs eagerly, because {} moves its layers in and out during each call, and a plan would hold them all. "
+    "Offload whole models instead, as enable_model_cpu_offload() does."
+)
 _OTHER_RELEASE = "generate() needs transformers 5.12 or a later 5.x, or else a static cache, to be compiled."
 
 
@@ -49,10 +53,6 @@ def options_off_for(model: Any) -> set[str]:
 def overrides_for(controller: Any) -> tuple[Callable[[tuple[Any, ...], dict[str, Any]], Any], dict[str, Any]]:
     """For a compiled module: what makes its calls, and the methods that a library's kind of model needs replaced."""
     model, compilation = controller.model, controller.compilation
-    if any(isinstance(model, sys.modules[name].LightningModule) for name in _LIGHTNING if name in sys.modules):
-        from compiler.frontend.libraries import lightning
-
-        return controller.dispatcher.call, lightning.members_for(controller)
     if not _holds_language_model(model):
         return controller.dispatcher.call, {}
     from compiler.frontend.libraries.transformers import HAS_KNOWN_CACHES, OWN_STEPS
@@ -73,10 +73,45 @@ def overrides_for(controller: Any) -> tuple[Callable[[tuple[Any, ...], dict[str,
     return controller.dispatcher.call, OWN_STEPS
 
 
-def only_reads(frame: FrameType | None) -> bool:
-    """Within `generate()`: whether it is transformers itself that asks for a part of the model, and not a callback."""
-    packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each, _ in traceback.walk_stack(frame))
-    return next((name for name in packages if name not in ("compiler", "torch")), None) == "transformers"
+@contextlib.contextmanager
+def joining_jobs(is_program: bool) -> Iterator[None]:
+    """Around a job's run. A program may import a library later, but does so before it builds one of its models."""
+
+    def join(*_: Any) -> None:
+        if hasattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin"):
+            from compiler.frontend.libraries.transformers.in_jobs import see_generate_calls
+
+            see_generate_calls()
+
+    join()
+    with nn.modules.module.register_module_module_registration_hook(join) if is_program else contextlib.nullcontext():
+        yield
+
+
+def within_hook(model: nn.Module) -> Any:
+    """The `forward` that accelerate has put a hook round, if it has."""
+    if "_hf_hook" not in vars(model) or "accelerate.hooks" not in sys.modules:
+        return None
+    from compiler.frontend.libraries.accelerate import within_hook
+
+    return within_hook(model)
+
+
+def with_hook(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` in the place of the one that is `within_hook`."""
+    if within_hook(model) is None:
+        return forward
+    from compiler.frontend.libraries.accelerate import with_hook
+
+    return with_hook(model, forward)
+
+
+def offloading_of(model: nn.Module) -> str | None:
+    """Why it is not compiled, if a library keeps only some of its layers on the device."""
+    for library in ("accelerate", "diffusers"):
+        if f"{library}.hooks" in sys.modules and import_module(f"{__name__}.{library}").offloads_layers(model):
+            return _OFFLOADED.format(library)
+    return None
 
 
 def is_unused_cache(value: Any) -> bool:

@@ -20,13 +20,16 @@ from transformers.cache_utils import Cache
 from transformers.generation.utils import GenerationMixin
 
 from compiler.engine.background import background
+from compiler.frontend.compilation import own_forward_of
 from compiler.frontend.controller import Controller
 from compiler.frontend.decoding.replayed import Refused
 from compiler.frontend.decoding.samplers import Samplers
 from compiler.frontend.dropin import CONTROLLER, drop_in
 from compiler.frontend.ledger import this_thread
+from compiler.frontend.libraries import within_hook
 from compiler.frontend.libraries.transformers import HAS_KNOWN_LOOP, OWN_STEPS
 from compiler.frontend.libraries.transformers.caches import grows, is_filled
+from compiler.frontend.libraries.transformers.in_jobs import GENERATE_WITH
 from compiler.frontend.libraries.transformers.loop import Loop
 from compiler.frontend.libraries.transformers.processors import first_for_host
 from compiler.frontend.libraries.transformers.step_call import CACHE, ENCODED, Names, StepCall, is_step
@@ -58,7 +61,7 @@ class Generation:
 
     def __init__(self, controller: Controller, model: Any, forward: Callable[[], Callable[..., Any]]) -> None:
         self._compilation, self._dispatch, self._model = controller.compilation, controller.dispatcher.call, model
-        self._forward, self._own_forward = forward, vars(model).get("forward")
+        self._forward, self._own_forward = forward, own_forward_of(model)
         self.ledger, self.samplers = controller.ledger, Samplers(self._compilation)
         self.steps = Steps(self._compilation, model, forward)
         self._thread, self._lock = _Thread(), threading.Lock()
@@ -75,10 +78,14 @@ class Generation:
 
             return overriding
 
+        def generate_with(fast: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return self._generate(fast, functools.partial(generate, fast), *args, **kwargs)
+
         methods = {"generate": self._generate, "_prepare_cache_for_generation": self._prepare_cache}
         methods |= {"_sample": self._sample} if cls._sample is GenerationMixin._sample else {}
         methods |= {"get_encoder": self._get_encoder} if hasattr(cls, "get_encoder") else {}
-        return {name: override(name, method) for name, method in methods.items()} | OWN_STEPS  # type: ignore[arg-type]
+        members = {name: override(name, method) for name, method in methods.items()}  # type: ignore[arg-type]
+        return members | OWN_STEPS | {GENERATE_WITH: generate_with}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Every call of the compiled model."""
@@ -101,7 +108,11 @@ class Generation:
     def may_skip_calls(self) -> bool:
         """Whether calling the model would do nothing but run its forward."""
         model = self._model
-        if vars(model).get("forward") is not self._own_forward or type(model).__call__ is not nn.Module.__call__:
+        if (
+            own_forward_of(model) is not self._own_forward
+            or within_hook(model)
+            or type(model).__call__ is not nn.Module.__call__
+        ):
             return False
         return not (has_hooks(model) or has_global_hooks())
 
@@ -122,6 +133,8 @@ class Generation:
     def _generate(self, fast: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_observed() or is_capturing():
             return generate(*args, **kwargs)
+        if (run := this_thread.run) is not None:
+            return run.call(self._compilation, functools.partial(self._generate, fast, generate, *args, **kwargs))
         with self._running():
             return background.around(functools.partial(generate, *args, **kwargs))
 
