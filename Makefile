@@ -3,8 +3,12 @@ BIN := .venv/bin
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
 OLDEST := .venv/oldest
 OLDEST_RELEASES := torch==2.11.0 triton==3.6.0 torchvision==0.26.0
+LOWEST := .venv/lowest
+# Each other requirement at its lower bound, and what only those releases need.
+LOWEST_RELEASES := $(shell sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9]*\)>=\([0-9.]*\)",/\1==\2/p' pyproject.toml) \
+	backcall commonmark decorator ipython_genutils pickleshare
 
-.PHONY: demo test test-slow test-oldest lint lab opinfo zoo browser
+.PHONY: demo test test-slow test-oldest test-lowest lint lab opinfo zoo browser
 
 demo: .venv/has-demo  ## Tune ResNet-18, or without a GPU show and check its kernels.
 	$(BIN)/nbtune demo
@@ -18,6 +22,11 @@ test-slow: .venv/has-test  ## Run the few tests that `test` leaves out.
 test-oldest: $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract \
 		tests/pipelines/test_changing_shapes.py::test_a_stream_of_sizes_is_traced_once_and_then_runs_compiled $(ARGS)
+
+test-lowest: $(LOWEST)/installed  ## Run the magics, commands and files on the other requirements' lower bounds, as Colab has some.
+	PYTHONPATH="$(CURDIR)/$(LOWEST)" $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" -W ignore::DeprecationWarning \
+		tests/notebook_ext/test_magic.py tests/notebook_ext/test_explorer.py tests/autotune/profiling/test_profile_magic.py \
+		tests/nbtune/cli/test_cli_config.py tests/nbtune/cli/test_cli_run.py tests/compiler/saved/test_format.py $(ARGS)
 
 lint: .venv/has-test .venv/has-lint  ## Check style, types and the direction of imports.
 	$(BIN)/ruff check
@@ -48,6 +57,11 @@ $(OLDEST)/installed: Makefile | .venv/has-test
 	rm -rf $(OLDEST)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(OLDEST) $(OLDEST_RELEASES)
 	ln -s "$$($(BIN)/python -c 'import nvidia; print(nvidia.__path__[0])')" $(OLDEST)/nvidia
+	@touch $@
+
+$(LOWEST)/installed: Makefile pyproject.toml | .venv/has-test
+	rm -rf $(LOWEST)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(LOWEST) $(LOWEST_RELEASES)
 	@touch $@
 
 # Installs the project with one extra, and again whenever its requirements change.

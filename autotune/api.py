@@ -45,7 +45,7 @@ def compile(
         freeze: Compute once what depends only on the weights. An edit that torch cannot see needs `refresh()`.
         strict: Make a kernel that fails an error, not a fallback.
         executor: "auto", or "interpreter" to run the generated kernels on CPU tensors.
-        target: Also build every kernel for this GPU ("sm75" to "sm100", or "gfx942"), which need not be present.
+        target: Also build every kernel for this GPU ("sm75" to "sm120", or "gfx942"), which need not be present.
         disable: Names of fusions to leave off.
         compile_after: How many calls of new sizes, or of another new kind, run eagerly before one is compiled.
         max_plans: How many plans are kept. The least recently used gives way.

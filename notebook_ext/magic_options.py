@@ -50,7 +50,7 @@ def _parser() -> _Parser:
     add("--freeze", action="store_true", help="compute once what depends only on the weights")
     add("--strict", action="store_true", help="make a kernel that fails an error, not a fallback")
     add("--executor", metavar="NAME", help="auto, or interpreter to run the generated kernels on CPU tensors")
-    add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm100, gfx942)")
+    add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm120, gfx942)")
     add("--disable", nargs="+", action="extend", metavar="FUSION", help=f"leave off any of: {', '.join(OPTIONS)}")
     add("--compile-after", type=int, metavar="N", help="eager calls of a new shape before it is compiled (2)")
     add("--max-plans", type=int, metavar="N", help="plans to keep; the least recently used gives way (16)")

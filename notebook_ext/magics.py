@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand, output_can_be_silenced
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from autotune.interrupts import interruptible
@@ -14,6 +14,7 @@ from autotune.report import progress
 from compiler.support.errors import NbtuneError, UsageError, summarize
 from notebook_ext.live import LiveDisplay, in_notebook
 from notebook_ext.magic_options import MagicOptions, options_help, parse_options
+from notebook_ext.silencing import output_can_be_silenced
 
 if TYPE_CHECKING:
     from notebook_ext.model_call import ModelCall

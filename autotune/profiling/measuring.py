@@ -21,6 +21,7 @@ from autotune.profiling.subject import Subject
 from autotune.profiling.tables import by_kernel, by_line, by_module, by_size
 from autotune.profiling.tracer import MOST_MARKERS
 from autotune.profiling.verdict import Circumstances, judge
+from compiler.frontend import is_job
 from compiler.frontend.validation import is_uninitialized
 from compiler.ir.device import describe
 from compiler.ir.serialization import dtype_name
@@ -71,7 +72,8 @@ def profile(model: Any, inputs: Any = None, kwargs: Mapping[str, Any] | None = N
 
 def recorder_for(subject: Subject, outer: tuple[Line, ...], variables: Mapping[str, object]) -> Recorder:
     """`outer` is the calling line; `variables` name the modules that a function uses."""
-    paths = ModulePaths(subject.owner, subject.reachable.roots, variables)
+    holder = getattr(subject.model, "__self__", subject.model)
+    paths = ModulePaths(subject.owner, subject.reachable.roots, vars(holder) if is_job(holder) else variables)
     return Recorder(subject.device if subject.device.type == "cuda" else None, paths, outer)
 
 

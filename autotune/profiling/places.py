@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
+
+from compiler.frontend.jobs.holdings import name_of
+
+Shares = tuple[tuple[tuple[str, ...], float], ...]
+"""Modules' paths, each with its share of something."""
 
 
 class Line(NamedTuple):
@@ -19,6 +25,9 @@ class Place(NamedTuple):
     """The lines outside torch that were running, the innermost last."""
     module: tuple[str, ...] = ()
     """The path of the innermost module. The profiled model's own is empty."""
+    phase: Literal["", "backward", "optimizer"] = ""
+    updated: Shares = ()
+    """In an optimiser's step, whose parameters it updates."""
 
 
 class ModulePaths:
@@ -44,14 +53,27 @@ class ModulePaths:
                 return self._path(module, self._path(root, path))
         return (*path, *within.split(".")) if within else path
 
+    def shares_of(self, optimizer: Optimizer) -> Shares:
+        """Of its parameters' elements, among the modules that have run."""
+        sizes = {
+            id(each): each.numel() for group in optimizer.param_groups for each in group["params"] if each.requires_grad
+        }
+        total = sum(sizes.values())
+        owned = (
+            (path, sum(sizes.pop(id(each), 0) for each in module.parameters(False)))
+            for module, path in self._known.values()
+        )
+        return tuple((path, size / total) for path, size in owned if size)
+
     def _path(self, module: nn.Module, caller: tuple[str, ...]) -> tuple[str, ...]:
         if _identity(module) not in self._known:
             self._adopt(module, self._free_path(module, caller))
         return self._known[_identity(module)][1]
 
     def _free_path(self, module: nn.Module, caller: tuple[str, ...]) -> tuple[str, ...]:
-        names = (name for name, value in self._variables.items() if value is module and not name.startswith("_"))
-        return (*caller, next(names, type(module).__name__))
+        name = name_of(module, self._variables)
+        name = type(module).__name__ if name.startswith("_") or (caller and "." in name) else name
+        return (*caller, *name.split("."))
 
     def _adopt(self, root: nn.Module, path: tuple[str, ...]) -> None:
         for name, module in root.named_modules():

@@ -63,13 +63,30 @@ class Profile:
         return sum(row.waiting_ms for row in self.kernels)
 
     @property
+    def backward_ms(self) -> float:
+        return self.modules[0].backward_ms
+
+    @property
+    def optimizer_ms(self) -> float:
+        return self.modules[0].optimizer_ms
+
+    @property
+    def phases(self) -> str:
+        """For a training step, in words."""
+        times = {"the backward pass": self.backward_ms, "the optimiser": self.optimizer_ms}
+        return " and ".join(f"{duration(ms)} in {name}" for name, ms in times.items() if ms)
+
+    @property
     def allocated_bytes(self) -> int:
         return sum(row.allocated_bytes for row in self.kernels)
 
     def to_dict(self) -> dict[str, Any]:
         names = ("name", "device", "compiled", "ms", "traced_ms", "waiting_ms", "launches")
         data = {
-            **{name: getattr(self, name) for name in (*names, "allocated_bytes", "peak_bytes")},
+            **{
+                name: getattr(self, name)
+                for name in (*names, "allocated_bytes", "peak_bytes", "backward_ms", "optimizer_ms")
+            },
             **{f"{by}s": self._records(by) for by in ("line", "module", "kernel")},
             "verdict": {**asdict(self.verdict), "name": self.verdict.name},
             "peaks": self.peaks._asdict(),
@@ -105,6 +122,7 @@ class Profile:
         modules = [(row, f"{row.module} ({row.kind})") for row in self.modules if row.module and row.launches]
         sections = {
             "Eager": [self.eager._summary()] if self.eager else [],
+            "Training": [self.phases] if self.phases else [],
             "Verdict": [self.verdict.reason],
             "Try": self.verdict.advice,
             "Lines": self._slowest(lines),

@@ -13,6 +13,7 @@ from torch import nn
 
 from autotune.profiling.recording import check_not_profiling
 from compiler.frontend import find_controller
+from compiler.frontend.jobs.methods import JOB
 from compiler.frontend.key import is_trained
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.repeats import Repeats
@@ -36,7 +37,10 @@ class Subject:
         self._gradients = torch.is_grad_enabled() and trains
         self.obstacle: str | None = "its lazy layers have no weights yet"
         """Why the call is to be made only once."""
-        if not is_uninitialized(Reachable(eager)):
+        job = vars(type(holder)).get(JOB)
+        if job and job.report and not (controller and model is holder):
+            self.obstacle = "it is a compiled job"
+        elif not is_uninitialized(Reachable(eager)):
             with torch.set_grad_enabled(self._gradients):
                 self._repeats = Repeats((eager, args, kwargs))
             # A compiled model is tied to its own state, and cannot run on a copy.

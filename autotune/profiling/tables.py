@@ -5,12 +5,12 @@ from __future__ import annotations
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from autotune.profiling.accounting import Part
 from autotune.profiling.peaks import Peaks
-from autotune.profiling.places import Line
+from autotune.profiling.places import Line, Place, Shares
 from autotune.profiling.verdict import bound_of
 
 BETWEEN_KERNELS = "Python and launches"
@@ -43,10 +43,15 @@ class NestedRow(Row):
     total_ms: float = 0.0
     """With all that it calls."""
     total_allocated_bytes: int = 0
+    backward_ms: float = 0.0
+    """The part of `total_ms` that computes its gradients."""
+    optimizer_ms: float = 0.0
 
     def include(self, part: Part) -> None:
         self.total_ms += part.us / 1e3
         self.total_allocated_bytes += part.allocated
+        self.backward_ms += part.us / 1e3 * (part.place.phase == "backward")
+        self.optimizer_ms += part.us / 1e3 * (part.place.phase == "optimizer")
 
 
 @dataclass
@@ -88,7 +93,7 @@ def by_module(parts: Sequence[Part], kinds: Mapping[tuple[str, ...], str]) -> li
     """One row for each module, before its children, which are in the order that they first ran."""
     rows: dict[tuple[str, ...], ModuleRow] = {(): ModuleRow("", kinds.get((), ""))}
     children: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
-    for part in parts:
+    for part in _with_updates_shared_out(parts):
         for depth in range(len(part.place.module) + 1):
             if (path := part.place.module[:depth]) not in rows:
                 rows[path] = ModuleRow(".".join(path), kinds.get(path, ""))
@@ -100,6 +105,20 @@ def by_module(parts: Sequence[Part], kinds: Mapping[tuple[str, ...], str]) -> li
         return [rows[path], *(row for child in children[path] for row in below(child))]
 
     return below(())
+
+
+def _with_updates_shared_out(parts: Sequence[Part]) -> Iterator[Part]:
+    """An optimiser's kernels serve many modules at once, so its time goes by their shares of its parameters."""
+    times: dict[Shares, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for part in parts:
+        if shares := part.place.updated:
+            times[shares][0] += part.busy_us
+            times[shares][1] += part.waiting_us
+        rest = max(1 - sum(share for _, share in shares), 0.0)
+        yield replace(part, busy_us=part.busy_us * rest, waiting_us=part.waiting_us * rest) if shares else part
+    for shares, (busy, waiting) in times.items():
+        for path, share in shares:
+            yield Part(Place(module=path, phase="optimizer"), busy_us=share * busy, waiting_us=share * waiting)
 
 
 def by_size(parts: Sequence[Part]) -> list[KernelRow]:

@@ -17,6 +17,7 @@ CALL, MARKER = "nbtune call", "nbtune#"
 Event = dict[str, Any]
 
 _OP = re.compile(r"\w+::\w+")  # Dynamo and autograd also leave spans, around many ops.
+_BACKWARD_NODE = "autograd::engine::evaluate_function"
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")  # Not `gpu_user_annotation`, which spans kernels.
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 _EVENTS_A_FUNCTION = 0.5
@@ -125,24 +126,48 @@ def _read(timed: list[Event], window: Event, markers: Sequence[Marker]) -> Trace
     return TracedCall(window["ts"], end_of(window), stretches, peak, bool(launched))
 
 
+class _Backward:
+    """Gives each op of a backward pass the place of the op whose gradient it computes, by autograd's numbering."""
+
+    def __init__(self) -> None:
+        self._forward: dict[int, Place] = {}
+        self._place, self._until = Place(), -1.0
+
+    def see(self, event: Event, place: Place) -> None:
+        number = _argument(event, "Sequence number")
+        if event["name"].startswith(_BACKWARD_NODE):
+            # A leaf's node has no number, and runs as soon as its gradient is there.
+            follows = number is None and self._until >= 0
+            found = self._place if follows else self._forward.get(-1 if number is None else number, place)
+            self._place, self._until = found._replace(phase="backward", updated=()), max(end_of(event), self._until)
+        elif number is not None and event["ts"] >= self._until:  # Of the ops that share one, the last makes the node.
+            self._forward[number] = place
+
+    def place_of(self, event: Event, place: Place) -> Place:
+        return self._place if event["ts"] < self._until else place
+
+
 def _stretches(window: Event, spans: list[Event], markers: Sequence[Marker]) -> tuple[list[Stretch], dict[int, Event]]:
     """Split a call into stretches, and map each op's to its event. Nested and concurrent ops join the outer one."""
     stretches: list[Stretch] = []
     ops: dict[int, Event] = {}
     place, now, counted_until, charged = Place(), window["ts"], window["ts"], 0
+    backward = _Backward()
     for event in spans:
         name = event["name"]
         marker = markers[int(name.removeprefix(MARKER))] if name.startswith(MARKER) else None
+        backward.see(event, place)
         if marker is None and not _OP.fullmatch(name):
             continue
+        here = backward.place_of(event, place)
         if event["ts"] >= now:
-            stretches.append(Stretch("", place, now, event["ts"]))
+            stretches.append(Stretch("", here, now, event["ts"]))
             if marker is not None:
                 _charge(stretches[charged:], marker.functions)
                 charged = len(stretches)
             now = min(end_of(event), end_of(window))
             if marker is None:
-                stretches.append(Stretch(name, place, event["ts"], now, events=0))
+                stretches.append(Stretch(name, here, event["ts"], now, events=0))
                 ops[id(stretches[-1])] = event
             elif marker.label:
                 stretches.append(Stretch(marker.label, marker.place, event["ts"], now, marker.work, is_step=True))

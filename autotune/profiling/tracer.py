@@ -7,6 +7,7 @@ compiled model's guards, and under a mode it runs eagerly.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from autotune.profiler_private import Span, hide_from_dynamo
 from autotune.profiling.places import Line, ModulePaths, Place
@@ -30,7 +32,7 @@ from compiler.support.torch_private import call_module
 
 MOST_MARKERS = 100_000
 
-_MODULE_CALL = call_module.__code__
+_MODULE_CALL, _OPTIMIZER_STEP = call_module.__code__, Optimizer.profile_hook_step(print).__code__
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_ROOT, package, "") for package in ("autotune", "notebook_ext"))
 
@@ -39,6 +41,7 @@ class _State(NamedTuple):
     lines: tuple[Line, ...] = ()
     modules: tuple[nn.Module, ...] = ()
     step: Step | None = None
+    optimizer: Optimizer | None = None
 
 
 class Tracer:
@@ -76,13 +79,15 @@ class Tracer:
         return Span(f"{MARKER}{len(self._states) - 1}")
 
     def markers(self, paths: ModulePaths) -> list[Marker]:
-        markers = []
+        markers, shares_of = [], functools.cache(paths.shares_of)
         counts = (later - earlier for earlier, later in itertools.pairwise([0, *self._functions_before]))
-        for (lines, modules, step), functions in zip(self._states, counts, strict=True):
+        for (lines, modules, step, optimizer), functions in zip(self._states, counts, strict=True):
             origin = _main_origin(step) if step else Origin()
             if origin.file and is_users(origin.file):
                 lines = (*lines, Line(origin.file, origin.line))
             place = Place(lines, paths.path_of(modules, origin.module))
+            place = place._replace(phase="optimizer", updated=shares_of(optimizer)) if optimizer else place
+            place = place._replace(phase="backward") if step and step.phase == "backward" else place
             label, work = (step.spec.label, work_of_spec(step.spec)) if step else ("", Work())
             markers.append(Marker(place, label, work, functions))
         return markers
@@ -96,6 +101,9 @@ class Tracer:
             if code is _MODULE_CALL:
                 frame.f_trace_lines = False
                 self._mark(_State(state.lines, (*state.modules, frame.f_locals["self"])))
+            elif code is _OPTIMIZER_STEP:
+                frame.f_trace_lines = False
+                self._mark(state._replace(optimizer=frame.f_locals["args"][0]))
             elif code.co_name == "_find_and_load":  # An import counts as the one line that asks for it.
                 frame.f_trace_lines, self._unfollowed = False, frame
             elif not self._follows(frame):
@@ -103,7 +111,7 @@ class Tracer:
             self._callers.append(state)
         elif event == "line":
             line = Line(code.co_filename, frame.f_lineno or 0)
-            self._mark(_State((*self._callers[-1].lines, line), state.modules))
+            self._mark(_State((*self._callers[-1].lines, line), state.modules, None, state.optimizer))
         elif event == "return":
             self._unfollowed = None
             self._mark(self._callers.pop())

@@ -23,6 +23,10 @@ _SPARE_BYTES = 128 * _MB
 _HEADROOM = 128 * _MB
 _COPIES = 4  # A bench holds the operands, eager's answer and a reference of twice the width.
 
+_EXCLUSIVE = (
+    "the GPU admits only one process, and the search needs a second. The defaults have still raced their rivals. "
+    "To tune, set the GPU's compute mode to DEFAULT"
+)
 _MOST_LAUNCHES = 20
 _GRAPH_US = 1000.0
 _SAMPLE_US = 500.0
@@ -70,8 +74,11 @@ class KernelTimer:
 
     def _take_gpu(self, device: str) -> torch.device:
         if self._stream is None:
-            torch.cuda.set_device(torch.device(device).index or 0)
-            self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
+            try:
+                torch.cuda.set_device(torch.device(device).index or 0)
+                self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
+            except RuntimeError as error:
+                raise KernelError(_EXCLUSIVE) if "busy or unavailable" in str(error) else error from None
             torch.cuda.set_stream(self._stream)
         return self._stream.device
 

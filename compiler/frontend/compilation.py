@@ -95,7 +95,7 @@ class Compilation:
         self.parts: list[Compilation] = []
         self.steps: dict[Hashable, Specialization] = {}
         """Those of `generate()`."""
-        self.is_generating = False
+        self.is_generating = self.has_trained = False
         self.on_generating: Callable[[], None] = lambda: None
         """Called once a decoding step is compiled, and when a `generate()` ends."""
         self._lock = threading.Lock()

@@ -15,7 +15,7 @@ from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, PlanSummary, Settings
 from compiler.engine.timed_calls import TimedCalls, graph_calls
-from compiler.frontend.compilation import Compilation
+from compiler.frontend.compilation import TRAIN_MODE, Compilation
 from compiler.frontend.dispatch import Dispatcher
 from compiler.frontend.dynamo.effects import Effects, find_effects
 from compiler.frontend.example import Example
@@ -85,7 +85,8 @@ class Controller:
     def notes(self) -> list[str]:
         later = [note for found in self._all for note in found.record.notes]
         later += [note for found in self._all for runner in found.record.compiled for note in runner.notes]
-        return list(dict.fromkeys([*self.compilation.notes, *later]))
+        notes = dict.fromkeys([*self.compilation.notes, *later])
+        return [note for note in notes if note != TRAIN_MODE or not self.compilation.has_trained]
 
     @property
     def plans(self) -> list[PlanSummary]:

@@ -80,6 +80,7 @@ class Dispatcher:
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor], trains: bool
     ) -> Any:
         compilation = self._compilation
+        compilation.has_trained |= trains
         known, family, forward = (
             compilation.specializations,
             compilation.family_of(args, kwargs, trains),
@@ -116,7 +117,7 @@ class Dispatcher:
             compilation.notes[_CAPTURING] = None
             return CAPTURING
         if example := compilation.example:
-            if compilation.owner is not None and compilation.owner.training and not example.trains:
+            if compilation.owner is not None and compilation.owner.training and not (example.trains or trains):
                 compilation.notes[TRAIN_MODE] = None
             last_uses = [each.last_used for each in compilation.specializations.all]
             with self._lock:

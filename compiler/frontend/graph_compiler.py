@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from types import CodeType
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compiler.capture.fx_graphs import output_values, structure_of
-from compiler.capture.places import definition_of, first_line, users_line
+from compiler.capture.places import definition_of, first_line
 from compiler.capture.symbolic import is_symbolic
 from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
 from compiler.engine.padded_runner import SizedGraph
@@ -21,6 +20,7 @@ from compiler.engine.settings import Fallback, Settings
 from compiler.engine.step_calls import StepCalls
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.dynamo.varying import NotGeneral
+from compiler.frontend.graph_breaks import as_fallback
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.layers import Layers
 from compiler.frontend.ledger import recompiling
@@ -238,19 +238,6 @@ def _without_ops(graph: fx.GraphModule, step: StepCalls | None) -> Callable[[Seq
 
 def _for_step(settings: Settings, trace: Trace) -> Settings:
     return replace(settings, is_step=True) if trace.deferred and trace.deferred.has_backward else settings
-
-
-def as_fallback(found: GraphBreak, definition: str) -> Fallback:
-    headline, _, rest = found.message.strip().partition("\n")
-    explanation = re.search(r"Explanation: (.*)", rest)
-    reason = explanation[1].strip() if explanation else headline
-    if headline.startswith("generic_jump"):
-        headline, reason = "Data-dependent branching", "Which branch runs depends on a tensor's values."
-    elif headline.startswith("Dynamic shape operator"):
-        reason = "A size depends on a tensor's values."
-    elif found.is_crash:
-        headline, reason = "Tracing failed", f"This function runs eagerly, as torch's tracer failed on it: {reason}"
-    return Fallback("graph_break", headline[:80], users_line(found.stack) or definition, reason[:200])
 
 
 def refuse_own_gradients(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> None:

@@ -82,6 +82,7 @@ TARGETS = {
         Device("Ada", "sm89", 128, 101_376),
         Device("Hopper", "sm90", 132, 232_448),
         Device("Blackwell", "sm100", 148, 232_448),
+        Device("Blackwell", "sm120", 170, 101_376),
         Device("CDNA 3", "gfx942", 304, 65_536),
     )
 }

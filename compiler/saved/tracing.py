@@ -18,7 +18,8 @@ from compiler.frontend.dynamo.capture import DynamoCapture, Peek
 from compiler.frontend.dynamo.effects import find_effects
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.dynamo.varying import Varying
-from compiler.frontend.graph_compiler import as_fallback, input_order
+from compiler.frontend.graph_breaks import as_fallback
+from compiler.frontend.graph_compiler import input_order
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import Wiring
 from compiler.frontend.validation import error_of

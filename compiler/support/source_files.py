@@ -6,7 +6,7 @@ import sysconfig
 
 # An absolute path may hold spaces. One before a slash begins the next path, as does a drive's colon.
 _FOLDERS = r"(?<!\S)(?:(?:[A-Za-z]:\\|/(?=\S))(?:[^:\s]| (?!/))*|\S*)"
-_KERNELS_CELL, _TERMINALS_CELL = r"ipykernel_\d+[/\\]\d+\.py", r"<ipython-input-[\w-]+>"
+_KERNELS_CELL, _TERMINALS_CELL = r"(?:ipykernel_\d+[/\\]|ipython-input-)[\d-]+\.py", r"<ipython-input-[\w-]+>"
 _PACKAGES = r"[/\\](?:site|dist)-packages[/\\]"
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 

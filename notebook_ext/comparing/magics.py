@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand, output_can_be_silenced
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 
 from compiler.support.errors import UsageError
+from notebook_ext.silencing import output_can_be_silenced
 
 _OPTION = re.compile(r"""\s*(?:--(freeze|repeat)|--?([a-z]+)(?:=|\s+)("[^"]*"|'[^']*'|(?:[^\s,]|,\s*)+))(?!\S)""")
 _NAMES = {"b": "backends", "tune": "budget"} | {name: name for name in ("backends", "budget", "config", "model")}

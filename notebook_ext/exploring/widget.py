@@ -25,7 +25,9 @@ class ExplorerWidget(widgets.VBox):
         panes = {"Kernels": self.kernels.widget, "Fusions": self.fusions.widget}
         order = list(panes) if explorer.times_kernels else list(reversed(panes))
         titles = [title for title in order if explorer.kernels or title != "Kernels"]
-        tabs = widgets.Tab([panes[title] for title in titles], titles=titles)
+        tabs = widgets.Tab([panes[title] for title in titles])
+        for place, title in enumerate(titles):
+            tabs.set_title(place, title)
         super().__init__([self.head, tabs])
         for name in ("nbt-card", "nbt-explorer", "tex2jax_ignore", "mathjax_ignore"):
             self.add_class(name)

@@ -2,16 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from IPython.core.magic import (
-    Magics,
-    line_cell_magic,
-    magics_class,
-    needs_local_scope,
-    no_var_expand,
-    output_can_be_silenced,
-)
+from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from compiler.support.errors import UsageError
+from notebook_ext.silencing import output_can_be_silenced
 
 if TYPE_CHECKING:
     from autotune.profiling import Profile

@@ -1,5 +1,7 @@
 """Small things for the names that a page's examples use and do not define."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 
@@ -13,9 +15,14 @@ def classifier():
 
 
 def pipelines():
-    from tests.pipelines.test_diffusers import controlnet, pipeline
+    class Pipeline:
+        def __init__(self):
+            self.unet = classifier()["model"]
 
-    return {"nbtune": nbtune, "pipe": pipeline(controlnet(), "cpu")}
+        def __call__(self, x):
+            return SimpleNamespace(images=self.unet(x))
+
+    return {"nbtune": nbtune, "pipe": Pipeline(), "request": {"x": torch.randn(8, 32)}}
 
 
 def generation():

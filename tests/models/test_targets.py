@@ -11,7 +11,9 @@ from tests.models import workloads
 from tests.models.support import realistic
 
 
-@pytest.mark.parametrize("target", ["sm80", pytest.param("sm86", marks=pytest.mark.slow), "sm90", "sm100", "gfx942"])
+@pytest.mark.parametrize(
+    "target", ["sm80", pytest.param("sm86", marks=pytest.mark.slow), "sm90", "sm100", "sm120", "gfx942"]
+)
 @pytest.mark.parametrize("architecture", [workloads.resnet_basic, workloads.llama])
 @torch.no_grad()
 def test_generated_products_build(architecture, target):

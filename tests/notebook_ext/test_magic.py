@@ -142,7 +142,7 @@ def test_a_fault_of_ours_is_two_lines(run, monkeypatch):
 def test_an_error_in_the_users_code_shows_their_own_traceback(shell, run):
     succeeded, shown = run("%%compile\ndef f(t):\n    return t.view(5)\nf(x)")
     assert not succeeded
-    assert "Cell In[3], line 4" in shown and "----> 3     return t.view(5)" in shown
+    assert "----> 4 f(x)" in shown and "----> 3     return t.view(5)" in shown
     assert "notebook_ext" not in shown and "run_cell_magic" not in shown and "__nbtune" not in shown
 
 

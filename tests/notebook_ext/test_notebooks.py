@@ -33,7 +33,7 @@ def test_all_notebooks_run_and_keep_their_reports(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebooks = {path.stem: nbformat.read(path, as_version=4) for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
     run_in_one_kernel(list(notebooks.values()), tmp_path)
-    bottleneck, quickstart, sharing, failures = notebooks.values()
+    pipeline, bottleneck, quickstart, sharing, failures = notebooks.values()
 
     card, name = outputs(quickstart, "%%compile")
     assert "@triton" in card["text/html"] and "<progress" not in card["text/html"]
@@ -41,6 +41,11 @@ def test_all_notebooks_run_and_keep_their_reports(tmp_path, monkeypatch):
     *progress, card = outputs(quickstart, "nbtune.compile(")
     assert [each["text/html"] for each in progress] == ["", ""] and "match: exact" in card["text/html"]
     assert "@triton" in (tmp_path / "quickstart.html").read_text()
+
+    assert "transformer" in outputs(pipeline, "%profile")[-1]["text/html"]
+    card, name, labels = outputs(pipeline, "%%compile")
+    assert "classify.model" in card["text/html"] and "classify_compiled" in name["text/plain"]
+    assert re.findall("NEGATIVE|POSITIVE", labels["text/plain"]) == ["NEGATIVE", "POSITIVE"]
 
     assert "masked_fill" in outputs(bottleneck, "%profile model(x)")[-1]["text/html"]
     assert "scaled_dot_product_attention" in outputs(bottleneck, "%%profile")[-1]["text/html"]

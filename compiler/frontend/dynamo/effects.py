@@ -27,6 +27,7 @@ class Effects:
     prints: bool = False
     raises: bool = False
     """Whether it ends in an error, having changed no Python object."""
+    change_line: str = ""
 
     @property
     def obstacle(self) -> str | None:
@@ -34,7 +35,7 @@ class Effects:
         if self.unknown is not None:
             return f"what it does at {self.unknown} may not be safe to repeat"
         if self.changed:
-            return "it changes Python objects"
+            return "it changes Python objects" + (f" at {self.change_line}" if self.change_line else "")
         if self.written:
             return "it writes to its inputs or its state"
         return "it draws random numbers" if self.draws else None
@@ -53,6 +54,6 @@ def find_effects(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         trace_only(dynamo.frame_callback(on_frame, lambda: False), entry_point(), forward, args, kwargs)
     rules.trace.inputs.clear()
     if traces and not rules.trace.breaks:
-        return Effects(None, rules.trace.changed, rules.written, rules.draws, rules.prints)
+        return Effects(None, rules.trace.changed, rules.written, rules.draws, rules.prints, False, rules.change_line)
     lines = [line for found in rules.trace.breaks if (line := users_line(found.stack))]
     return Effects(lines[0] if lines else definition_of(forward), raises=rules.raises)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo.exc import TorchRuntimeError
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
+from torch._guards import TracingContext
 
 from compiler.capture.fx_graphs import example_value
+from compiler.capture.places import users_line
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.rules_private import Rules, callee, leave_to_python, method_name
+from compiler.frontend.dynamo.rules_private import Rules, around, callee, leave_to_python, method_name
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.quiet import without_warnings
@@ -46,7 +50,21 @@ class EffectRules(Rules):
         self.draws = self.prints = self.raises = self._has_failed = False
         self._autocast, self._evaluations = current_autocast(), 0
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self.change_line = ""
+        """Where the call changes a Python object."""
+        self._touched: dict[int, str] = {}
         self._begin(None)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        def note(original: Callable[..., Any], books: Any, variable: Any) -> Any:
+            if id(variable) not in self._touched:
+                self._touched[id(variable)] = users_line(TracingContext.extract_stack())
+            return original(books, variable)
+
+        name = "check_allowed_side_effect"
+        with super().applied(), mock.patch.object(SideEffects, name, around(note, getattr(SideEffects, name))):
+            yield
 
     def _begin(self, tracer: Any) -> None:
         """Dynamo erases a node that fails, so each is copied as it comes."""
@@ -105,6 +123,8 @@ class EffectRules(Rules):
     def finish(self, original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
         if output.root_tracer is self._tracer:
             self._evaluate(None)
+        variables = (output.side_effects.id_to_variable.get(id(each)) for each in Changes(output).objects)
+        self.change_line = next(filter(None, (self._touched.get(id(each)) for each in variables)), "")
         return super().finish(original, output, *args, **kwargs)
 
     def _on_failure(self, output: Any, error: Exception) -> None:

@@ -33,7 +33,7 @@ from compiler.capture.writing_ops import objection, writing_overload
 from compiler.frontend.dynamo import leaves, logs, loops_private
 from compiler.frontend.dynamo.caches import MISS, cached_result
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.dynamo.trace import OWN_BREAK, GraphBreak, Trace
 from compiler.frontend.libraries import is_pure_method, is_triton_kernel, is_triton_launch, set_up_test
 from compiler.support.source_files import is_installed
 from compiler.support.writes import no_effects
@@ -54,7 +54,7 @@ _FUSED_LAYERS = (nn.MultiheadAttention.forward.__code__, nn.TransformerEncoderLa
 
 
 def leave_to_python(what: str, reason: str) -> NoReturn:
-    unimplemented(gb_type=what, context="", explanation=reason, hints=[])
+    unimplemented(gb_type=OWN_BREAK + what, context="", explanation=reason, hints=[])
     raise AssertionError
 
 
@@ -149,7 +149,10 @@ class Rules:
         if (is_done := set_up_test(function)) and len(args) == 1:
             _set_up(tx, function, args[0], is_done)
         if method_name(fn) in ("register_hook", "retain_grad"):
-            leave_to_python("Gradient hook", "Autograd must see this tensor, so the graph ends at it.")
+            leave_to_python(
+                "Gradient hook",
+                "Autograd must see this tensor, so the graph ends at it. Remove the hook when it is not needed.",
+            )
         if method_name(fn) == "requires_grad_" and self._skips_leaf(tx, fn.obj, [*args, *kwargs.values()]):
             return tx.push(fn.obj)
         if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
@@ -170,7 +173,9 @@ class Rules:
             self.trace.asks_if_compiling = True
             return self._tells_compiling
         if isinstance(function, FunctionType) and function.__code__.co_filename.startswith(OPTIMIZERS):
-            leave_to_python("Optimiser", "An optimiser runs as torch's own.")
+            leave_to_python(
+                "Optimiser", "It runs as torch's own. To compile it, call a plain step() after loss.backward()."
+            )
         if function is random.random:  # Torch 2.11 would call it an unknown extension.
             _refuse_python_random()
         if function is torch.backends.mha.get_fastpath_enabled and not self._fast_paths and tx.f_code in _FUSED_LAYERS:
@@ -228,12 +233,16 @@ class Rules:
     def check_op(self, target: Any, is_variable: bool) -> None:
         if type(target).__name__.startswith("numpy_"):
             if is_variable or not self._traces_numpy:
-                leave_to_python("NumPy", "NumPy computes this itself, since its rules differ from torch's.")
+                leave_to_python(
+                    "NumPy", "NumPy computes this itself, since its rules differ from torch's. Use torch's ops."
+                )
             self.trace.uses_numpy = True
         if target is Tensor.set_ or target == "set_":
             leave_to_python("Assignment to .data", "It gives the tensor other memory. Use copy_() instead.")
         if "c10d" in str(getattr(target, "__module__", "")):
-            leave_to_python("Collective", "A collective must run exactly once on every rank.")
+            leave_to_python(
+                "Collective", "A collective must run exactly once on every rank. Call it outside the compiled code."
+            )
 
     def check_writing_op(self, target: Any, args: Any = (), kwargs: Any = None) -> None:
         if reason := objection(target, args, dict(kwargs or {}), self._trains):
@@ -250,7 +259,7 @@ class Rules:
             guards -= type(guards)(each for each in guards if each.create_fn is GuardBuilder.GLOBAL_STATE)
         result = original(output, *args, **kwargs)
         if self._has_skipped_leaf and self.trace.graph and leaves.would_show(self.trace.graph.graph):
-            self.trace.breaks.append(GraphBreak(f"requires_grad_\nExplanation: {_LEAF}", []))
+            self.trace.breaks.append(GraphBreak(f"{OWN_BREAK}requires_grad_\nExplanation: {_LEAF}", []))
         return result
 
     def _skips_leaf(self, tx: Any, tensor: Any, flags: list[Any]) -> bool:
@@ -262,7 +271,10 @@ class Rules:
 
     def _enter_function(self, tx: Any) -> None:
         if is_triton_launch(tx.f_code):
-            leave_to_python("Triton kernel", "A Triton kernel of the model's own is launched by Python.")
+            leave_to_python(
+                "Triton kernel",
+                "A Triton kernel of the model's own is launched by Python. Make it a torch.library.custom_op.",
+            )
         if isinstance(function := getattr(getattr(tx, "funcvar", None), "fn", None), FunctionType):
             self._functions[function] = None
         if tx.f_code is type(os.environ).__getitem__.__code__ and tx.symbolic_locals["key"].is_python_constant():
@@ -302,7 +314,9 @@ class Rules:
             with contextlib.suppress(Exception), no_effects():
                 result = call() if len(Changes(tx.output).objects) == len(before) else MISS
         if result is MISS:
-            leave_to_python("Cached function", "Its first call has effects, or draws random numbers.")
+            leave_to_python(
+                "Cached function", "Its first call has effects, or draws random numbers. Call it once beforehand."
+            )
         self.trace.assumptions.add_test(lambda: call() is result, "The result of a cached function changed.")
         return _known(tx, result)
 
@@ -436,11 +450,14 @@ def _check_custom_function(forward: fx.GraphModule) -> None:
     results: list[fx.Node] = []
     fx.node.map_arg(forward.graph.output_node().args[0][0], results.append)  # type: ignore[index]
     if len({id(example_value(node)) for node in results}) < len(results):
-        leave_to_python("Custom autograd function", "Its forward works in place, which the tracer gets wrong.")
+        leave_to_python(
+            "Custom autograd function",
+            "Its forward works in place, which the tracer gets wrong. Have it return a new tensor.",
+        )
 
 
 def _refuse_python_random(*args: Any, **kwargs: Any) -> NoReturn:
-    leave_to_python("Python's random numbers", "Python draws its random numbers anew in each call.")
+    leave_to_python("Python's random numbers", "Python draws its random numbers anew in each call. Use torch.rand.")
 
 
 def _known(tx: Any, value: Any) -> VariableTracker:
@@ -456,7 +473,9 @@ def _cache_key(variable: Any) -> Any:
     if isinstance(variable, variables.UserDefinedObjectVariable) and variable.source:
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
         return variable.value
-    leave_to_python("Cached function", "Its cache is keyed on a value that is not known until the call.")
+    leave_to_python(
+        "Cached function", "Its cache is keyed on a value that is not known until the call. Remove the cache."
+    )
 
 
 def _is_plumbing(code: Any) -> bool:

@@ -32,7 +32,7 @@ from compiler.capture.deferred import Deferred, Kind, marker, outlives, take_def
 from compiler.capture.fx_graphs import example_value, output_values
 from compiler.frontend.dynamo.changes_private import Changes
 from compiler.frontend.dynamo.rules_private import around, callee, is_within_except, leave_to_python, method_name
-from compiler.frontend.dynamo.trace import GraphBreak, Trace
+from compiler.frontend.dynamo.trace import OWN_BREAK, GraphBreak, Trace
 from compiler.support.optimizers_private import has_gradient_hooks, has_step_hooks, is_torchs_own, scaler_tensors
 from compiler.support.tensors import is_plain_tensor, storage_address
 
@@ -53,6 +53,7 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _GRADIENT_NAMES = ("grad", "_grad")
 _WHAT = "Training step"
 _IN_PYTHON = "This backward() runs as Python, because {}."
+_REST = "It {}, so from here on it runs as Python. Do that after the step."
 _HOOKED = "A hook was put on a parameter or on the optimiser, or one of its methods was replaced."
 _OUTLIVES = (
     "A tensor keeps its gradient past backward(), as a GAN's fakes do, so each model's call is a graph of its own."
@@ -95,7 +96,7 @@ class StepRules:
         if trace.graph is None:
             return
         if loss is not None and outlives(loss, output_values(trace.graph)):
-            trace.breaks.insert(0, GraphBreak(f"{_WHAT}\nExplanation: {_OUTLIVES}", self._where))
+            trace.breaks.insert(0, GraphBreak(f"{OWN_BREAK}{_WHAT}\nExplanation: {_OUTLIVES}", self._where))
             trace.is_refused = True
         elif deferred := take_deferred(trace.graph, self._known):
             trace.deferred, trace.changed, trace.only_fills = deferred, [*trace.changed, deferred], False
@@ -130,13 +131,13 @@ class StepRules:
 
     def _hazard(self, tx: Any, attribute: str | None, is_gradient: bool) -> str | None:
         if is_gradient:
-            return "It reads or sets a .grad, so from here on it runs as Python."
+            return _REST.format("reads or sets a .grad")
         value = _real(tx.stack[-1]) if tx.stack else None
         if attribute and any(value is each for each in self._owners) and not _kind_of(value, attribute):
-            return f"It reads .{attribute} of the {type(value).__name__}, so from here on it runs as Python."
+            return _REST.format(f"reads .{attribute} of the {type(value).__name__}")
         # A counter would have the whole step compiled again for each of its values.
         if (type(value) is int and "backward" in self._kinds) or (type(value) is float and "schedule" in self._kinds):
-            return "It reads a Python number that may change with each step, so from here on it runs as Python."
+            return _REST.format("reads a Python number that may change with each step")
         return None
 
     def _add_node(
@@ -147,9 +148,9 @@ class StepRules:
             fx.node.map_arg(rest[:2], operands.append)
             changed = {memory_of(node) for node, real in _inputs(tracer) if storage_address(real) in self._written}
             if any(node.target is marker or memory_of(node) in changed for node in operands):
-                leave_to_python(_WHAT, "It uses a parameter or a norm after backward() or the optimiser's step.")
+                leave_to_python(_WHAT, _REST.format("uses a parameter or a norm that the step changes"))
             if operands and writes(op, target) and memory_of(operands[0]) in self._saved:
-                leave_to_python(_WHAT, "It writes to a tensor of the forward pass after backward().")
+                leave_to_python(_WHAT, _REST.format("writes to a tensor of the forward pass after backward()"))
         return original(tracer, op, target, *rest, **more)
 
     def _call(self, original: Callable[..., Any], tx: Any, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -190,9 +191,9 @@ class StepRules:
         if set(self._kinds) - {"zero_grad"} or not all(each.is_leaf for each in trained):
             return None
         if any(frame.maybe_has_backedge() for frame in _frames(tx)):
-            leave_to_python(_WHAT, _IN_PYTHON.format("it is within a loop"))
+            leave_to_python(_WHAT, _IN_PYTHON.format("it is within a loop. Compile the loop's body instead"))
         if has_gradient_hooks(trained):
-            leave_to_python(_WHAT, _IN_PYTHON.format("a parameter has a hook"))
+            leave_to_python(_WHAT, _IN_PYTHON.format("a parameter has a hook. Remove that when it is not needed"))
         if not self._may_defer(tx):
             return None
         references = list(map(weakref.ref, trained))

@@ -13,6 +13,9 @@ from torch import Tensor, fx
 
 from compiler.capture.deferred import DeferredCalls
 
+OWN_BREAK = "nbtune: "
+"""Begins the message of a graph break that our rules make, which is in plain words already."""
+
 
 @dataclass(frozen=True)
 class GraphBreak:

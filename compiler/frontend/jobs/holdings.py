@@ -31,8 +31,10 @@ def held_modules(names: Mapping[str, Any]) -> Iterator[tuple[str, nn.Module]]:
 def name_of(module: nn.Module, names: Mapping[str, Any]) -> str:
     """Its class's, if `names` do not lead to it."""
     held = list(held_modules(names))
-    own = (name for name, each in held if each is module)
-    within = (f"{name}.{path}" for name, root in held for path, each in root.named_modules() if each is module)
+    own = (name for name, each in held if vars(each) is vars(module))  # A compiled module shares those.
+    within = (
+        f"{name}.{path}" for name, root in held for path, each in root.named_modules() if vars(each) is vars(module)
+    )
     return next(own, None) or next(within, type(module).__name__)
 
 

@@ -48,7 +48,7 @@ def test_a_cell_that_builds_a_model_profiles_its_call_and_has_its_effects_once(s
     later, _ = run("result = %profile model(x)\nresult")
     assert row_of(later, "x @ x.T").line == 6 and shell.user_ns["calls"] == [1, 1]
     assert "cell:6  return (x @ x.T).relu()" in repr(later)
-    assert "Cell In[3]" in later._repr_html_()
+    assert ("Cell In[3]" if hasattr(shell.compile, "format_code_name") else ">cell<") in later._repr_html_()
 
 
 def test_any_other_cell_is_profiled_whole_in_its_one_run(shell, run, device):

@@ -196,7 +196,8 @@ class _Controller:
 
     torch_device = torch.device("cpu")
     plans = later_programs = ()
-    is_generating = False
+    is_generating = has_trained = False
+    job = None
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings

@@ -12,7 +12,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from autotune.workers import serve
 from autotune.workers.local import LocalWorker
+from autotune.workers.timer import KernelTimer
 from compiler.kernels.candidate import Candidate
 
 TIMER = "tests.autotune.search.faulty_timer:FaultyTimer"
@@ -136,3 +138,12 @@ def test_a_notebook_outlives_its_workers_crash(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell))])
     nbclient.NotebookClient(notebook, timeout=150, resources={"metadata": {"path": str(tmp_path)}}).execute()
     assert notebook.cells[0].outputs[-1].text.startswith("True it crashed (Segmentation fault)")
+
+
+def test_a_gpu_in_exclusive_mode_is_named_as_the_cause(monkeypatch):
+    def refuse(device):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+
+    monkeypatch.setattr("torch.cuda.set_device", refuse)
+    answer = serve._call(KernelTimer(), "prepare", {"spec": {}, "device": "cuda"})
+    assert answer["healthy"] and "admits only one process" in answer["error"] and answer["error"].endswith("DEFAULT")
