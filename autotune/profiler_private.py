@@ -1,5 +1,6 @@
 """The private torch API that profiling and comparing use."""
 
+import gc
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -20,16 +21,21 @@ def hide_from_dynamo(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
-def cpu_allocations(call: Callable[[], object]) -> list[int]:
+def allocations(call: Callable[[], object], device: torch.device) -> list[int]:
     """The bytes of each allocation that the call makes, and negated of each release, in order.
 
-    The CPU allocator keeps no statistics. Torch's older profiler sees it, and unlike Kineto prints nothing.
+    Torch's older profiler sees both allocators, and unlike Kineto prints nothing and slows no later launch.
     """
     profile_memory = True
     config = ProfilerConfig(ProfilerState.CPU, False, profile_memory, False, False, False, _ExperimentalConfig())
+    collects = gc.isenabled()
+    gc.disable()  # It would free older tensors.
     torch.autograd._enable_profiler_legacy(config)
     try:
         call()
     finally:
         threads: Any = torch.autograd._disable_profiler_legacy()
-    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
+        if collects:
+            gc.enable()
+    changes = (event for events in threads for event in events if event.kind() == "memory_alloc")
+    return [each.cuda_memory_usage() if device.type == "cuda" else each.cpu_memory_usage() for each in changes]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import linecache
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -146,6 +147,7 @@ class Session:
             stack.enter_context(interruptible())
             stack.enter_context(nullcontext() if self._tuning else _postponing_full_collections())
             stack.callback(self._stop)
+            linecache.checkcache()  # The report quotes lines, of files that may have been reloaded.
             self._progress = stack.enter_context(publishing())
             if self._is_waiting:  # What happened while waiting for this call is not its cost.
                 self.clock, self._earlier_builds = PhaseClock(), builds_so_far()
@@ -172,6 +174,8 @@ class Session:
         report.config_match = self._chooser.match_of(program.key for program in controller.programs)
         if tuning or report.config_match != "none":
             report.config = str(self._chooser.store.path)
+        if not (tuning or self._is_searched_later):
+            reporting.add_mismatch(report, controller, self._chooser)
         stored = [graph_in_use(program, self._chooser) for program in controller.programs]
         with self._running() as progress, torch.no_grad(), private_draws():
             subject = self._subject(progress)

@@ -1,15 +1,16 @@
 """Runs a magic's body once, as IPython runs a cell: same namespace, line numbers and tracebacks."""
 
 import ast
-from types import TracebackType
+from contextlib import nullcontext
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from autotune.interrupts import shorten
+from compiler.frontend.libraries import joining_jobs
 from compiler.support.errors import UsageError
 from notebook_ext.cell_job import CellJob
 from notebook_ext.model_call import RECORDER, ModelCall, Recorder
+from notebook_ext.tracebacks import hide_our_frames
 
 
 def register_code(shell: InteractiveShell, body: str, is_cell: bool) -> tuple[str, str]:
@@ -21,19 +22,18 @@ def register_code(shell: InteractiveShell, body: str, is_cell: bool) -> tuple[st
     return source, shell.compile.cache(source, number)
 
 
-def run_and_find_call(
-    shell: InteractiveShell, body: str, wanted: str | None, is_cell: bool = True
-) -> tuple[ModelCall, Any]:
-    """The model's call, and the value of the last expression unless that is the model's own output."""
-    call, value = run_cell(shell, body, wanted, None, is_cell)
-    assert call is not None
-    return call, value
-
-
 def run_cell(
-    shell: InteractiveShell, body: str, wanted: str | None, job: CellJob | None, is_cell: bool = True
+    shell: InteractiveShell,
+    body: str,
+    wanted: str | None,
+    job: CellJob | None = None,
+    is_cell: bool = True,
+    scope: dict[str, Any] | None = None,
 ) -> tuple[ModelCall | None, Any]:
-    """The same, but with no call if the cell ends in the job."""
+    """The model's call, unless the cell ends in the job, and the last expression's value, unless it is that call's.
+
+    `scope` has the variables of a function that uses the magic.
+    """
     source, filename = register_code(shell, body, is_cell)
     recorder = Recorder(wanted, job)
     shell.user_ns[RECORDER] = recorder
@@ -41,11 +41,12 @@ def run_cell(
         tree = shell.transform_ast(ast.parse(source, filename))
         last = tree.body[-1].value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         last_callee = ast.unparse(last.func) if isinstance(last, ast.Call) else None
-        value = _execute(shell, recorder.visit(tree), filename)
+        with joining_jobs(is_program=True) if job else nullcontext():  # Before the cell looks up a `generate`.
+            value = _execute(shell, recorder.visit(tree), filename, shell.user_ns if scope is None else scope)
         recorder.stop(None)
     except BaseException as error:
         recorder.stop(error)
-        hide_our_frames(shell, error, filename)
+        hide_our_frames(shell, error, filename, recorder.unfinished)
         raise
     finally:
         shell.user_ns.pop(RECORDER, None)
@@ -61,23 +62,9 @@ def run_cell(
     return recorder.found, None if last_callee == recorder.found.site.callee else value
 
 
-def _execute(shell: InteractiveShell, tree: ast.Module, filename: str) -> Any:
+def _execute(shell: InteractiveShell, tree: ast.Module, filename: str, scope: dict[str, Any]) -> Any:
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     codes = [shell.compile(tree, filename, "exec")]
     if isinstance(last, ast.Expr):
         codes.append(shell.compile(ast.Expression(last.value), filename, "eval"))
-    return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
-
-
-def hide_our_frames(shell: InteractiveShell, error: BaseException, filename: str) -> None:
-    """Have IPython show the error's traceback from the user's cell on. The error still halts Run All."""
-    if isinstance(error, SyntaxError) and error.filename == filename:  # It has no frame of the cell's.
-        raise UsageError(f"Line {error.lineno} is not valid Python: {error.msg}. The cell did not run.") from None
-    first: TracebackType | None = error.__traceback__
-    while first is not None and first.tb_frame.f_code.co_filename != filename:
-        first = first.tb_next
-    if first is not None and isinstance(error, KeyboardInterrupt):
-        shorten(error, f"Stopped in line {first.tb_lineno} of the cell.")
-    elif first is not None and not hasattr(error, "_render_traceback_"):
-        lines = shell.InteractiveTB.structured_traceback(type(error), error, first, tb_offset=0)
-        vars(error)["_render_traceback_"] = lines.copy
+    return [eval(code, shell.user_global_ns, scope) for code in codes][-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from IPython import get_ipython
-from IPython.display import DisplayHandle
+from IPython.display import DisplayHandle, Markdown, display
 
 from autotune.report.progress import Progress
 from notebook_ext.curve import Curve
@@ -49,6 +49,19 @@ class LiveDisplay:
         self._button.update(footer, raw=True)
         self._finished = True
 
+    def keep_for_a_reloaded_page(self, card: dict[str, str]) -> None:
+        """Output reaches only the page that ran the cell. If another runs the next cell, the card is shown there."""
+        shell = get_ipython()
+        page = _page(shell)
+
+        def show(*_: object) -> None:
+            shell.events.unregister("pre_run_cell", show)
+            if _page(shell) != page:
+                display(Markdown("This page was reloaded. Here is the report of the last `%%compile`."))
+                display(card, raw=True)
+
+        shell.events.register("pre_run_cell", show)
+
     def __exit__(self, *exception: Any) -> None:
         if not self._finished:
             self.finish(_NOTHING, _NOTHING)
@@ -57,3 +70,7 @@ class LiveDisplay:
         event = self._shown
         curve = Curve.of(self._bests, event.elapsed) if self._bests else None
         return {"text/html": render("progress", event=event, curve=curve), "text/plain": f"{event.title}..."}
+
+
+def _page(shell: Any) -> str | None:
+    return getattr(shell, "parent_header", {}).get("header", {}).get("session")

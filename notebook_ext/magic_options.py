@@ -2,10 +2,10 @@
 
 import argparse
 import ast
+import io
 import keyword
 import shlex
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, NoReturn
 
 from autotune.fleet.address import cluster_address
@@ -92,10 +92,13 @@ def _check_expression(text: str) -> None:
 
 
 def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True)
+    lexer = shlex.shlex(unread := io.StringIO(line), posix=True)
     lexer.whitespace_split = True
     lexer.escape = lexer.commenters = ""  # A path may hold a backslash or a hash.
+    words: list[str] = []
     try:
-        return list(takewhile(lambda word: not word.startswith("#"), lexer))
+        while not line[unread.tell() :].lstrip().startswith("#") and (word := lexer.get_token()) is not None:
+            words.append(word)
+        return words
     except ValueError:
         raise UsageError("%%compile: a quotation mark is never closed. Add the other one.") from None

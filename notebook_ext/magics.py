@@ -65,10 +65,12 @@ class NbtuneMagics(Magics):
                     live(progress.Progress())
                 name, fast = options.name or call.variable(names), _compile(call, options, largest)
                 report = fast.report
+            _retire(names.get(name))
             is_rerun, names[name] = name in names, fast
             outputs = card_bundle(report), name_bundle(name)
             if live:
                 live.finish(*outputs)
+                live.keep_for_a_reloaded_page(outputs[0])
             else:
                 display(*outputs, raw=True)
         if is_rerun:
@@ -76,6 +78,13 @@ class NbtuneMagics(Magics):
         return value
 
     compile.__doc__ = f"{inspect.cleandoc(compile.__doc__ or '')}\n\n{options_help()}"
+
+
+def _retire(earlier: Any) -> None:
+    from autotune.report.report import Report
+
+    if isinstance(report := getattr(earlier, "report", None), Report):
+        report.retire()
 
 
 def _evaluate(expression: str, shell: InteractiveShell) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from compiler.frontend.private_copy import Call
 from compiler.support.autocast import Autocast, autocasting, current_autocast
 from compiler.support.source_files import is_installed, is_standard_library
 from compiler.support.torch_private import pytree
@@ -67,6 +69,8 @@ class Recorder(ast.NodeTransformer):
     def __init__(self, wanted: str | None, job: CellJob | None = None) -> None:
         """Without a `job`, only plain calls are looked for."""
         self.found: ModelCall | None = None
+        self.unfinished: Call | None = None
+        """A model's call that has begun and not returned."""
         self._wanted, self._job = wanted, job
         self._is_in_loop, self._turns = False, 0
         self._loop, self._is_training = ExitStack(), False
@@ -100,7 +104,7 @@ class Recorder(ast.NodeTransformer):
         """`f(a, k=b)` becomes `result(0, callee(0, f)(*args(0, a), **kwargs(0, k=b)))`."""
         site = Site(ast.unparse(node.func), self._statement, self._is_in_loop)
         self.generic_visit(node)
-        if self._wanted not in (None, site.callee):
+        if self._wanted and _bare(self._wanted) != _bare(site.callee):
             return node
         index = ast.Constant(len(self._sites))
         self._sites.append(site)
@@ -126,6 +130,7 @@ class Recorder(ast.NodeTransformer):
             self._loop.enter_context(self._job.running())
 
     def callee(self, index: int, value: Any) -> Any:
+        self.unfinished = None  # Its error was caught.
         if self._job and self._sites[index].is_in_loop and cell_job.is_training_step(value):
             self._train()
             self._callees[index] = None
@@ -150,11 +155,13 @@ class Recorder(ast.NodeTransformer):
                 return kwargs
         if self._wanted or _could_be_model(model, has_tensors):
             call = ModelCall(model, args, kwargs, site, current_autocast(), torch.is_grad_enabled())
+            self.unfinished = None if _is_library_function(model) else (model, args, kwargs)
             if self.found is None or _displaces(call, self.found):
                 self.found, self._turns = call, self._job.turns if self._job else 0
         return kwargs
 
     def result(self, index: int, value: Any) -> Any:
+        self.unfinished = None
         if running := self._running.pop(index, None):
             running.close()
         return value
@@ -167,6 +174,11 @@ class Recorder(ast.NodeTransformer):
 
 def _recorder(method: str, args: list[ast.expr], keywords: list[ast.keyword]) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name(RECORDER, ast.Load()), method, ast.Load()), args, keywords)
+
+
+def _bare(expression: str) -> str:
+    """Either kind of quotes may be typed, and an option's own parsing may have taken them."""
+    return re.sub(r"""['"\s]""", "", expression)
 
 
 def _module_behind(callee: Any) -> Any:

@@ -132,6 +132,7 @@ def _report(traced: DynamoGraph, found: Specialization, chooser: StoredChooser, 
     report.mode = reporting.mode_of(found)
     report.config_match = chooser.match_of(program.key for program in found.programs)
     report.config = None if report.config_match == "none" else str(chooser.store.path)
+    reporting.add_mismatch(report, found, chooser)
     report.compile_seconds = time.perf_counter() - began
     tell(report)
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.api import example_of
-from autotune.comparing import memory
 from autotune.comparing.backends import resolve
 from autotune.comparing.contender import Backend
 from autotune.comparing.measuring import measure
 from autotune.comparing.results import EAGER, Row, Standings
 from autotune.comparing.subject import Subject
 from autotune.config import ConfigStore
+from autotune.measure import memory
 from autotune.report import progress
 from autotune.search.budget import Limits
 from compiler.ir.device import describe
@@ -91,8 +91,7 @@ def _with_speedup(row: Row, eager: Row) -> Row:
 
 
 def _notes(subject: Subject) -> list[str]:
-    method = memory.GPU_METHOD if subject.device.type == "cuda" else memory.CPU_METHOD
     return [_TRAINING] * subject.is_training + [
         subject.caveat or "Error is relative to a run in higher precision.",
-        method,
+        memory.METHOD,
     ]

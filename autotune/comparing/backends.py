@@ -16,6 +16,8 @@ from autotune.comparing.onnx_runtime import onnx_runtime
 from autotune.comparing.results import EAGER
 from autotune.comparing.subject import Subject, uncompiled
 from autotune.comparing.torch_compile import tensorrt, through_dynamo
+from autotune.measure.memory import kept_bytes
+from compiler.frontend import controller_of
 from compiler.support.errors import UsageError
 
 # The slowest to compile comes last, where an interrupt loses least.
@@ -88,4 +90,4 @@ def _nbtune(subject: Subject, budget: float | str | None, **options: Any) -> Ite
         notes.append(f"Fallback 1 of {len(fallbacks)}: {fallbacks[0]}")
     with subject.protected():
         fast(*subject.args, **subject.kwargs)
-    yield Contender(fast, notes)
+    yield Contender(fast, notes, kept_bytes=kept_bytes(controller_of(fast).programs))

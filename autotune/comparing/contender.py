@@ -19,6 +19,8 @@ class Contender:
     model: Callable[..., Any]
     notes: list[str] = field(default_factory=list)
     has_own_allocator: bool = False
+    kept_bytes: int | None = None
+    """What its CUDA graphs keep between calls. Left out, their pools are measured."""
 
 
 Backend = Callable[[Subject], AbstractContextManager[Contender]]

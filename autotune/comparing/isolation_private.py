@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,9 +45,18 @@ def leaving_no_trace(is_ours: Callable[[Any], bool]) -> Iterator[None]:
     try:
         with _config.patch(_SETTINGS), _own_cuda_graphs():
             yield
+    except KeyboardInterrupt:
+        _forget_builds()
+        raise
     finally:
         _pgo._CODE_STATE = seen_sizes
         _forget_versions(is_ours)
+
+
+def _forget_builds() -> None:
+    """A notebook's Stop also kills the C++ compiler, and Inductor would remember that failure for the process."""
+    if inductor := sys.modules.get("torch._inductor.utils"):
+        inductor.clear_caches()
 
 
 def _forget_versions(is_ours: Callable[[Any], bool]) -> None:

@@ -8,10 +8,10 @@ import time
 import torch
 
 from autotune.comparing.contender import Backend, NoResultError
-from autotune.comparing.memory import MemoryMeter
+from autotune.comparing.memory import pooled_bytes
 from autotune.comparing.results import Row
 from autotune.comparing.subject import Subject
-from autotune.measure import timing
+from autotune.measure import memory, timing
 from compiler.support.errors import summarize
 
 _WARM_UPS = 2  # Inductor records its CUDA graphs in the second call, and replays them from the third.
@@ -32,7 +32,7 @@ def measure(name: str, backend: Backend, subject: Subject) -> Row:
 
 
 def _measure(name: str, backend: Backend, subject: Subject) -> Row:
-    meter = MemoryMeter(subject.device)
+    earlier_pools = pooled_bytes(subject.device)
     began = time.perf_counter()
     with backend(subject) as contender:
         if subject.device.type != "cpu":
@@ -43,7 +43,9 @@ def _measure(name: str, backend: Backend, subject: Subject) -> Row:
             for _ in range(_WARM_UPS):
                 call()
             steady = timing.time_calls({name: call}, subject.device, limit=_TIMING_SECONDS)[name]
-            peak = None if contender.has_own_allocator else meter.peak_bytes(call)
+            if (kept := contender.kept_bytes) is None:
+                kept = max(pooled_bytes(subject.device) - earlier_pools, 0)
+            peak = None if contender.has_own_allocator else memory.peak_bytes(call, subject.device, kept)
         verdict = subject.judge(contender.model)
     notes = contender.notes
     if contender.has_own_allocator:

@@ -19,7 +19,7 @@ from autotune.comparing.isolation_private import leaving_no_buffer_hook
 from autotune.comparing.subject import Subject
 from compiler.frontend.reachable import Reachable
 from compiler.support.errors import summarize
-from compiler.support.quiet import quietly
+from compiler.support.quiet import silently
 from compiler.support.structure import flatten
 from compiler.support.torch_private import fp32_precision
 
@@ -32,7 +32,7 @@ def onnx_runtime(subject: Subject) -> Iterator[Contender]:
     provider = provider_for(subject.device)
     if absent := _absent_exporters():
         raise NoResultError("missing", f"The export to ONNX needs more packages. Run: pip install {' '.join(absent)}")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, quietly():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, silently():
         path = Path(folder, "model.onnx")
         structure, tensors = flatten((subject.args, subject.kwargs))
         flat = Flat(subject.model, Reachable(subject.model).roots, structure)

@@ -14,7 +14,7 @@ from autotune.comparing.contender import Contender, NoResultError
 from autotune.comparing.isolation_private import Compiler, compiler_of, leaving_no_trace, skipped_cuda_graphs
 from autotune.comparing.subject import Subject
 from compiler.support.errors import summarize
-from compiler.support.quiet import quietly
+from compiler.support.quiet import silently
 
 
 class _Watched:
@@ -47,7 +47,7 @@ def through_dynamo(
     try:
         with leaving_no_trace(lambda other: other is watched):
             compiled, model = torch.compile(enter, backend=watched, dynamic=False), subject.model
-            with quietly(), subject.protected():
+            with subject.protected():
                 compiled(model, subject.args, subject.kwargs)
             notes = _notes(watched)
             if subject.device.type == "cuda" and skipped_cuda_graphs() > skipped:
@@ -71,7 +71,7 @@ def _notes(watched: _Watched) -> list[str]:
 @contextmanager
 def tensorrt(subject: Subject) -> Iterator[Contender]:
     try:
-        with quietly():
+        with silently():
             import torch_tensorrt  # noqa: F401 (It registers the backend.)
     except Exception as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "torch_tensorrt"

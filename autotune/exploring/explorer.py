@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -51,7 +51,10 @@ class Explorer:
         self.searched = [trials for name, study in report.studies.items() if (trials := timed_options(name, study))]
         """For each graph, its search's trials: which options were on, and the time."""
         self.times_plans = controller.settings.executor != "interpreter"
-        self._controller, self._chooser = weakref.ref(controller), chooser
+        self._controller: Callable[[], Controller | None] = weakref.ref(controller)
+        self._chooser = chooser
+        self.views: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that show it."""
         self._bench = Bench(str(controller.torch_device))
         with self._plans() as plans:
             self.times_kernels = any(each.program.device.is_gpu for each in plans)
@@ -90,6 +93,7 @@ class Explorer:
         report, controller = self.report, self._model
         on_disk = ConfigStore.open(self._chooser.store.path)  # Others may have written to it since.
         with self._plans() as plans:
+            self._check_no_later_result(plans, on_disk)
             with self._installed(_assemble(plans, change)):
                 comparison = compare_with_eager(controller, FULL_SECONDS, QUICK_GRACE)
                 stays_eager = report.mode == "eager" and comparison.favours_eager
@@ -111,16 +115,25 @@ class Explorer:
     def close(self) -> None:
         self._bench.close()
 
+    def retire(self) -> None:
+        """Another model has taken its model's name."""
+        self._controller = lambda: None
+        self.close()
+
     @property
     def _model(self) -> Controller:
         if (controller := self._controller()) is None:
-            raise UsageError("This explorer's model is gone. Call report.explore() on the new one.")
+            raise UsageError(
+                "This explorer's model is gone, or was compiled again. Call report.explore() on the new one."
+            )
         return controller
 
     @contextmanager
     def _plans(self) -> Iterator[list[Plans]]:
         """A model that runs eagerly, for want of a faster plan, is compiled again meanwhile."""
         controller = self._model
+        if (mode := controller.compilation.mode_left) is not None:
+            raise UsageError(f"The model has left the {mode} mode that it was compiled in. Call .{mode}() on it first.")
         note = reporting.forget_eager(self.report, controller)
         try:
             if not controller.programs:
@@ -151,6 +164,18 @@ class Explorer:
                 if use := reported.get(name):
                     found[name] = ExploredKernel(spec, use.count, use.origins, shown, current, trials)
         self.kernels = {name: found[name] for name in reported if name in found}
+
+    def _check_no_later_result(self, plans: Sequence[Plans], on_disk: ConfigStore) -> None:
+        stored = StoredChooser(on_disk)
+        for program in (each.program for each in plans if not self.report.save_error):
+            if stored.graph(program.key, program.device) not in (
+                None,
+                self._chooser.graph(program.key, program.device),
+            ):
+                raise UsageError(
+                    f"Not kept, since {on_disk.path.name} now has a later result for this model, which would be lost. "
+                    "Compile the model with that config, and explore that."
+                )
 
     def _prove(self, change: Change, again: bool) -> None:
         """An unproven kernel could end this process's CUDA context, so the worker runs it first."""

@@ -1,73 +1,49 @@
-"""The most memory that a call's tensors take at once, beside its weights and inputs.
+"""Peak memory: the most that a call holds at once beside its weights and inputs, with what its CUDA graphs keep.
 
-Tensors are counted, since the allocator tells its peak only after a reset, which would spoil the user's own figures.
+Allocations are watched, since the allocator tells its peak only after a reset, which would spoil the user's figures.
 """
 
 from __future__ import annotations
 
-import weakref
+import itertools
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from compiler.support.torch_private import TorchDispatchMode
+from autotune.profiler_private import allocations, is_profiling
 
 if TYPE_CHECKING:
     from compiler.engine.executable import Executable
     from compiler.engine.program import Program
 
-
-class _Meter(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.peak = self._live = 0
-        self._device = device
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        old = self._storages([*args, *(kwargs or {}).values()])
-        for key, storage in self._storages([result]).items():
-            if key not in old:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, nbytes: int) -> None:
-        self._live += nbytes
-        self.peak = max(self.peak, self._live)
-
-    def _storages(self, values: Any) -> dict[int, torch.UntypedStorage]:
-        found: dict[int, torch.UntypedStorage] = {}
-        for value in values:
-            if isinstance(value, list | tuple):
-                found |= self._storages(value)
-            elif isinstance(value, torch.Tensor) and value.layout == torch.strided and value.device == self._device:
-                found[id(value.untyped_storage())] = value.untyped_storage()
-        return found
+METHOD = "Peak memory is the most that a call holds at once beside weights and inputs, with what CUDA graphs keep."
 
 
-def eager_bytes(call: Callable[[], object], device: torch.device) -> int | None:
-    try:
-        with _Meter(device) as meter:
-            call()
-    except Exception:  # Not every op can be watched, and the figure is not worth a failure.
+def peak_bytes(call: Callable[[], object], device: torch.device, kept: int = 0) -> int | None:
+    """Of a warm call. None under the user's own profiler, which ours would end."""
+    if is_profiling():
         return None
-    return meter.peak
+    return max(itertools.accumulate(allocations(call, device), initial=0)) + kept
+
+
+def kept_bytes(programs: Collection[Program]) -> int:
+    """The block that the programs' CUDA graphs share, and their copies of the arguments."""
+    graphed = [program for program in dict.fromkeys(programs) if program.executable.uses_graph]
+    return _planned_bytes(graphed) if graphed else 0
 
 
 def compiled_bytes(programs: Collection[Program]) -> int | None:
-    """The memory pool that the programs' CUDA graphs share, plus the copies of their arguments and results.
-
-    None for training, whose two passes keep tensors for each other.
-    """
+    """What the plans foresee, for where no call is measured. None for training, whose passes keep tensors."""
     if not programs or any(program.inputs.trains for program in programs):
         return None
-    return max(_working_bytes(program.executable) for program in programs) + sum(map(_copied_bytes, programs))
+    plans = [program.executable.plan for program in programs if program.executable.uses_graph]
+    return _planned_bytes(programs) + sum(plan.buffers[buffer].nbytes for plan in plans for buffer, _ in plan.outputs)
+
+
+def _planned_bytes(programs: Collection[Program]) -> int:
+    arguments = (each.executable.plan.buffers[buffer] for each in programs for buffer in each.inputs.arguments)
+    return max(_working_bytes(each.executable) for each in programs) + sum(each.nbytes for each in arguments)
 
 
 def _working_bytes(executable: Executable) -> int:
@@ -80,9 +56,3 @@ def _working_bytes(executable: Executable) -> int:
         for buffer in dying:
             outside_arena.pop(buffer, None)
     return schedule.arena_bytes + peak
-
-
-def _copied_bytes(program: Program) -> int:
-    plan = program.executable.plan
-    results = [buffer for buffer, _ in plan.outputs] if program.executable.uses_graph else []
-    return sum(plan.buffers[buffer].nbytes for buffer in (*program.inputs.arguments, *results))

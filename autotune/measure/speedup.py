@@ -27,6 +27,7 @@ class Comparison:
     eager_bytes: int | None
     note: str | None = None
     """What was timed, if not the user's own call."""
+    compiled_bytes: int | None = None
 
     @property
     def speedup(self) -> float | None:
@@ -49,12 +50,16 @@ class Comparison:
 def compare_with_eager(
     controller: Controller, seconds: float, grace: float, earlier: Comparison | None = None
 ) -> Comparison:
+    device = controller.torch_device
     with controller.trial_calls() as calls:
         rivals = {"eager": calls.eager, "compiled": calls.compiled}
         for _ in range(2):  # A loss in a round or two may be set-up or a hiccup, and would cost the user the plan.
-            timings = timing.time_calls(rivals, controller.torch_device, limit=seconds, grace=grace)
+            timings = timing.time_calls(rivals, device, limit=seconds, grace=grace)
             ours = timings["compiled"]
             if len(ours.samples) >= timing.FEW_ROUNDS or max(ours.samples) < timings["eager"].ms:
                 break
-        eager_bytes = earlier.eager_bytes if earlier else memory.eager_bytes(calls.eager, controller.torch_device)
-    return Comparison(timings["eager"], timings["compiled"], eager_bytes, calls.note)
+        eager_bytes = earlier.eager_bytes if earlier else memory.peak_bytes(calls.eager, device)
+        programs, ours_bytes = controller.programs, None
+        if memory.compiled_bytes(programs) is not None:
+            ours_bytes = memory.peak_bytes(calls.compiled, device, memory.kept_bytes(programs))
+    return Comparison(timings["eager"], timings["compiled"], eager_bytes, calls.note, ours_bytes)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field, replace
 
-from autotune.profiling.places import Place
+from autotune.profiling.places import Line, Place
 from autotune.profiling.trace import Kernel, Stretch, TracedCall
 from autotune.profiling.work import Work
 
@@ -15,6 +15,8 @@ _EVENT_US = 3.0  # The most that recording one event is taken to cost. Any more 
 _LEAST_KEPT = 0.2  # Of a stretch's time, after that cost is taken off.
 _VIEW_US = 50.0  # An op that moves nothing and ends this soon is a view, which launches nothing.
 _IN_GRAPH = "graph"
+_DISPATCH_US = 100.0  # More than Python spends on a line that only leads to the next op.
+_COMPILED_CALL_US = 1000.0  # More than a compiled call's checks take.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Part:
     """Time in which no kernel ran."""
     allocated: int = 0
     work: Work = field(default_factory=Work)
+    is_outside_torch: bool = False
+    """Whether it is work or a wait of its own, such as NumPy's, and no overhead of torch's ops."""
 
     @property
     def us(self) -> float:
@@ -38,8 +42,31 @@ class Part:
 
 def parts_of(call: TracedCall, whole_us: float, stepwise: TracedCall | None = None) -> list[Part]:
     """Split `whole_us` into parts. If the call replays a CUDA graph, `stepwise` is a trace of it without one."""
-    if not call.on_gpu:
-        return _on_cpu(call, whole_us)
+    parts = _on_gpu(call, whole_us, stepwise) if call.on_gpu else _on_cpu(call, whole_us)
+    is_compiled = any(stretch.is_step for stretch in (stepwise or call).stretches)
+    return _with_outside_work(parts, _COMPILED_CALL_US if is_compiled else 2 * _DISPATCH_US)
+
+
+def _with_outside_work(parts: list[Part], launch_us: float) -> list[Part]:
+    launches: Counter[Line] = Counter()
+    waits: dict[Line, float] = defaultdict(float)
+    for part in parts:
+        launches.update(dict.fromkeys(part.place.lines, part.launches))
+        for line in part.place.lines[-1:]:
+            waits[line] += part.waiting_us
+    every = max(sum(part.launches for part in parts), 1)
+
+    def is_outside(part: Part) -> bool:
+        if part.launches or part.place.phase or not part.place.lines:
+            return False
+        if own := launches[line := part.place.lines[-1]]:
+            return part.waiting_us > launch_us and waits[line] > launch_us * own
+        return part.waiting_us > _DISPATCH_US or waits[line] > _DISPATCH_US * every
+
+    return [replace(part, is_outside_torch=True) if is_outside(part) else part for part in parts]
+
+
+def _on_gpu(call: TracedCall, whole_us: float, stepwise: TracedCall | None) -> list[Part]:
     kernels = call.kernels
     busy = sum(kernel.us for kernel in kernels)
     scale = min(1.0, whole_us / busy) if busy else 1.0

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from autotune.profiling.source_text import TextOf
 from autotune.profiling.tables import LineRow
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def sources_of(rows: Iterable[LineRow]) -> dict[str, list[str]]:
+def sources_of(rows: Iterable[LineRow], text_of: TextOf) -> dict[str, list[str]]:
     """Each file's lines. Those outside the functions and the top-level statements that ran are empty."""
     ran: dict[str, set[int]] = defaultdict(set)
     for row in rows:
         if row.file:
             ran[row.file].add(row.line)
-    return {file: _excerpt(linecache.getlines(file), numbers) for file, numbers in ran.items()}
+    return {file: _excerpt(text_of(file), numbers) for file, numbers in ran.items()}
 
 
 def _excerpt(lines: list[str], ran: set[int]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autotune.api import example_of
+from autotune.measure.memory import kept_bytes
 from autotune.measure.timing import time_calls
 from autotune.profiling.accounting import parts_of
 from autotune.profiling.excerpts import sources_of
@@ -26,6 +27,7 @@ from compiler.frontend.validation import is_uninitialized
 from compiler.ir.device import describe
 from compiler.ir.serialization import dtype_name
 from compiler.support.errors import UsageError
+from compiler.support.source_files import short_name
 from compiler.support.structure import tensors_in
 
 _TIMING_SECONDS = 2.0
@@ -34,6 +36,8 @@ _SLOW_MS = 300  # Beside such a call, that is nothing.
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _NOT_COMPILED = "The model is not compiled for these inputs yet, so this is its eager original."
+_RUNS_EAGERLY = "The compiled model runs these inputs eagerly, so this is its original. Its report says why."
+_OUTDATED = "{} has changed since it was imported, so its text is left out. Reload it, and build the model again."
 _ONE_RUN = (
     "The code ran once, under the profiler, so the time includes the profiler's overhead and any first call's. "
     "A model's call that is profiled alone is warmed up, and timed without it."
@@ -102,9 +106,12 @@ def profile_repeats(subject: Subject, recorder: Recorder) -> Profile:
                 recording, stepwise = (real, recording) if _replays(real) else (recording, None)
             circumstances = Circumstances(recording.call.on_gpu, name == "compiled", with_gradients, subject.frozen)
             profiles[name] = _profile(subject.name, recorder, ms, recording, stepwise, circumstances)
+            if stepwise and circumstances.compiled and (kept := kept_bytes(subject.programs)):
+                profiles[name].peak_bytes = recording.call.peak_bytes + kept
     result = profiles.get("compiled", profiles["eager"])
     result.eager = profiles["eager"] if result.compiled else None
-    result.notes += [_NOT_COMPILED] * would_compile + [_NO_KERNELS] * (on_gpu and not recording.call.on_gpu)
+    result.notes += [_NOT_COMPILED] * would_compile + [_RUNS_EAGERLY] * subject.runs_eagerly
+    result.notes += [_NO_KERNELS] * (on_gpu and not recording.call.on_gpu)
     result.notes += [_SLOWED] * (was_slowed and profiles["eager"].waiting_ms > profiles["eager"].ms / 4)
     unseen = {tensor.device.type for tensor in subject.reachable.tensors} - {"cpu", "cuda"}
     result.notes += map(_UNSEEN.format, sorted(unseen))
@@ -147,7 +154,7 @@ def _profile(
         flops[part.work.dtype] += part.work.flops
     dtype = next((each for each, _ in flops.most_common() if each in _FLOATS), dtype_name(torch.get_default_dtype()))
     convolves = 2 * sum(part.work.flops for part in parts if "conv" in part.op) > flops.total()
-    peaks, lines = peaks_of(device, dtype, convolves), by_line(parts)
+    peaks, lines = peaks_of(device, dtype, convolves), by_line(parts, recorder.text)
     return Profile(
         name=name,
         device=describe(device).name,
@@ -161,7 +168,7 @@ def _profile(
         roofline=by_size(parts),
         peaks=peaks,
         verdict=judge(parts, peaks, circumstances),
-        notes=[_CUT_SHORT] * recording.is_cut_short,
-        sources=sources_of(lines),
+        notes=[_CUT_SHORT] * recording.is_cut_short + [*map(_OUTDATED.format, map(short_name, recorder.text.outdated))],
+        sources=sources_of(lines, recorder.text),
         packed_trace=recording.packed_trace,
     )

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from autotune.profiling.places import Place
+from autotune.profiling.source_text import TextOf, line_of
 from autotune.profiling.trace import MARKER, Event, Marker, TracedCall
 from compiler.support.redaction import redacted
 from compiler.support.source_files import short_name
@@ -17,7 +18,9 @@ from compiler.support.source_files import short_name
 _PROCESS = 1 << 30  # Past any real process's or device's number.
 
 
-def packed_trace(events: Sequence[Event], markers: Sequence[Marker], call: TracedCall) -> bytes:
+def packed_trace(
+    events: Sequence[Event], markers: Sequence[Marker], call: TracedCall, text_of: TextOf = linecache.getlines
+) -> bytes:
     """The trace as compressed JSON, since a notebook keeps every result that it has shown."""
     kept = [{"ph": "M", "name": "process_name", "pid": _PROCESS, "tid": 0, "args": {"name": "nbtune"}}]
     for event in events:
@@ -29,7 +32,8 @@ def packed_trace(events: Sequence[Event], markers: Sequence[Marker], call: Trace
             kept.append(event)
         elif label := markers[int(event["name"].removeprefix(MARKER))].label:
             kept.append(event | {"name": label})
-    kept += [*_track(1, "Lines", call, _line_names), *_track(2, "Modules", call, lambda place: place.module)]
+    kept += _track(1, "Lines", call, lambda place: _line_names(place, text_of))
+    kept += _track(2, "Modules", call, lambda place: place.module)
     return zlib.compress(json.dumps({"traceEvents": list(map(_pathless, kept)), "displayTimeUnit": "ms"}).encode(), 1)
 
 
@@ -48,8 +52,8 @@ def _anonymous(metadata: Event) -> Event:
     return metadata
 
 
-def _line_names(place: Place) -> list[str]:
-    return [f"{short_name(line.file)}:{line.number} {linecache.getline(*line).strip()}" for line in place.lines]
+def _line_names(place: Place, text_of: TextOf) -> list[str]:
+    return [f"{short_name(line.file)}:{line.number} {line_of(text_of, *line)}" for line in place.lines]
 
 
 def _track(number: int, title: str, call: TracedCall, names: Callable[[Place], Sequence[str]]) -> Iterator[Event]:

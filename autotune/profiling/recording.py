@@ -18,6 +18,7 @@ from torch.profiler import ProfilerActivity
 from autotune.profiler_private import is_profiling
 from autotune.profiling.perfetto import packed_trace
 from autotune.profiling.places import Line, ModulePaths
+from autotune.profiling.source_text import SourceText
 from autotune.profiling.trace import Event, TracedCall, read_call
 from autotune.profiling.tracer import Tracer
 from compiler.runtime.watching import watching_steps
@@ -42,6 +43,7 @@ class Recorder:
     gpu: torch.device | None
     paths: ModulePaths = field(default_factory=lambda: ModulePaths(None, (), {}))
     outer: tuple[Line, ...] = ()
+    text: SourceText = field(default_factory=SourceText)
 
     def record(
         self, run: Callable[[], object], stepwise: bool, calls: int = 1, rewind: Callable[[], None] = lambda: None
@@ -57,7 +59,8 @@ class Recorder:
                 rewind()
         markers = tracer.markers(self.paths)
         call = read_call(events, markers)
-        return Recording(call, packed_trace(events, markers, call), tracer.is_full)
+        self.text.check(tracer.codes.values())
+        return Recording(call, packed_trace(events, markers, call, self.text), tracer.is_full)
 
     def _synchronize(self) -> None:
         if self.gpu is not None:

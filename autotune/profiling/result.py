@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
 _ROWS = 8  # Of each table, in the text.
+_NOTABLE_SETUP_MS = 1.0
 
 
 @dataclass(repr=False)
@@ -38,7 +39,7 @@ class Profile:
     traced_ms: float
     """The same under the profiler."""
     peak_bytes: int
-    """The most that the call held at once, beyond what was there before it."""
+    """The most that the call held at once beside weights and inputs, with what its CUDA graph keeps."""
     lines: list[LineRow]
     modules: list[ModuleRow]
     kernels: list[KernelRow]
@@ -52,6 +53,8 @@ class Profile:
     sources: dict[str, list[str]] = field(default_factory=dict)
     """The lines of each file in `lines`, as they were. Those outside the code that ran are empty."""
     packed_trace: bytes = b""
+    setup_ms: float = 0.0
+    """What a magic's code took before the profiled call. It is no part of `ms`."""
 
     @property
     def launches(self) -> int:
@@ -77,11 +80,17 @@ class Profile:
         return " and ".join(f"{duration(ms)} in {name}" for name, ms in times.items() if ms)
 
     @property
+    def setup(self) -> str:
+        """In words, where it is worth any."""
+        words = f"The code before the call ran once, for {duration(self.setup_ms)}, and is left out."
+        return f"{words} To profile it too, add --once." if self.setup_ms >= _NOTABLE_SETUP_MS else ""
+
+    @property
     def allocated_bytes(self) -> int:
         return sum(row.allocated_bytes for row in self.kernels)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("name", "device", "compiled", "ms", "traced_ms", "waiting_ms", "launches")
+        names = ("name", "device", "compiled", "ms", "traced_ms", "setup_ms", "waiting_ms", "launches")
         data = {
             **{
                 name: getattr(self, name)
@@ -123,6 +132,7 @@ class Profile:
         sections = {
             "Eager": [self.eager._summary()] if self.eager else [],
             "Training": [self.phases] if self.phases else [],
+            "Set-up": [self.setup] if self.setup else [],
             "Verdict": [self.verdict.reason],
             "Try": self.verdict.advice,
             "Lines": self._slowest(lines),

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from autotune.profiling.recording import check_not_profiling
+from compiler.engine.program import Program
 from compiler.frontend import find_controller
 from compiler.frontend.jobs.methods import JOB
 from compiler.frontend.key import is_trained
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.repeats import Repeats
+from compiler.frontend.specialization import Specialization
 from compiler.frontend.validation import is_uninitialized
 from compiler.ir.device import main_device
 
@@ -63,11 +65,21 @@ class Subject:
         controller = self._controller
         if controller is None or self.model is not controller.compiled:
             return controller is not None and controller.compilation.example is None
-        return not controller.compilation.is_compiled_for(self.args, self.kwargs, self._gradients)
+        return self._compiled is None
+
+    @property
+    def runs_eagerly(self) -> bool:
+        """Whether this is a compiled model that has no plan in use for these inputs."""
+        return self._compiled is not None and not self._compiled.record.compiled
+
+    @property
+    def programs(self) -> list[Program]:
+        return self._compiled.programs if self._compiled else []
 
     def calls(self) -> dict[str, Callable[[], Any]]:
         """The eager one, and any compiled one. Each is to be followed by `rewind`."""
-        copy, is_compiled = self._repeats.copy, self._controller is not None and not self.would_compile
+        copy = self._repeats.copy
+        is_compiled = self._controller is not None and not (self.would_compile or self.runs_eagerly)
         models = {"eager": copy.function} | ({"compiled": self.model} if is_compiled else {})
         return {name: functools.partial(each, *copy.args, **copy.kwargs) for name, each in models.items()}
 
@@ -78,6 +90,12 @@ class Subject:
     def repeating(self) -> Iterator[None]:
         with self._repeats.running(), torch.set_grad_enabled(self._gradients):
             yield
+
+    @property
+    def _compiled(self) -> Specialization | None:
+        if (controller := self._controller) is None or self.model is not controller.compiled:
+            return None
+        return controller.compilation.compiled_for(self.args, self.kwargs, self._gradients)
 
 
 def _owner(function: Any) -> nn.Module | None:

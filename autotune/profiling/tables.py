@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from autotune.profiling.accounting import Part
 from autotune.profiling.peaks import Peaks
 from autotune.profiling.places import Line, Place, Shares
+from autotune.profiling.source_text import TextOf, line_of
 from autotune.profiling.verdict import bound_of
 
-BETWEEN_KERNELS = "Python and launches"
+BETWEEN_KERNELS, OUTSIDE_TORCH = "Python and launches", "Work outside torch"
 
 _NO_LINE = Line("", 0)
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|at::cuda::|c10::|std::")
@@ -76,14 +77,14 @@ class KernelRow(Row):
     bound: str = ""
 
 
-def by_line(parts: Sequence[Part]) -> list[LineRow]:
+def by_line(parts: Sequence[Part], text_of: TextOf = linecache.getlines) -> list[LineRow]:
     """One row for each source line, the slowest first."""
     rows: dict[Line, LineRow] = {}
     for part in parts:
         lines = part.place.lines or (_NO_LINE,)
         for line in dict.fromkeys(lines):
             if line not in rows:
-                rows[line] = LineRow(*line, linecache.getline(*line).strip())
+                rows[line] = LineRow(*line, line_of(text_of, *line))
             rows[line].include(part)
         rows[lines[-1]].add(part)
     return sorted(rows.values(), key=lambda row: -row.ms)
@@ -135,11 +136,11 @@ def by_kernel(parts: Sequence[Part], peaks: Peaks) -> list[KernelRow]:
     rows: dict[tuple[str, str], KernelRow] = {}
     times: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for part in parts:
-        key = (part.kernel, part.op)
+        key = (OUTSIDE_TORCH if part.is_outside_torch else part.kernel, part.op)
         if key not in rows:
-            rows[key] = KernelRow(_NOISE.sub("", part.kernel) or BETWEEN_KERNELS, part.op)
+            rows[key] = KernelRow(_NOISE.sub("", key[0]) or BETWEEN_KERNELS, part.op)
         rows[key].add(part)
-        times[key][bound_of(part.work, part.busy_us, part.launches, peaks)] += part.us
+        times[key][bound_of(part, peaks)] += part.us
     for key, row in rows.items():
         row.bound = max(times[key], key=times[key].__getitem__)
     return sorted(rows.values(), key=lambda row: -row.ms)

@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import linecache
 import os
+import re
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +36,7 @@ MOST_MARKERS = 100_000
 
 _MODULE_CALL, _OPTIMIZER_STEP = call_module.__code__, Optimizer.profile_hook_step(print).__code__
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_INDUCTORS_KERNEL = re.compile(r"\s*((?:cpp|triton)_\w+)(?:\.run)?\(")
 _OURS = tuple(os.path.join(_ROOT, package, "") for package in ("autotune", "notebook_ext"))
 
 
@@ -42,6 +45,7 @@ class _State(NamedTuple):
     modules: tuple[nn.Module, ...] = ()
     step: Step | None = None
     optimizer: Optimizer | None = None
+    kernel: str = ""
 
 
 class Tracer:
@@ -52,10 +56,13 @@ class Tracer:
         self._callers: list[_State] = []
         self._followed: dict[str, bool] = {}
         self._unfollowed: FrameType | None = None
-        self._function = self._trace
+        self._function, self._generated = self._trace, self._trace_generated
         self._first = self._functions = 0
         self._functions_before: list[int] = []
+        self._kernel = contextlib.ExitStack()
         self.is_full = False
+        self.codes: dict[int, CodeType] = {}
+        """Those whose lines were followed."""
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -81,14 +88,14 @@ class Tracer:
     def markers(self, paths: ModulePaths) -> list[Marker]:
         markers, shares_of = [], functools.cache(paths.shares_of)
         counts = (later - earlier for earlier, later in itertools.pairwise([0, *self._functions_before]))
-        for (lines, modules, step, optimizer), functions in zip(self._states, counts, strict=True):
+        for (lines, modules, step, optimizer, kernel), functions in zip(self._states, counts, strict=True):
             origin = _main_origin(step) if step else Origin()
             if origin.file and is_users(origin.file):
                 lines = (*lines, Line(origin.file, origin.line))
             place = Place(lines, paths.path_of(modules, origin.module))
             place = place._replace(phase="optimizer", updated=shares_of(optimizer)) if optimizer else place
             place = place._replace(phase="backward") if step and step.phase == "backward" else place
-            label, work = (step.spec.label, work_of_spec(step.spec)) if step else ("", Work())
+            label, work = (step.spec.label, work_of_spec(step.spec)) if step else (kernel, Work())
             markers.append(Marker(place, label, work, functions))
         return markers
 
@@ -106,8 +113,10 @@ class Tracer:
                 self._mark(state._replace(optimizer=frame.f_locals["args"][0]))
             elif code.co_name == "_find_and_load":  # An import counts as the one line that asks for it.
                 frame.f_trace_lines, self._unfollowed = False, frame
-            elif not self._follows(frame):
-                return None
+            elif self._follows(frame):
+                self.codes[id(code)] = code
+            else:
+                return self._generated if _is_generated(frame.f_globals) else None
             self._callers.append(state)
         elif event == "line":
             line = Line(code.co_filename, frame.f_lineno or 0)
@@ -116,6 +125,15 @@ class Tracer:
             self._unfollowed = None
             self._mark(self._callers.pop())
         return self._function
+
+    def _trace_generated(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Inductor's kernels leave no event of their own, so the line that calls one is spanned as a step."""
+        self._kernel.close()
+        if event == "line" and (name := _kernel_at(frame.f_code.co_filename, frame.f_lineno)):
+            self._states.append(self._state._replace(kernel=name))
+            self._functions_before.append(self._functions)
+            self._kernel.enter_context(Span(f"{MARKER}{len(self._states) - 1}"))
+        return self._generated
 
     def _mark(self, state: _State) -> None:
         number = len(self._states)
@@ -138,13 +156,24 @@ class Tracer:
 
 
 hide_from_dynamo(Tracer._trace.__code__)
+hide_from_dynamo(Tracer._trace_generated.__code__)
+
+
+def _is_generated(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__name__")).startswith("torch._inductor.runtime.compile_tasks.")
+
+
+@functools.lru_cache(1 << 14)
+def _kernel_at(file: str, line: int) -> str | None:
+    match = _INDUCTORS_KERNEL.match(linecache.getline(file, line))
+    return match[1] if match else None
 
 
 def _is_model_code(file: str, scope: dict[str, Any]) -> bool:
     """Whether to trace a file: the user's, or a library's that uses torch. Other time goes to the calling line."""
     if file.startswith("<"):
         return scope.get("__name__") == "__main__" or file.startswith("<ipython")
-    if not is_users(file) or file.startswith(_OURS):
+    if not is_users(file) or file.startswith(_OURS) or _is_generated(scope):
         return False
     if is_installed(file):
         return any(value is torch or value is nn or value is torch.Tensor for value in list(scope.values()))

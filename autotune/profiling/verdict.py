@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from autotune.profiling.accounting import Part
 from autotune.profiling.peaks import Peaks
-from autotune.profiling.work import Work
 
-Bound = Literal["launch", "memory", "compute", "unknown"]
+Bound = Literal["launch", "memory", "compute", "host", "unknown"]
 
 _LAUNCH_US = 2.0  # Starting a kernel, or dispatching an op, takes about this long however little it does.
 _BRIEF_US = 10.0  # A kernel of unknown work that ends this soon is mostly its own launch.
@@ -37,8 +36,11 @@ class Verdict:
         return "unclassified" if self.bound == "unknown" else f"{self.bound}-bound"
 
 
-def bound_of(work: Work, us: float, launches: int, peaks: Peaks) -> Bound:
+def bound_of(part: Part, peaks: Peaks) -> Bound:
     """What bounds a kernel: whichever of its FLOPs, bytes and launches takes longest at the device's peaks."""
+    work, us, launches = part.work, part.busy_us, part.launches
+    if part.is_outside_torch:
+        return "host"
     if not work.flops and not work.nbytes and us > _BRIEF_US * launches > 0:
         return "unknown"
     least: dict[Bound, float] = {
@@ -51,17 +53,17 @@ def bound_of(work: Work, us: float, launches: int, peaks: Peaks) -> Bound:
 
 def judge(parts: Sequence[Part], peaks: Peaks, circumstances: Circumstances) -> Verdict:
     whole = sum(part.us for part in parts) or 1.0
-    shares: dict[Bound, float] = {"launch": 0.0, "memory": 0.0, "compute": 0.0, "unknown": 0.0}
+    shares: dict[Bound, float] = dict.fromkeys(get_args(Bound), 0.0)
     done = dict.fromkeys(shares, 0.0)
     for part in parts:
-        bound = bound_of(part.work, part.busy_us, part.launches, peaks)
+        bound = bound_of(part, peaks)
         shares[bound] += part.us / whole
         done[bound] += part.work.flops / peaks.flops if bound == "compute" else part.work.nbytes / peaks.bandwidth
     bound = max(shares, key=shares.__getitem__)
     share, kernels = f"{shares[bound]:.0%} of the time", "kernels" if circumstances.on_gpu else "ops"
     pace = min(1e6 * done[bound] / (whole * shares[bound] or 1.0), 1.0)
     if bound == "launch":
-        waiting = sum(part.waiting_us for part in parts) / whole
+        waiting = sum(part.waiting_us for part in parts if not part.is_outside_torch) / whole
         idle = "The GPU waits for Python and launches" if circumstances.on_gpu else "Python runs between ops"
         reason = f"{idle} for {waiting:.0%} of the time"
         if (small := shares[bound] - waiting) >= 0.01:
@@ -70,6 +72,8 @@ def judge(parts: Sequence[Part], peaks: Peaks, circumstances: Circumstances) -> 
         reason = f"{share} goes to {kernels} that mostly move data, at {pace:.0%} of the measured bandwidth"
     elif bound == "compute":
         reason = f"{share} goes to large GEMMs and convolutions, at {pace:.0%} of the measured {peaks.dtype} peak"
+    elif bound == "host":
+        reason = f"{share} goes to lines that work or wait outside torch, such as in NumPy, in files or asleep"
     else:
         reason = f"{share} goes to {kernels} whose arithmetic and memory traffic are not known"
     return Verdict(bound, shares, f"{reason}.", _advice(bound, peaks, circumstances))
@@ -97,9 +101,14 @@ def _advice(bound: Bound, peaks: Peaks, circumstances: Circumstances) -> list[st
             "Tune it with `nbtune.autotune`, which searches for faster GEMMs.": on_gpu,
             "Do less arithmetic in the hottest lines: smaller inputs or narrower layers.": True,
         },
+        "host": {
+            "Start with the hottest lines. Compiling does not speed them up.": True,
+            "Write array work with torch's ops, which can run on a GPU and be compiled.": True,
+            "Move loading and waiting out of the call, such as into a `DataLoader`'s workers.": True,
+        },
         "unknown": {"Look at the kernels, the longest first.": True},
     }
     advice = [text for text, applies in choices[bound].items() if applies]
-    if circumstances.with_gradients:
+    if circumstances.with_gradients and bound != "host":
         advice.insert(0, "For inference, call `model.eval()` and use `torch.no_grad()`: gradients are being recorded.")
     return advice

@@ -49,6 +49,10 @@ class JobReport(Report):
         name = next(iter(dict(self.reports)), "unet")
         raise UsageError(f"A job has an explorer for each module. Open one with report.of({name!r}).explore().")
 
+    def retire(self) -> None:
+        for _, report in self.reports:
+            report.retire()
+
     def add_up(self) -> None:
         """All but the times."""
         reports = [each for _, each in self.reports if each.mode != "pending"]

@@ -99,9 +99,9 @@ class Report:
     library_calls: int = 0
     prepared_bytes: int = 0
     eager_bytes: int | None = None
-    """The most that one call's tensors take at once, beside the weights and the inputs."""
+    """The most that one call holds at once, beside the weights and the inputs."""
     compiled_bytes: int | None = None
-    """The same, with what a CUDA graph keeps between calls. None in training, or if a part runs eagerly."""
+    """The same, with what a CUDA graph keeps between calls. None in training."""
     kernels: list[KernelReport] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     plans: list[PlanSummary] = field(default_factory=list)
@@ -197,6 +197,9 @@ class Report:
             "This report has no compiled model behind it. Keep the model in a variable, and use its report."
         )
 
+    def retire(self) -> None:
+        """Ends its explorer, when another model takes this one's name."""
+
     def _sections(self) -> dict[str, list[str]]:
         calls = self.calls
         use = {
@@ -205,17 +208,18 @@ class Report:
         }
         if self.mode == "pending":
             return {**use, "Notes": self.notes}
+        in_use = self.mode != "eager"
         checked = self.error is not None and self.eager_error is not None
         fallbacks = [f"{item.kind}: {item.op} at {item.where or '?'}: {item.reason}" for item in self.fallbacks]
         outside = [] if self.outside_ms is None else [f"outside them: {_ms(self.outside_ms)}"]
         return {
             "Modules": [*_first([_module_row(each) for each in self.modules]), *outside],
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
-            "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"],
+            "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"] * in_use,
             "Plans": _first([_plan_row(plan) for plan in self.plans]) if len(self.plans) > 1 else [],
             **use,
             "Memory": [self.memory] if self.memory else [],
-            "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]),
+            "Kernels": _first([_kernel_row(kernel) for kernel in self.kernels]) * in_use,
             "Fallbacks": _first(fallbacks) or ["none"],
             "Disabled": [", ".join(self.disabled)] if self.disabled else [],
             "Search": [self._search_row()] if self.trials else [],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,8 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune.config import StoredChooser
+from autotune.config.errors import ConfigWarning
+from autotune.config.mismatch import mismatch
 from autotune.measure import memory, timing
 from autotune.measure.speedup import Comparison
 from autotune.report.report import KernelReport, Mode, Report
@@ -20,6 +23,7 @@ from compiler.support.units import figure
 if TYPE_CHECKING:
     import torch
 
+    from autotune.exploring.explorer import Explorer
     from compiler.engine.executable import KernelUse
     from compiler.engine.program import Program
     from compiler.engine.settings import Fallback, Settings
@@ -66,6 +70,7 @@ class LiveReport(CountingReport):
 
     def __init__(self, controller: Controller, chooser: StoredChooser) -> None:
         self._controller, self._chooser = weakref.ref(controller), chooser
+        self._explorer: Explorer | None = None
         name = getattr(controller.model, "__name__", type(controller.model).__name__)
         super().__init__(controller.ledger, name, frozen=controller.settings.freeze)
 
@@ -85,7 +90,13 @@ class LiveReport(CountingReport):
 
         if (controller := self._controller()) is None:
             return super().explore()
-        return find_view("explorer")(Explorer(controller, self._chooser, self))
+        self._explorer = self._explorer or Explorer(controller, self._chooser, self)  # One, so its views agree.
+        return find_view("explorer")(self._explorer)
+
+    def retire(self) -> None:
+        if explorer := self._explorer:
+            self._explorer = None
+            explorer.retire()
 
 
 def mode_of(controller: Compiled) -> Mode:
@@ -122,10 +133,16 @@ def add_plan(report: Report, controller: Compiled, chooser: StoredChooser, defau
     report.kernels = sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
 
 
+def add_mismatch(report: Report, controller: Compiled, chooser: StoredChooser) -> None:
+    if note := mismatch(chooser, controller.programs, controller.settings.freeze):
+        report.notes.append(note)
+        warnings.warn(note, ConfigWarning, stacklevel=2)
+
+
 def add_times(report: Report, comparison: Comparison) -> None:
     report.eager_ms, report.compiled_ms = comparison.eager.ms, comparison.compiled.ms
     report.speedup, report.eager_bytes = comparison.speedup, comparison.eager_bytes
-    report.slowdown = comparison.slowdown
+    report.slowdown, report.compiled_bytes = comparison.slowdown, comparison.compiled_bytes
     report.notes += [comparison.note] if comparison.note and comparison.note not in report.notes else []
     report.speedup_range = timing.ratio_range(comparison.eager, comparison.compiled) if report.speedup else None
 

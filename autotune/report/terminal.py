@@ -22,7 +22,11 @@ def _bar() -> Iterator[Listener]:
     columns = (rich.TextColumn("{task.description}"), rich.BarColumn(), rich.TextColumn("{task.fields[detail]}"))
     # No refresh thread: it would take the interpreter's lock in the middle of a timing.
     with rich.Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+        *columns,
+        console=Console(file=sys.stderr),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task("", total=1.0, detail="")
 

@@ -18,7 +18,7 @@ from compiler.capture.tracing_private import Functionalized, Joint, SymbolicInpu
 from compiler.capture.writing_ops import call_twin, objection, writing_overload
 from compiler.support.errors import UnsupportedGraphError, summarize
 from compiler.support.lock import compile_lock
-from compiler.support.quiet import quietly
+from compiler.support.quiet import silently
 
 LIBRARY_OPS: dict[str, Callable[..., Any]] = {}
 """Other libraries' custom ops by name, each with what stands for it in inference. `frontend/libraries/` fills it."""
@@ -70,7 +70,7 @@ def _tracing(tensors: Sequence[Any], symbolic: SymbolicInputs | None) -> Iterato
         if problem := _objection(tensor):
             raise UnsupportedGraphError(f"it reads {problem}")
     try:
-        with compile_lock, quietly(), keeping_ops_whole(), deferring_attention() if symbolic else nullcontext():
+        with compile_lock, silently(), keeping_ops_whole(), deferring_attention() if symbolic else nullcontext():
             yield
     except UnsupportedGraphError:
         raise

@@ -65,12 +65,17 @@ class Planner:
     @cached_property
     def key(self) -> str:
         """The first part is the same for one model at any size. The whole is the same on any device."""
-        graph, frozen = _without_layouts(self.graph), self._settings.freeze
-        if self._keyed_inputs is not None:
-            graph = graph.with_inputs(self._keyed_inputs)
-        structure = [node.op for node in graph.nodes if not is_view(node)]
-        details = [graph_to_json(graph, with_devices=False), frozen, sorted(self.tf32)]
-        return f"{digest([structure, frozen], 8)}-{digest(details, 12)}"
+        frozen = self._settings.freeze
+        details = [graph_to_json(self._keyed, with_devices=False), frozen, sorted(self.tf32)]
+        return f"{self.family(frozen)}-{digest(details, 12)}"
+
+    def family(self, frozen: bool) -> str:
+        return digest([[node.op for node in self._keyed.nodes if not is_view(node)], frozen], 8)
+
+    @cached_property
+    def _keyed(self) -> Graph:
+        graph = _without_layouts(self.graph)
+        return graph if self._keyed_inputs is None else graph.with_inputs(self._keyed_inputs)
 
     def for_gpu(self) -> Planner:
         """As if the model had been captured on a GPU."""

@@ -81,6 +81,7 @@ class Compilation:
         self.notes: dict[str, None] = {}
         self.example: Example | None = None
         self.example_key: Hashable = None
+        self._example_training = False
         self.largest: Call | None = None
         """`up_to`, until the example is compiled."""
         self.largest_example: Example | None = None
@@ -121,6 +122,13 @@ class Compilation:
         return found is not None and not found.record.compiled and bool(found.fallbacks) and not found.was_slower
 
     @property
+    def mode_left(self) -> str | None:
+        """The example's mode, "train" or "eval", if the model is in the other one now."""
+        if self.owner is None or self.example is None or self.owner.training == self._example_training:
+            return None
+        return "train" if self._example_training else "eval"
+
+    @property
     def has_own_call(self) -> bool:
         return type(self.model).__call__ is not nn.Module.__call__
 
@@ -137,11 +145,11 @@ class Compilation:
         key, tensors = call_key(args, kwargs, self.owner is not None and self.owner.training)
         return ("training", key) if trains else key, tensors
 
-    def is_compiled_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> bool:
+    def compiled_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> Specialization | None:
         args, kwargs = self.spellings.respell(self.forward, args, kwargs)
         key, tensors = self.key(args, kwargs, trains)
         known, family = self.specializations, self.family_of(args, kwargs, trains)
-        return key in known.static or known.find_general(family, self.forward, args, kwargs, tensors, key) is not None
+        return known.static.get(key) or known.find_general(family, self.forward, args, kwargs, tensors, key)
 
     def family_of(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> Family:
         return self.specializations.family_of(args, kwargs, self.owner is not None and self.owner.training, trains)
@@ -337,5 +345,6 @@ class Compilation:
             if any(root.training for root in roots):
                 self.notes[_TRAINING if example.trains else TRAIN_MODE] = None
             self.example, self.example_key, self.breaks, self.torch_device = example, key, [], found.torch_device
+            self._example_training = self.owner is not None and self.owner.training
         self._prepare_range(example)
         self.on_prepared()

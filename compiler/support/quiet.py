@@ -1,4 +1,4 @@
-"""Silences one thread's output, warnings and torch's logging. Other threads go on as before."""
+"""Silences one thread's output, warnings, logging and notebook displays. Other threads go on as before."""
 
 from __future__ import annotations
 
@@ -62,23 +62,54 @@ def without_warnings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def silently() -> Iterator[None]:
-    """Mutes this thread's stdout and warnings, for re-running the user's Python."""
-    with _muting("stdout"), without_warnings():
+def _without_logging() -> Iterator[None]:
+    """A handler holds the stream or the file that it was made with."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = {each for logger in loggers if isinstance(logger, logging.Logger) for each in logger.handlers}
+    thread = _ThisThread()
+    for handler in handlers:
+        handler.addFilter(thread)
+    try:
         yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(thread)
+
+
+class _Unpublished:
+    """Stands in for IPython's publisher. An update adds no output, and is how progress is shown."""
+
+    def __init__(self, publisher: Any) -> None:
+        self._publisher, self.thread = publisher, _ThisThread()
+
+    def publish(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("update") or not self.thread.match(""):
+            self._publisher.publish(*args, **kwargs)
+
+    def clear_output(self, *args: Any, **kwargs: Any) -> None:
+        if not self.thread.match(""):
+            self._publisher.clear_output(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._publisher, name)
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Also mutes stderr and torch's logging, for tracers. Their errors reach the user through the report."""
-    known = list(logging.root.manager.loggerDict.items())
-    loggers = [each for name, each in known if name.startswith("torch.") and isinstance(each, logging.Logger)]
-    thread = _ThisThread()
-    for logger in loggers:
-        logger.addFilter(thread)
+def _without_displays() -> Iterator[None]:
+    if (shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()) is None:
+        yield
+        return
+    muted = shell.display_pub = _Unpublished(publisher := shell.display_pub)
     try:
-        with silently(), _muting("stderr"):
-            yield
+        yield
     finally:
-        for logger in loggers:
-            logger.removeFilter(thread)
+        muted.thread.ident = None
+        if shell.display_pub is muted:
+            shell.display_pub = publisher
+
+
+@contextlib.contextmanager
+def silently() -> Iterator[None]:
+    """For re-running the user's Python, and for tracers, whose errors reach the user through the report."""
+    with _muting("stdout"), _muting("stderr"), without_warnings(), _without_logging(), _without_displays():
+        yield

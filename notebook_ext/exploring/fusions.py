@@ -18,7 +18,7 @@ class FusionPane(Pane):
     def __init__(self, explorer: Explorer, act: Act, results: widgets.Widget) -> None:
         super().__init__(explorer, act)
         self.switches: dict[str, widgets.Checkbox] = {}
-        self._rows = widgets.VBox()
+        self._rows, self._in_use = widgets.VBox(), dict(explorer.fusions)
         graphs = [(len(trials), _fastest(trials), importances(trials)) for trials in explorer.searched[:_MOST_GRAPHS]]
         hint = widgets.HTML(part("hint", _hint(explorer)))
         self.widget = styled(
@@ -31,11 +31,14 @@ class FusionPane(Pane):
         return Change({name: box.value for name, box in self.switches.items() if box.value != fusions[name]})
 
     def refresh(self) -> None:
-        for name, is_on in self._explorer.fusions.items():
+        before, self._in_use = self._in_use, dict(self._explorer.fusions)
+        for name, is_on in self._in_use.items():
             if name not in self.switches:
                 box = self.switches[name] = widgets.Checkbox(is_on, description=name, indent=False)
                 box.observe(lambda _: self.refresh(), "value")
                 self._rows.children += (widgets.HBox([box, widgets.HTML(part("hint", OPTIONS[name]))]),)
+            elif before.get(name) != is_on:  # It was kept, perhaps in another view.
+                self.switches[name].value = is_on
         self.time.disabled = not self.change.fusions
         self.keep.disabled = self.time.disabled or not self._explorer.times_plans
 

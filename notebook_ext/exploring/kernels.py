@@ -32,7 +32,7 @@ class KernelPane(Pane):
         self._is_drawing = False
         self._follow(self.choice, lambda: self.kernel.current)
         self._follow(self.variant, self._best_of_variant)
-        self.survey.on_click(lambda _: act("Starting the worker...", self._survey))
+        self._on_click(self.survey, "Starting the worker...", self._survey)
         columns = styled(widgets.HBox([self._form, self.trials]), "columns")
         rows = [self.choice, self.about, columns, self.objection, self.buttons, results, self.source]
         self.widget = styled(widgets.VBox(rows), "pane")

@@ -34,8 +34,8 @@ class Pane:
             description="Time it" if explorer.times_plans else "Check it", button_style="primary"
         )
         self.keep = widgets.Button(description="Keep in config", tooltip="Check the model with it, use it and save it")
-        self.time.on_click(lambda _: act("Building, checking and timing...", self._time))
-        self.keep.on_click(lambda _: act("Checking the model against eager...", self._keep))
+        self._on_click(self.time, "Building, checking and timing...", self._time)
+        self._on_click(self.keep, "Checking the model against eager...", self._keep)
         self.buttons = widgets.HBox([self.time, self.keep])
 
     @property
@@ -45,6 +45,10 @@ class Pane:
     def refresh(self) -> None:
         """Show what the explorer now knows, and enable the buttons that apply."""
         raise NotImplementedError
+
+    def _on_click(self, button: widgets.Button, message: str, action: Callable[[Say], str]) -> None:
+        """The second half of a double click arrives after the first has done its work."""
+        button.on_click(lambda _: None if button.disabled else self._act(message, action))
 
     def _time(self, say: Say) -> str:
         return f"With {(change := self.change)}: {self._explorer.attempt(change).verdict}."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import ipywidgets as widgets
+from IPython.display import display
 
 from autotune.exploring.explorer import Explorer
 from autotune.interrupts import interruptible
@@ -31,10 +32,17 @@ class ExplorerWidget(widgets.VBox):
         super().__init__([self.head, tabs])
         for name in ("nbt-card", "nbt-explorer", "tex2jax_ignore", "mathjax_ignore"):
             self.add_class(name)
+        explorer.views.add(self)
         self._refresh()
 
     def __repr__(self) -> str:
         return f"The explorer of {self.explorer.report.model}, which needs a running notebook with ipywidgets."
+
+    def _ipython_display_(self, **options: object) -> None:
+        """With words that a reopened notebook shows in place of Jupyter's "model not found"."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        display({"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}, raw=True)
+        display({"text/plain": "", "text/html": part("closed")}, raw=True)
 
     def close(self) -> None:
         self.explorer.close()
@@ -52,7 +60,8 @@ class ExplorerWidget(widgets.VBox):
             result = "Stopped.", "error"
         except Exception as error:
             result = str(error) if isinstance(error, NbtuneError) else f"It failed: {summarize(error)}", "error"
-        self._refresh()
+        for view in list(self.explorer.views):
+            view._refresh()
         self._say(*result)
 
     def _say(self, text: str, kind: str = "busy") -> None:

@@ -82,7 +82,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "rematerialization"])  # That is for training.
+FOR_TRAINING = ("rematerialization", "depthwise_backward", "whole_step")  # The training tests turn these off.
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name not in FOR_TRAINING])
 def test_the_answer_is_right_without_each_option(name, device, monkeypatch):
     monkeypatch.setattr(groups, "_DEEP_GEMM", 0)
     monkeypatch.setattr(groups, "_LARGE_GEMM", 0)

@@ -25,5 +25,7 @@ def shell(tmp_path, monkeypatch):
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}), colors="nocolor")
     shell.run_cell(SETUP, store_history=True).raise_error()
     yield shell
+    held = list(shell.user_ns.values())  # Dynamo deletes its own globals when their code is freed.
     shell.reset(new_session=False)
+    del held
     InteractiveShell.clear_instance()

@@ -223,3 +223,37 @@ def test_on_an_h100s_timings_the_knobs_rank_as_their_mean_effects_do():
         return max(means) / min(means)
 
     assert list(importances(trials)) == sorted(trials[0][0], key=effect, reverse=True)
+
+
+def keep_off(explorer):
+    explorer.fusions.switches["epilogue"].value = False
+    explorer.fusions.keep.click()
+    return explorer.status.value
+
+
+def test_a_later_search_in_the_config_is_not_replaced(world, path):
+    old = nbtune.autotune(MODEL, 0, trials=1, config=path)
+    explorer = old.report.explore()
+    nbtune.autotune(MODEL, 0, budget=30, config=path)
+    searched = path.read_text()
+    assert "a later result" in keep_off(explorer) and path.read_text() == searched
+
+
+def test_two_explorers_stay_in_step_and_a_double_click_keeps_once(world, path):
+    fast = nbtune.autotune(MODEL, 0, trials=1, config=path)
+    first, second = fast.report.explore(), fast.report.explore()
+    keep_off(first)
+    first.fusions.keep.click()
+    assert "Kept epilogue off" in first.status.value
+    assert not second.fusions.switches["epilogue"].value and second.fusions.keep.disabled
+    second.fusions.switches["epilogue"].value = True
+    second.fusions.keep.click()
+    assert first.fusions.switches["epilogue"].value and "epilogue" not in fast.report.disabled
+
+
+def test_nothing_is_timed_in_another_mode_than_the_examples():
+    model, x = small_net()
+    fast = nbtune.compile(model, x, strict=True)
+    explorer, before = fast.report.explore(), fast.report.to_dict()
+    model.train()
+    assert "Call .eval()" in keep_off(explorer) and fast.report.to_dict() == before

@@ -200,3 +200,31 @@ def test_progress_can_show_before_torch_is_imported():
     code = "import sys, notebook_ext.magics as m; m.LiveDisplay('cell').__enter__(); print('torch' in sys.modules)"
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
     assert "Running the cell" in shown and shown.endswith("False\n")
+
+
+def test_a_wrong_shape_shows_the_users_frames_and_then_why(shell, run):
+    run("class Mine(nn.Module):\n    def forward(self, x):\n        return net(x)\nmine = Mine()")
+    succeeded, shown = run("%%compile\nmine(x.T)")
+    assert not succeeded and "return net(x)" in shown and "site-packages" not in shown
+    assert "The model rejects these inputs (float32[8, 4])" in shown and len(shown.splitlines()) < 20
+    assert "NameError" in run("%%compile\ndef slip(x): return y\nslip(x)")[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize("option", ["""'models["a"]'""", 'models["a"]', """"models['a']" #it's"""])
+def test_a_model_is_named_with_either_quotes(shell, run, option):
+    succeeded, shown = run(f'%%compile --model {option}\nmodels = dict(a=net)\nmodels["a"](x)')
+    assert succeeded and "net_compiled" in shell.user_ns, shown
+
+
+def test_await_is_named(run):
+    assert "Line 2 awaits" in run("%%compile\nawait x\nnet(x)")[1]
+
+
+def test_an_explorer_ends_when_its_cell_is_run_again(shell, run):
+    run("%%compile --strict\nnet(x)")
+    old = shell.user_ns["net_compiled"]
+    explorer = old.report.explore()
+    run("%%compile --strict\nnet(x)")
+    explorer.fusions.switches["epilogue"].value = False
+    explorer.fusions.keep.click()
+    assert "compiled again" in explorer.status.value and old.report.disabled == []

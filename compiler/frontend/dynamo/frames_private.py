@@ -31,7 +31,7 @@ from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.ir.symbols import box
 from compiler.support.errors import summarize
-from compiler.support.quiet import quietly
+from compiler.support.quiet import silently
 
 SKIP_FRAME = ConvertFrameReturn(apply_to_code=False)
 """Run this call of the frame as Python. The functions that it calls are still offered."""
@@ -80,7 +80,7 @@ class Frame:
         try:
             with (
                 config.patch(_SETTINGS | rules.settings),
-                quietly(),
+                silently(),
                 sparing_generators(),
                 rules.applied(),
                 (symbols or SymbolRules()).applied(),

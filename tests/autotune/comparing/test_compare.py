@@ -101,6 +101,16 @@ def test_an_interrupt_keeps_the_rows_so_far_and_each_row_is_announced(net, x):
     assert "Measuring plain (2 of 4)" in titles
 
 
+def test_a_stop_leaves_no_killed_build_in_inductors_memory(net, x):
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Builds  # noqa: TID251
+
+    def stopped(graph, inputs):
+        Builds.cache["killed"] = lambda: 1 / 0
+        raise KeyboardInterrupt
+
+    assert nbtune.compare(net, x, [stopped])["stopped"].status == "interrupted" and "killed" not in Builds.cache
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

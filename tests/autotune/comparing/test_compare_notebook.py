@@ -43,3 +43,22 @@ def test_a_bad_line_gets_a_short_error(line, words, shell):
     shell.run_cell("%load_ext nbtune").raise_error()
     error = shell.run_cell(f"%compare {line}").error_in_exec
     assert isinstance(error, nbtune.NbtuneError) and words in str(error)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        ("%compare net(x) --freeze -b eager", {"freeze": True, "backends": "eager"}),
+        ("%compare --tune net(x)  # it's --freeze", {"budget": "60s"}),
+        ("%compare --tune 2m net(x * -1) --config 'a #b.json'", {"budget": "2m", "config": "a #b.json"}),
+        ("%%compare --tune --repeat #it's\nnet(x)", {"budget": "60s", "repeat": True}),
+        ("def f(mine):\n    %compare mine(x)\nf(net)", {}),
+        ("""%%compare --model 'all["a"]'\nall = dict(a=net)\nall["a"](x)\nnn.ReLU()(x)""", {}),
+    ],
+)
+def test_options_as_people_write_them(shell, monkeypatch, cell, options):
+    calls = []
+    monkeypatch.setattr("autotune.comparing.compare", lambda model, args, kwargs, **given: calls.append((model, given)))
+    shell.run_cell("%load_ext nbtune").raise_error()
+    shell.run_cell(cell).raise_error()
+    assert calls == [(shell.user_ns["net"], options)]

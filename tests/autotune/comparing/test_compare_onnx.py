@@ -49,7 +49,7 @@ def test_one_command_installs_all_that_is_missing(net, x, monkeypatch):
 
 @cpu_build
 def test_a_missing_provider_is_named_before_any_export(monkeypatch):
-    monkeypatch.setattr("autotune.comparing.measuring.MemoryMeter", lambda device: None)
+    monkeypatch.setattr("autotune.comparing.measuring.pooled_bytes", lambda device: 0)
     row = measure("onnxruntime", onnx_runtime.onnx_runtime, SimpleNamespace(device=torch.device("cuda", 0)))
     assert (row.status, row.steady_ms) == ("missing", None)
     assert "CUDAExecutionProvider" in row.reason and "pip install onnxruntime-gpu" in row.reason

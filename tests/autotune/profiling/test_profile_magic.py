@@ -7,6 +7,7 @@ pytest.importorskip("IPython")
 
 from IPython.utils.capture import capture_output
 
+from autotune.profiling.subject import Subject
 from notebook_ext.profiling.lone_call import lone_call
 from tests.autotune.profiling.samples import assert_sums, row_of
 
@@ -106,8 +107,40 @@ def test_the_users_error_has_their_own_traceback(run, cell):
         ("%profile", "nothing to profile"),
         ("%profile --twice net(x)", "Unknown option '--twice'"),
         ("%%profile\nx = 1\nnet(x", "Line 3 is not valid Python"),
+        ("%profile net(x) --twice", "Unknown option '--twice'"),
+        ("%profile # net(x)", "nothing to profile"),
+        ("%%profile\nawait x\nnet(x)", "Line 2 awaits"),
     ],
 )
 def test_our_errors_are_short(run, cell, words):
     _, printed = run(cell)
     assert words in printed and len(printed.strip().splitlines()) <= 5
+
+
+def test_the_lines_before_a_repeated_call_are_not_passed_off_as_free(run):
+    profile, _ = run("%%profile\nimport time\nm = nn.ReLU()\ntime.sleep(0.2)\nm(x)")
+    assert profile.setup_ms > 190 > profile.ms
+    for shown in (repr(profile), profile._repr_html_()):
+        assert "before the call ran once" in shown and "sleep" not in shown
+
+
+def test_repeats_show_nothing(shell, run, caplog):
+    run(
+        "import logging, sys, tqdm\nfrom IPython.display import display\n"
+        "def noisy(x):\n    display({'text/html': 'shown'}, raw=True)\n"
+        "    logging.getLogger('mine').warning('logged')\n"
+        "    for _ in tqdm.tqdm([1], desc='bar'): x = x + 1\n    return x"
+    )
+    with capture_output() as output, Subject(torch.relu, (torch.ones(2),), {}).repeating():
+        shell.user_ns["noisy"](torch.ones(2))
+    assert (output.outputs, output.stderr, caplog.records) == ([], "", [])
+    with capture_output() as output:
+        shell.run_cell("_ = %profile noisy(x)").raise_error()
+    assert (len(output.outputs), output.stderr.count("100%"), len(caplog.records)) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "cell", ["%profile net(x) --once", "%profile --once net(x)  # it's --so", "%%profile --once #it's\nnet(x)"]
+)
+def test_an_option_may_follow_the_call_and_a_comment_the_option(run, cell):
+    assert "ran once" in run(cell)[0].notes[0]

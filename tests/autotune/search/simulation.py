@@ -102,7 +102,8 @@ class World:
         monkeypatch.setattr(registry, "sources", lambda spec, candidate, device: [(spec, candidate)])
         monkeypatch.setattr(choosing, "build", lambda source, device: self.built.append(source) or done())
         monkeypatch.setattr(sites, "describe", lambda device: GPU)
-        monkeypatch.setattr(memory, "compiled_bytes", lambda programs: 0)
+        monkeypatch.setattr(memory, "compiled_bytes", lambda programs: None)
+        monkeypatch.setattr(memory, "peak_bytes", lambda *_: None)
         monkeypatch.setattr(pool, "capacity", lambda: 2)
         for module in (tuning, bench):
             monkeypatch.setattr(module, "LocalWorker", lambda: _Worker(self))
@@ -166,7 +167,7 @@ class _Executable:
 
 
 class _Program:
-    device = GPU
+    device, planner = GPU, SimpleNamespace(family=lambda frozen: str(frozen))
 
     def __init__(self, world, model, settings):
         self.world, self.user_disabled = world, settings.disable
@@ -197,7 +198,7 @@ class _Controller:
     torch_device = torch.device("cpu")
     plans = later_programs = ()
     is_generating = has_trained = False
-    job = None
+    job = mode_left = None
 
     def __init__(self, world, model, settings):
         self.world, self.model, self.settings = world, model, settings

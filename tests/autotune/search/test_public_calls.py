@@ -74,7 +74,8 @@ def test_the_report_follows_later_calls_and_a_deep_copy_has_its_own():
     report, twin = fast.report, copy.deepcopy(fast)
     assert ".eval()" not in str(report) and twin.report.mode == "pending"
     twin(x)
-    fast.train()(x)
+    with torch.no_grad():
+        fast.train()(x)
     assert ".eval()" in str(report) and ".eval()" not in str(twin.report) and twin.report.mode == "cpu"
     assert pickle.loads(pickle.dumps(report)).to_dict() == report.to_dict()
 

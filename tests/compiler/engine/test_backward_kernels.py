@@ -132,3 +132,11 @@ def test_a_depthwise_convolutions_gradients(pair, monkeypatch, device, name):
     assert_right(
         *captured(pair, monkeypatch, spec.kind, model, x), device, strip=2, rows=8, columns=8, parts=2, warps=2
     )
+
+
+def test_without_the_option_the_library_gives_a_depthwise_convolutions_gradients(pair, device):
+    layer, shape = CONVOLUTIONS["plain"]
+    model, x = nn.Sequential(nn.PReLU(), layer).to(device), torch.randn(shape, device=device)
+    fast, twin = pair(model, x, executor=executor_for(device), disable=frozenset({"depthwise_backward"}))
+    assert_same(backward_of(x), fast, twin)
+    assert not any(each.spec.kind == "filter_gradient" for each in executable_of(fast).kernels())

@@ -166,11 +166,13 @@ def outcome(job):
     return copy.deepcopy((job.model.state_dict(), gradients(job.model), state["state"], rates, scale, job.total))
 
 
-def follow(step, device, optimizer=ADAMW, between=None, sizes=(8,) * STEPS, kernels=True, **tolerances):
+def follow(step, device, optimizer=ADAMW, between=None, sizes=(8,) * STEPS, kernels=True, disable=(), **tolerances):
     """Asserts that each compiled step leaves all as eager's does."""
     ours, theirs = Job(device, optimizer), Job(device, optimizer)
     executor = executor_for(device) if kernels else "auto"
-    fast = nbtune.compile(lambda *batch: step(ours, *batch), executor=executor, strict=True, compile_after=0)
+    fast = nbtune.compile(
+        lambda *batch: step(ours, *batch), executor=executor, strict=True, compile_after=0, disable=disable
+    )
     for number, size in enumerate(sizes):
         batch = torch.randn(size, 6, device=device), torch.randint(3, (size,), device=device)
         if between:
@@ -188,6 +190,11 @@ def test_a_step_is_one_graph(step, device, ran):
     fast, _ = follow(step, device)
     assert ran.count("step") == STEPS - 1 and not fast.report.fallbacks and fast.report.triton_kernels
     assert not any("because" in note for note in fast.report.notes if "graphs alone" not in note)
+
+
+def test_without_the_option_torch_makes_the_update(device, ran):
+    follow(plain, device, disable="whole_step")
+    assert "step" not in ran
 
 
 def test_it_is_one_replay(device, ran, monkeypatch):

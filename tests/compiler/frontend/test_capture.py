@@ -185,7 +185,9 @@ def test_a_recurrent_layer_stays_the_librarys(device, freeze):
     layer, x = nn.LSTM(4, 4).to(device).eval(), torch.randn(3, 2, 4, device=device)
     fast, controller = prepared(lambda x: layer(x * 2)[0].tanh(), x, freeze=freeze)
     assert_close(fast(x), layer(x * 2)[0].tanh())
-    assert [found.kind for found in controller.fallbacks] == ["graph_break"] and "RNN" in str(controller.fallbacks)
+    assert [found.kind for found in controller.fallbacks] == ["graph_break"] and "Recurrent layer" in str(
+        controller.fallbacks
+    )
 
 
 def test_a_higher_order_op_runs_eagerly_and_says_so(freeze):

@@ -57,7 +57,7 @@ def test_a_pickle_is_the_plain_model():
 def test_a_deep_copy_is_compiled_and_has_its_own_weights(runs, freeze):
     fast, controller = prepared(Net(3), X, freeze=freeze)
     told = []
-    controller.on_copied = told.append
+    controller.on_copied = lambda twin, compiled=controller.on_copied: told.append(twin) or compiled(twin)
     twin = copy.deepcopy(fast)
     twin.layer.weight.zero_()
     assert_close(twin(X), twin.layer.bias.tanh().expand(2, 3) * 2)

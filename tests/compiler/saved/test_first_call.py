@@ -95,14 +95,13 @@ class Counts(nn.Module):
 
 
 def test_a_kernel_that_is_wrong_only_on_real_values_never_answers(path, cold, monkeypatch):
-    def wrong_on_large(self, inputs, outputs, call=launch._Generated.__call__):
-        result = call(self, inputs, outputs)
+    def wrong_on_large(self, inputs, outputs, scratch, call=launch.Generated.__call__):
+        call(self, inputs, outputs, scratch)
         outputs[0].mul_(1 + any(each.max() > 50 for each in inputs))
-        return result
 
     compiled(Counts().eval(), torch.ones(4), executor="interpreter").save(path)
     cold()
-    monkeypatch.setattr(launch._Generated, "__call__", wrong_on_large)
+    monkeypatch.setattr(launch.Generated, "__call__", wrong_on_large)
     strict, loaded = (nbtune.load(path, strict=each, executor="interpreter") for each in (True, False))
     x = torch.full([4], 100.0)
     for _ in range(2):

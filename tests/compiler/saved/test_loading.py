@@ -102,7 +102,7 @@ def test_the_tuning_travels_and_is_used_where_it_is_feasible(saved, model, path,
 
 def test_a_kernel_that_is_wrong_on_another_machine_is_not_trusted(saved, model, path, cold, monkeypatch):
     cold()
-    monkeypatch.setattr(launch._Generated, "__call__", lambda self, inputs, outputs: outputs[0].zero_())
+    monkeypatch.setattr(launch.Generated, "__call__", lambda self, inputs, outputs, scratch: outputs[0].zero_())
     with pytest.raises(nbtune.NbtuneError, match="failed"):
         interpreted(path, strict=True)
     for _ in range(2):

@@ -91,6 +91,11 @@ class Lab:
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         page.evaluate("window.jupyterapp.shell.collapseLeft()")
 
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
     def _note(self, url, address):
         if not url.startswith((address, "data:", "blob:")):
             self.outside_requests.append(url)

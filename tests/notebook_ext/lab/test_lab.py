@@ -36,6 +36,21 @@ World().install(patch)
 simulated = nbtune.autotune({40: 2, 9: 1}, 0, budget=12, config="simulated.json")
 simulated.report.explore()
 """
+VIEWS = """
+import nbtune
+from tests.autotune.profiling.samples import Net
+net, rows = Net().eval(), torch.randn(16, 32)
+fast = nbtune.compile(net, rows, strict=True)
+explorer = fast.report.explore()
+explorer.fusions.switches["epilogue"].value = False
+explorer.fusions.time.click()
+display(model_compiled.report, nbtune.profile(fast, rows), nbtune.compare(net, rows, ["nbtune", "absent"]), explorer)
+"""
+CUT_OFF = """area => {
+    const right = element => element.getBoundingClientRect().right;
+    const cells = [...area.querySelectorAll('.nbt-card :is(td, th, p, button)')].filter(each => each.offsetWidth);
+    return cells.filter(each => right(each) > right(each.closest('.nbt-card')) + 1).map(each => each.textContent);
+}"""
 
 expect.set_options(timeout=PATIENCE_MS)
 
@@ -119,7 +134,7 @@ def test_a_reopened_notebook_shows_the_card_and_a_modules_name_stays_text(lab, s
     lab.open(name)
     try:
         card = lab.output(0)
-        for words in (NAME, "aten.cummax", "convolution + add + relu", "cell line 8"):
+        for words in (NAME, "aten.cummax", "cell line 9"):
             expect(card).to_contain_text(words)
         expect(card.locator("img")).to_have_count(0)
         expect(card.locator("style")).to_have_count(int(trusted))
@@ -129,3 +144,37 @@ def test_a_reopened_notebook_shows_the_card_and_a_modules_name_stays_text(lab, s
             assert (int(re.search(r"\d+", colour)[0]) > 128) == is_bright
     finally:
         lab.open("live.ipynb")
+
+
+def test_every_view_fits_a_narrow_window(lab, stopped):
+    output = lab.output(lab.run(VIEWS))
+    expect(output.locator(".nbt-attempts:visible")).to_be_visible()
+    output.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    for width in (340, 480, 580, 700):
+        output.locator(".nbt-card").evaluate_all(f"all => all.forEach(each => each.style.width = '{width}px')")
+        assert output.evaluate(CUT_OFF) == [], width
+        assert output.locator(".nbt-code").first.bounding_box()["width"] > 220, width
+
+
+def test_after_a_reload_the_card_comes_with_the_next_cell(lab, stopped):
+    (lab.notebooks / "go").unlink()
+    expect(lab.output(lab.start(f"%%compile{MODEL}"))).to_contain_text("Running the cell")
+    lab.command("docmanager:save")
+    lab.reload()
+    (lab.notebooks / "go").touch()
+    lab.open("live.ipynb")
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.status === 'idle'")
+    expect(lab.output(lab.run("pass"))).to_contain_text(re.compile("page was reloaded.*aten.cummax", re.DOTALL))
+
+
+def test_a_reopened_explorer_says_what_it_needs(lab, stopped):
+    cell = lab.run("model_compiled.report.explore()")
+    expect(lab.output(cell).get_by_label("epilogue")).to_be_visible()
+    expect(lab.output(cell).locator(".nbt-closed")).to_be_hidden()
+    lab.command("docmanager:save")
+    notebook = nbformat.read(lab.notebooks / "live.ipynb", 4)
+    notebook.cells = [notebook.cells[cell]]
+    nbformat.write(notebook, lab.notebooks / "explorer.ipynb")
+    lab.trust("explorer.ipynb")
+    lab.open("explorer.ipynb")
+    expect(lab.output(0)).to_have_text(re.compile(r"^\s*The explorer needs its running kernel"), use_inner_text=True)
