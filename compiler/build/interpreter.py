@@ -25,6 +25,10 @@ def _math(name: str, *arrays: Any) -> Any:
     tensors = [torch.tensor(array, device="cpu") for array in arrays]
     if name == "bfloat16_bits":
         return tensors[0].bfloat16().view(torch.uint16).numpy()
+    if name == "float8_bits":  # A GPU's conversion saturates.
+        return tensors[0].clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    if name == "from_float8":
+        return tensors[0].view(torch.float8_e4m3fn).float().numpy()
     # In float32, torch's vectorised functions overflow a little before libdevice's do.
     wide = [each.double() if each.is_floating_point() else each for each in tensors]
     return getattr(torch, _TORCH_NAMES.get(name, name))(*wide).to(tensors[0].dtype).numpy()

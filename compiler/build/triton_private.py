@@ -188,6 +188,8 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     combine, atomic = builder.binary_op, builder.create_atomic_rmw
 
     def widened(operand: Any) -> Any:
+        if operand.dtype.scalar == tl.float8e4nv:
+            return handle(math("from_float8", operand.data), tl.float32)
         if operand.dtype.scalar != tl.bfloat16:
             return operand
         return handle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -195,6 +197,8 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     def cast_with_rounding(self: Any, source: Any, wanted: Any) -> Any:
         if wanted.scalar == tl.bfloat16:
             return handle(math("bfloat16_bits", widened(source).data), tl.bfloat16)
+        if wanted.scalar == tl.float8e4nv:
+            return handle(math("float8_bits", widened(source).data), tl.float8e4nv)
         return cast(self, widened(source), wanted)
 
     def combine_with_type(self: Any, left: Any, right: Any, operation: Any) -> Any:
@@ -221,6 +225,7 @@ def _patched_interpreter(math: Callable[..., Any]) -> Iterator[None]:
     own = interpreter._LangPatchScope()
     own.set_attr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
     own.set_attr(builder, "cast_impl", cast_with_rounding)
+    own.set_attr(builder, "create_fp_to_fp", lambda self, source, wanted, rounding: self.cast_impl(source, wanted))
     own.set_attr(builder, "binary_op", combine_with_type)
     own.set_attr(builder, "create_atomic_rmw", atomic_with_bfloat16)
     own.set_attr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from compiler.support.structure import is_record
+from compiler.support.tensors import inner_tensors
 
 _MAX_ITEMS = 10_000  # A longer container is a data set or a vocabulary, and is not entered.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -58,6 +59,8 @@ class Reachable:
     def _visit(self, value: Any) -> Iterable[Any]:
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            if (parts := inner_tensors(value)) and not type(value).__module__.startswith("torch."):
+                return vars(value), *parts
             has_own = any(not name.startswith("_dynamo") for name in vars(value))  # Tracing marks each weight.
             return (vars(value),) if has_own and type(value) in (Tensor, nn.Parameter) else ()
         elif isinstance(value, _CONTAINERS):

@@ -18,7 +18,7 @@ from compiler.frontend.dynamo.dicts_private import guard_dicts
 from compiler.frontend.reachable import Reachable, contents_of
 from compiler.frontend.uses import Uses
 from compiler.support.optimizers_private import watch_steps
-from compiler.support.tensors import is_plain_tensor
+from compiler.support.tensors import inner_tensors, is_plain_tensor
 from compiler.support.torch_private import dict_version, hook_registries, version_of
 
 _MAX_COMPARED = 64  # Of a longer list, only the length is.
@@ -38,6 +38,8 @@ class Watch:
 
         self._tensors = list(filter(is_plain_tensor, objects.tensors))
         self._versioned, self._ids = list(filter(is_versioned, self._tensors)), set(map(id, self._tensors))
+        # A write to a subclass leaves the versions of its parts as they were.
+        self._versioned += [each for each in objects.tensors if inner_tensors(each) and not each.is_inference()]
         self._addresses, self._versions = list(map(_address, self._tensors)), list(map(version_of, self._versioned))
         others = [each for each in weights if id(each) not in self._ids and is_versioned(each)]
         self._others = [(weakref.ref(each), version_of(each), _address(each)) for each in others]

@@ -25,6 +25,7 @@ from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal, row_dims
 from compiler.lowering.value import Axis
 from compiler.passes.gemv import find_gemvs, find_prologues, prologue_of
 from compiler.passes.handwritten import find_attention
+from compiler.passes.narrow_weights import widening_ops
 from compiler.passes.phases import BACKWARD, RUN, phases_of
 from compiler.passes.projections import are_gated
 from compiler.support.pacing import give_way
@@ -101,6 +102,9 @@ class Grouping:
         terms = score_terms(graph.nodes, self._attention.values())
         self.unstored = self._in_no_epilogue | unstored_score_terms(terms, device)
         """The ops of a bias or mask that each kernel computes for itself."""
+        self.widened = _widened_on_load(graph, self.phase, switches)
+        """For each GEMM that computes its right operand from a narrow weight, the ops that do so."""
+        self.unstored |= {node for ops in self.widened.values() for node in ops}
         self._pinned = {part for term in terms for part in pinned_parts(term, self.unstored)}
         self._kept_deferred = self.unstored | normed_keys(graph.nodes, self._attention.values())
         for node in graph.nodes:
@@ -327,6 +331,13 @@ class Grouping:
             node = node.source
         shared = any(len(self.users[member]) > 1 for member in chain)
         return chain if shared and self.switches.use("pointwise") else []
+
+
+def _widened_on_load(graph: Graph, phase: dict[Node, int], switches: Switches) -> dict[Node, list[Node]]:
+    gemms = () if graph.has_backward or "pointwise" in switches.disabled else graph.nodes
+    found = {node: ops for node in gemms if (ops := widening_ops(node)) and not refusal(node, node.type.device)}
+    each_call = {node: [each for each in ops if phase[each] == RUN] for node, ops in found.items()}
+    return each_call if found and switches.use("narrow_weights") else {}
 
 
 def is_worth_storing(node: Node) -> bool:

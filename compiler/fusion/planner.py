@@ -18,7 +18,7 @@ from compiler.fusion.plan import Part, Phase, Plan, Slot, Step
 from compiler.fusion.scatters import State, overwriting_bases, small_scatters
 from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.fusion.storage import Buffer, Operand, Storage
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, sources_of
 from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
 from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
@@ -109,7 +109,9 @@ class _Cutout:
     def _has_settled_weights(self, frozen: bool) -> bool:
         """A call's first kernel has none: the user's own kernel before it may be writing them."""
         group, last_settled = self._group, PREPARE if frozen else CONSTANT
-        weights = [self._storage.operands[group, anchor.operands[-1]].buffer for anchor in group.anchors]
+        rights = [self._copies[anchor.operands[-1]] for anchor in group.anchors]
+        read = {node for right in rights for node in sources_of(right)}
+        weights = [operand.buffer for operand, node in self.operands.items() if node in read]
         roles = [buffer.node.args["role"] for buffer in weights if not buffer.writers]
         are_written = any(writer.phase > last_settled for buffer in weights for writer in buffer.writers)
         follows = any(writer.phase == RUN for operand in self.operands for writer in operand.buffer.writers)

@@ -60,6 +60,11 @@ class KernelSpec:
         """For a scatter: which input its output must hold before the kernel runs. They may be one tensor."""
         return self.graph.inputs.index(self.anchors[0].source) if self.kind == "scatter" else None
 
+    @cached_property
+    def widens_weights(self) -> bool:
+        """Whether a GEMM's right operand is computed as it is loaded."""
+        return self.kind in ("matmul", "gemv") and any(each.operands[-1].op != "input" for each in self.anchors)
+
     @property
     def op_names(self) -> list[str]:
         nodes = [node for node in self.graph.nodes if kind_of(node) != "view" and node.op != "getitem"]

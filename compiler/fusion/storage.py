@@ -150,6 +150,8 @@ class Storage:
             self._place_base(group)
         for anchor in group.anchors:
             for demand in demands_of(group.kind, anchor, self.layouts.get(anchor), self._switches):
+                if anchor in self._grouping.widened and demand.node is anchor.operands[-1]:
+                    continue
                 found = self._slice_for(anchor, demand) or self._in_memory(demand)
                 # Libraries choose their kernels by all strides, even those of dimensions of size 1.
                 if same_layout(demand.node.shape, found.type.strides, demand.strides):

@@ -175,6 +175,14 @@ def post_order(root: _T, dependencies: Callable[[_T], Iterable[_T]], done: Conta
             yield pending.pop()
 
 
+def sources_of(root: Node, is_entered: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """All that a node is computed from, and then itself."""
+    found: dict[Node, None] = {}
+    for node in post_order(root, lambda node: node.operands if is_entered(node) else [], found):
+        found[node] = None
+    return list(found)
+
+
 def map_operands(args: dict[str, Any], replace: Callable[[Node], Any]) -> dict[str, Any]:
     return {name: _replaced(value, replace) for name, value in args.items()}
 

@@ -13,6 +13,7 @@ OPTIONS = {
     "merge_projections": "Run the linear layers that share an input as one GEMM.",
     "gated_activation": "Compute both GEMMs of a gated activation, and the gate, in one kernel.",
     "gemv": "Compute a lone row's norm and all its projections in one kernel, with no merged copy of the weights.",
+    "narrow_weights": "Widen a quantized weight inside the GEMM that loads it, where that has few rows.",
     "sum_as_gemm": "Run a sum over a broadcast product as a GEMM.",
     "residual_in_norm": "Leave a residual sum to the norm after it, so that a large GEMM needs no epilogue.",
     "aligned_rows": "Pad the rows of a GEMM's operands in memory, where their size is unaligned.",

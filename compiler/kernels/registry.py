@@ -26,6 +26,7 @@ from compiler.kernels.anchors.tma import Descriptors
 from compiler.kernels.anchors.variant import Variant
 from compiler.kernels.candidate import Candidate, Space
 from compiler.kernels.source import KernelSource
+from compiler.lowering.value import FLOAT8
 from compiler.support.pacing import give_way
 
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
@@ -47,7 +48,9 @@ _MOST_SUGGESTIONS = 32
 
 @lru_cache(maxsize=1024)
 def _variants(spec: KernelSpec, device: Device) -> dict[str, tuple[Variant, Space]]:
-    made = [*(kind(spec, device) for kind in VARIANTS[spec.kind] if device.is_gpu), Aten(spec, device)]
+    has_float8 = any(node.is_tensor and node.dtype == FLOAT8 for node in (*spec.graph.inputs, *spec.graph.nodes))
+    kinds = VARIANTS[spec.kind] if device.is_gpu and (device.capability >= 89 or not has_float8) else ()
+    made = [*(kind(spec, device) for kind in kinds), Aten(spec, device)]
     return {variant.name: (variant, space) for variant in made if (space := variant.space()) is not None}
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from compiler.lowering.index import Index
-from compiler.lowering.value import Axis, Value, all_of, apply, counter
+from compiler.lowering.value import FLOAT8, Axis, Value, all_of, apply, counter
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ def load(pointer: str, dtype: torch.dtype, offset: Index, guards: Guards = (), c
     if mask is None:
         loaded = apply(f"tl.load({pointer} + {{0}})", address, dtype=stored)
     else:
-        loaded = apply(f"tl.load({pointer} + {{0}}, {{1}}, other=0)", address, mask, dtype=stored)
+        loaded = apply(
+            f"tl.load({pointer} + {{0}}, {{1}}, other={0.0 if dtype == FLOAT8 else 0})", address, mask, dtype=stored
+        )
     return replace(loaded, role="load").to(dtype)
 
 

@@ -17,12 +17,16 @@ TRITON_TYPES = {
     torch.int16: "int16",
     torch.int32: "int32",
     torch.int64: "int64",
+    torch.float8_e4m3fn: "float8e4nv",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
     torch.float32: "float32",
     torch.float64: "float64",
 }
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8 = torch.float8_e4m3fn
+_FLOAT8_OVERFLOW = 464.0
+_FLOAT8_SATURATES = not math.isnan(torch.tensor(1e3, device="cpu").to(FLOAT8).float())  # Older releases give NaN.
 _FLOAT32 = torch.finfo(torch.float32)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # From here on, a number rounds to infinity.
 
@@ -125,6 +129,10 @@ class Value:
             return self
         if self.role == "cast" and self.args[0].dtype == dtype and dtype in HALVES and self.dtype == torch.float32:
             return self.args[0]
+        if FLOAT8 in (self.dtype, dtype) and torch.float32 not in (self.dtype, dtype):
+            return self.to(torch.float32).to(dtype)
+        if dtype == FLOAT8 and not _FLOAT8_SATURATES:
+            self = where((self > _FLOAT8_OVERFLOW) | (self < -_FLOAT8_OVERFLOW), math.nan, self)
         if dtype == torch.bool:
             return self.widened().differs(0)
         if self.dtype != torch.float32 and dtype != torch.float32 and (dtype in HALVES or self.dtype in HALVES):
@@ -134,7 +142,9 @@ class Value:
         return Value(f"{{0}}.to(tl.{TRITON_TYPES[dtype]})", (typed(self),), dtype, self.axes, role="cast")
 
     def widened(self) -> Value:
-        """Upcasts a 16-bit float to float32, in which it is computed."""
+        """Upcasts a narrow float to float32, in which it is computed."""
+        if self.dtype == FLOAT8:
+            return self.to(torch.float32)
         return replace(self.to(torch.float32), is_half=True) if self.dtype in HALVES else self
 
 

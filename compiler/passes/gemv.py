@@ -9,6 +9,7 @@ from compiler.ir.options import Switches
 from compiler.lowering.ops.reductions import LONGEST_TILE, normalized_dims
 from compiler.lowering.ops.table import is_trivial, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
+from compiler.passes.narrow_weights import widening_ops
 from compiler.passes.parts import moments, normalize
 from compiler.passes.phases import RUN, phases_of
 
@@ -24,7 +25,8 @@ def find_gemvs(graph: Graph, device: str, switches: Switches, phase: Mapping[Nod
     if graph.has_backward or "gemv" in switches.disabled:
         return set()
     rows = (node for node in graph.nodes if node.op in PROJECTIONS and node.shape[0] == 1 and not refusal(node, device))
-    return {node for node in rows if phase[node.operands[-1]] < phase[node.operands[-2]] and _depth(node) <= DEEPEST}
+    weighted = (node for node in rows if phase[node.operands[-1]] < phase[node.operands[-2]] or widening_ops(node))
+    return {node for node in weighted if _depth(node) <= DEEPEST}
 
 
 def _depth(gemv: Node) -> int:

@@ -1,5 +1,7 @@
 """Each node's phase, by what it depends on: nothing, the weights, a call's arguments, or gradients."""
 
+import torch
+
 from compiler.ir.aten import is_random
 from compiler.ir.graph import Graph, Node
 from compiler.lowering.ops.table import kind_of
@@ -13,10 +15,17 @@ def has_effect(node: Node) -> bool:
     return is_random(node) or (node.result is None and node.op != "getitem")
 
 
+def is_narrow(node: Node) -> bool:
+    """Whether it is a matrix of one-byte numbers, as a quantized weight is."""
+    return node.is_tensor and node.dtype.itemsize == 1 and node.dtype != torch.bool and len(node.shape) > 1
+
+
 def phases_of(graph: Graph) -> dict[Node, int]:
     phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
     for node in graph.nodes:
         earliest = BACKWARD if node.op == "nbtune.recall" else RUN if has_effect(node) else CONSTANT
+        if kind_of(node) == "pointwise" and any(phase[each] == PREPARE and is_narrow(each) for each in node.operands):
+            earliest = RUN  # Folded, the weight would be kept wide.
         phase[node] = max([earliest, *(phase[operand] for operand in node.operands)])
     if graph.has_backward:
         _postpone(graph, phase)

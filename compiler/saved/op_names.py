@@ -66,7 +66,7 @@ _ALGEBRA = """
     _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_forward _scaled_mm _trilinear addbmm addmm addmv addr baddbmm
     bmm cholesky_inverse cholesky_solve dot geqrf linalg_cholesky_ex linalg_cross linalg_eig linalg_householder_product
     linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
-    linalg_solve_triangular lu_unpack mm mv ormqr triangular_solve vdot _grouped_mm
+    linalg_solve_triangular lu_unpack mm mv ormqr triangular_solve vdot _grouped_mm _weight_int4pack_mm
 """
 _CHECKS = "_assert_async _linalg_check_errors"
 

@@ -150,6 +150,7 @@ def trace_whole(
         if peek is None or trace is None or trace.graph is None:
             raise NotWholeError(kept.breaks, bool(attempts) and attempts[-1].met_models_error)
         require(not trace.conversions, "its first call converts one of its attributes, and has yet to be made")
+        require(not trace.wraps_results, "it returns a tensor subclass")
         require(not trace.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
         wiring = Wiring.of(peek, trace.arguments - _sizes_in(trace), given, Reachable(forward, args, kwargs))
     except NotRebuildableError as error:

@@ -1,5 +1,7 @@
 """Small helpers for inspecting and copying tensors."""
 
+from typing import Any
+
 import torch
 
 
@@ -7,6 +9,12 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary strided tensor, fully described by shape, strides and dtype. Fake tensors count."""
     special = tensor.is_nested or tensor.is_quantized or hasattr(tensor, "__tensor_flatten__")
     return tensor.layout == torch.strided and not (special or tensor.is_conj() or tensor.is_neg())
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that a traceable subclass is made of."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
+    return [part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)]
 
 
 def storage_address(tensor: torch.Tensor) -> int:

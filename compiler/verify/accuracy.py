@@ -36,7 +36,7 @@ class Verdict:
 
 def reference_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     """float32 for a computation that involves 16-bit floats, and float64 for any other."""
-    narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+    narrow = any(dtype.is_floating_point and dtype.itemsize == 2 for dtype in dtypes)
     return torch.float32 if narrow else torch.float64
 
 

@@ -67,7 +67,10 @@ def _narrower(domain: Domain, dtype: torch.dtype) -> Iterator[Domain]:
 def _make_up(node: Node, domain: Domain, generator: torch.Generator) -> Tensor:
     # The operand starts as far off alignment as it does in the model.
     lead = node.args["alignment"] % ALIGNMENT // node.dtype.itemsize
-    memory = torch.empty(lead + node.type.extent, dtype=node.dtype, device=generator.device)
+    is_float8 = node.dtype.is_floating_point and node.dtype.itemsize == 1  # Torch draws none.
+    memory = torch.empty(
+        lead + node.type.extent, dtype=torch.float16 if is_float8 else node.dtype, device=generator.device
+    )
     if domain.in_order:
         memory.copy_(torch.arange(len(memory), device=memory.device) % int(domain.high - domain.low) + int(domain.low))
     elif domain.are_offsets:
@@ -78,7 +81,7 @@ def _make_up(node: Node, domain: Domain, generator: torch.Generator) -> Tensor:
         memory.uniform_(domain.low, domain.high, generator=generator)
     else:
         memory.normal_(0, domain.high, generator=generator)
-    return memory.as_strided(node.shape, node.type.strides, lead)
+    return memory.to(node.dtype).as_strided(node.shape, node.type.strides, lead)
 
 
 def _suits(spec: KernelSpec, operands: dict[Node, Tensor]) -> bool:

@@ -31,6 +31,7 @@ from compiler.verify.pieces import (
     multiply_in_pieces,
 )
 
+_SCALE_BLOCK = 128
 _LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
 
 
@@ -69,6 +70,8 @@ class Upcasting(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # Its ops on its parts come here next.
         if self.is_suspended or is_higher_order(func) or (self.in_backward and _follows_forward(func)):
             return func(*args, **kwargs)
         if func is attention:
@@ -79,6 +82,8 @@ class Upcasting(TorchDispatchMode):
             return (*attention_gradients(AttentionBackward.of(given), self.widen), None)[: len(schema_of(func).returns)]
         if func is torch.ops.aten.convolution.default and args[0].is_cuda:
             return convolve_in_pieces(*pytree.tree_map(self.widen, args))
+        if func is torch.ops.aten._scaled_mm.default and all(scale.dtype == torch.float32 for scale in args[2:4]):
+            return _scaled_product(self.dtype, *args[:5])
         if has_large_weight(func, args):
             return multiply_in_pieces(func, args, kwargs, self.widen)
         if func is torch.ops.aten.embedding.default:  # Only the rows that are read.
@@ -111,8 +116,9 @@ class Upcasting(TorchDispatchMode):
             self._unfreeable = min(self._unfreeable or math.inf, _unused_bytes(result.device))
 
     def widen(self, value: Any) -> Any:
+        """Not float8: rounding to that is a step of the model's own."""
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
-        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize:
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and 1 < dtype.itemsize < self.dtype.itemsize:
             self._eager_dtype = dtype
             return _converted(value, self.dtype) if isinstance(value, torch.Tensor) else self.dtype
         return value
@@ -156,6 +162,20 @@ class _WideningComposites(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             self._upcasting.is_suspended = False
+
+
+def _scaled_product(dtype: torch.dtype, *operands: Any) -> torch.Tensor:
+    """Scales are for the whole, for each row or for each block."""
+
+    def scaled(matrix: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        scale = torch.atleast_2d(scale)
+        for dim in (dim for dim in (0, 1) if 1 < scale.shape[dim] < matrix.shape[dim]):
+            scale = scale.repeat_interleave(_SCALE_BLOCK, dim).narrow(dim, 0, matrix.shape[dim])
+        return matrix.to(dtype) * scale
+
+    left, right, left_scale, right_scale, *bias = operands
+    product = scaled(left, left_scale) @ scaled(right, right_scale)
+    return product + bias[0] if bias and bias[0] is not None else product
 
 
 def _converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

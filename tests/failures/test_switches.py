@@ -54,6 +54,15 @@ def attend_to_some(x):
     return functional.scaled_dot_product_attention(x[:, :, :65], x, x, x[:1, :1, None, :, 0] > 0)
 
 
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-8, 8, (16, 32), dtype=torch.int8))
+
+    def forward(self, x):
+        return x @ self.codes.to(x.dtype).T
+
+
 CASES = {
     "epilogue": lambda: linears(lambda x, layer: layer(x).relu(), 1),
     "pointwise": lambda: linears(lambda x: (x.sin() * 2).softmax(-1), 0),
@@ -63,6 +72,7 @@ CASES = {
     "merge_projections": lambda: linears(lambda x, query, key: query(x) @ key(x).mT),
     "gated_activation": lambda: linears(lambda x, gate, up: functional.silu(gate(x)) * up(x)),
     "gemv": lambda: (Weighted(lambda x, a, b: (a(x), b(x)), nn.Linear(32, 8), nn.Linear(32, 16)), (1, 32)),
+    "narrow_weights": lambda: (Narrow(), (2, 32)),
     "state_in_place": lambda: (Remembering(), (2, 8)),
     "sum_as_gemm": lambda: (Weighted(lambda x: (x[:, :, None] * x[None]).sum(1)), (128, 128)),
     "cat_in_place": lambda: linears(lambda x, a, b, c: torch.cat([a(x).relu(), b(x.sin()).relu()], 2) @ c.weight, 3),

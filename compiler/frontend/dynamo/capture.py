@@ -252,7 +252,7 @@ class DynamoCapture(Generic[Graph]):
             if is_usable and is_whole:
                 call = frame.variables
                 version.graph = self._compiler.compile_whole(trace, call["forward"], (call["args"], call["kwargs"]))
-                version.stand_ins = None if trace.changed else _stand_ins(trace)
+                version.stand_ins = None if trace.changed or trace.wraps_results else _stand_ins(trace)
             elif is_usable and trace.graph is not None:
                 version.graph = self._compiler.compile_fragment(trace)
                 is_usable = version.graph is not None

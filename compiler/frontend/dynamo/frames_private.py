@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
 
+from compiler.capture.subclasses import unwrapped
 from compiler.capture.symbols_private import SYMBOLIC, hint_of
 from compiler.capture.tracing_private import sparing_generators
 from compiler.frontend.dynamo.guards_private import explain
@@ -151,9 +152,12 @@ class _Backend:
     def __call__(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         assert self.pending is not None
         trace, run = self.pending
+        names = [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")]
+        if plain := unwrapped(graph, inputs):
+            graph, inputs, names = plain.graph, plain.inputs_of(inputs), [names[place] for place in plain.sources]
+            run, trace.wraps_results = plain.around(run), plain.wraps_results
         trace.graph, trace.inputs = graph, [each if isinstance(each, torch.Tensor) else _boxed(each) for each in inputs]
-        for place, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-            source = node.meta["grapharg"].source.name
+        for place, source in enumerate(names):
             if "L['args']" in source or "L['kwargs']" in source or "from_numpy" in source:
                 trace.arguments.add(place)
         return run

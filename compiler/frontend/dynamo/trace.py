@@ -102,6 +102,8 @@ class Trace:
     """Whether an `except` clause encloses one of the graph's ops."""
     deferred: DeferredCalls | None = None
     """A training step's calls that the new bytecode leaves to whatever runs the graph."""
+    wraps_results: bool = False
+    """Whether tensor subclasses are put together from the graph's outputs."""
     is_refused: bool = False
     """Whether the frame is left to Python, though it has bytecode. A break says why."""
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from compiler.ir.graph import Node
 from compiler.kernels.anchors.gemm_problem import Access, GemmProblem, is_large_gemm
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
 from compiler.lowering.index import Index, Position, along
-from compiler.lowering.memory import Guard, load
-from compiler.lowering.value import HALVES, Axis, Value, apply, variable
+from compiler.lowering.memory import Guard, Guards, load, mask_for
+from compiler.lowering.value import HALVES, Axis, Value, apply, counter, typed, variable, where
 
 MOST_ACCUMULATORS = 32_768
 """What the registers of one SM hold, with room left for all else."""
@@ -37,6 +38,14 @@ class Tile(NamedTuple):
     rows: tuple[Side, ...]
     columns: Side
     position: Position
+
+
+def widened_weight(writer: Writer, weight: Node, k: Index, guards: Guards, lanes: Axis, n: Axis) -> Value:
+    """A whole tile of a right operand that is computed from a narrow weight, with zeros past its ends."""
+    value = typed(writer.evaluator.value(weight, (k, along(n)), tuple(each for each in guards if each.conditions())))
+    inside = mask_for(guards, frozenset([lanes, n]))
+    value = value if inside is None else where(inside, value, 0)
+    return value if {lanes, n} <= value.axes else where((counter(lanes) >= 0) & (counter(n) >= 0), value, 0)
 
 
 class Gemm(Variant):

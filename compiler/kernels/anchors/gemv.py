@@ -10,16 +10,17 @@ from functools import cached_property
 
 import torch
 
-from compiler.ir.graph import Node
+from compiler.ir.graph import Node, sources_of
+from compiler.kernels.anchors.gemm import widened_weight
 from compiler.kernels.anchors.reduction import Passes
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
-from compiler.lowering.index import ZERO, Index, along, unflatten, weighted_sum
+from compiler.lowering.index import ZERO, Index, Position, along, broadcast, unflatten, weighted_sum
 from compiler.lowering.memory import load, mask_for
 from compiler.lowering.ops.reductions import LONGEST_TILE, Row
-from compiler.lowering.ops.table import kind_of, row_dims
+from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
 from compiler.lowering.value import HALVES, Axis, Value, typed, variable, where
 from compiler.passes.gemv import DEEPEST, FEW_ROWS
 
@@ -53,6 +54,19 @@ class Gemv(Variant):
             ]
         return [[anchor for anchor in spec.anchors if anchor in lane] for lane in lanes]
 
+    @cached_property
+    def _stored(self) -> tuple[int, bool]:
+        """The size of the first weight's elements, which may be narrow, and whether they lie along k in memory."""
+        node, k = self.spec.anchors[0].operands[-1], Axis("k", self.spec.sizes["k"])
+        position: Position = (along(k), ZERO)
+        while node.op != "input":
+            source, pull = max(node.operands, key=_largest_input), LOWERINGS[node.op].pull
+            if not pull and kind_of(node) != "pointwise":
+                return 1, True
+            node, position = source, pull(node, position) if pull else broadcast(position, source.shape)
+        terms = weighted_sum(position, node.type.strides).terms
+        return node.dtype.itemsize, any(factor == 1 for _, factor in terms)
+
     def space(self) -> Space | None:
         sizes, anchor = self.spec.sizes, self.spec.anchors[0]
         if len(anchor.shape) != 2 or sizes["m"] > FEW_ROWS or sizes["k"] > DEEPEST:
@@ -69,7 +83,8 @@ class Gemv(Variant):
         return ceil_div(lane[0].shape[1], knobs["block_n"])
 
     def step_bytes(self, knobs: Knobs) -> int:
-        return knobs["block_n"] * knobs["block_k"] * self.spec.anchors[0].dtype.itemsize * max(map(len, self.lanes))
+        itemsize = max(self._stored[0], 2)  # A narrower weight needs as many registers once it is widened.
+        return knobs["block_n"] * knobs["block_k"] * itemsize * max(map(len, self.lanes))
 
     def objection(self, knobs: Knobs) -> str | None:
         if self.step_bytes(knobs) > _BYTES_PER_THREAD * 32 * knobs["warps"]:
@@ -77,13 +92,13 @@ class Gemv(Variant):
         return self.tile_objection(knobs["block_n"] * knobs["block_k"], knobs["warps"], 128 // self.spec.sizes["m"])
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
-        space, sizes, weight = self.space(), self.spec.sizes, self.spec.anchors[0].operands[-1].type
+        space, sizes, (itemsize, lies_along_k) = self.space(), self.spec.sizes, self._stored
         assert space is not None
         for block_n, block_k, warps in itertools.product(space["block_n"], space["block_k"], space["warps"]):
             knobs = {"block_n": block_n, "block_k": block_k, "warps": warps, "early": 1}
             steps = ceil_div(sizes["k"], block_k)
             nbytes, programs = steps * self.step_bytes(knobs), sum(self.programs(lane, knobs) for lane in self.lanes)
-            run = (block_k if weight.strides[0] == 1 else block_n) * weight.dtype.itemsize
+            run = (block_k if lies_along_k else block_n) * itemsize
             misfit = abs(math.log2(nbytes / _BEST_BYTES)) + 2 * max(0.0, math.log2(self.device.processors / programs))
             misfit += abs(math.log2(self.step_bytes(knobs) / (32 * warps * 96))) + 0.3 * abs(math.log2(warps / 4))
             misfit += (steps * block_k / sizes["k"] - 1) + 0.6 * (steps - 1)
@@ -154,9 +169,14 @@ class Gemv(Variant):
         return where(inside, value, 0) if (inside := mask_for((), frozenset([k]))) else value
 
     def _weight(self, writer: Writer, anchor: Node, n: Axis, k: Axis, start: int) -> Value:
-        weight = anchor.operands[-1]
+        if (weight := anchor.operands[-1]).op != "input":
+            return widened_weight(writer, weight, along(k) + start, (), k, n)
         offset = weighted_sum((along(k) + start, along(n)), weight.type.strides)
         return load(writer.evaluator.pointers[weight], weight.dtype, offset, (), (n, k))
+
+
+def _largest_input(node: Node) -> int:
+    return max((each.type.extent for each in sources_of(node) if each.op == "input"), default=0)
 
 
 def _epilogue(writer: Writer, lane: list[Node], row: Index, n: Axis, totals: list[str]) -> list[Value]:

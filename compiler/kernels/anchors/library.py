@@ -93,7 +93,8 @@ class Library(Variant):
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         traffic = 2 * self.result_type.nbytes * len(self.spec.anchors) / self.bytes_per_us
-        yield _library_us(self) + (LAUNCH_US + traffic if self.epilogue else 0), {}
+        widening = 8 * self.memory_us if self.spec.widens_weights else 0  # In ATen, op by op.
+        yield _library_us(self) + widening + (LAUNCH_US + traffic if self.epilogue else 0), {}
 
     def write(self, knobs: Knobs) -> list[KernelSource]:
         if self.epilogue is None:

@@ -8,8 +8,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from compiler.ir.graph import Node
 from compiler.ir.layout import dense_strides
-from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Gemm
+from compiler.kernels.anchors.gemm import MOST_ACCUMULATORS, Gemm, widened_weight
 from compiler.kernels.anchors.gemm_problem import TransposedConvolution
 from compiler.kernels.anchors.variant import Knobs, powers_of_two
 from compiler.kernels.candidate import Space
@@ -17,7 +18,8 @@ from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering import functions as fn
 from compiler.lowering.index import Index, along
-from compiler.lowering.value import Axis
+from compiler.lowering.memory import Guard
+from compiler.lowering.value import Axis, Value
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 24, 32)
 
@@ -86,14 +88,19 @@ class Pointers(Gemm):
         with self._main_loop(writer, knobs, batch) as step:
             across, down = (along(step) * block_k + along(lane) for lane in (k_left, k_right))
             left = self.read(writer, problem.left(batch, along(m), across), across, m, k_left)
-            rights = [problem.right(node, batch, down, along(n)) for node in self.spec.anchors]
-            self.accumulate(writer, knobs, left, [self.read(writer, right, down, k_right, n) for right in rights])
+            rights = [self._right(writer, node, batch, down, k_right, n) for node in self.spec.anchors]
+            self.accumulate(writer, knobs, left, rights)
         writer.pdl_trigger()
         with self._split_k_reduction(writer, knobs) if split > 1 else nullcontext():
             self.finish_totals(writer, knobs, tile)
             for store in stores:
                 writer.emit(store)
         return [writer.finish(self.tiles(knobs) * split, knobs["warps"], knobs["stages"])]
+
+    def _right(self, writer: Writer, anchor: Node, batch: Index, k: Index, lanes: Axis, n: Axis) -> Value:
+        if (weight := anchor.operands[-1]).op == "input":
+            return self.read(writer, self.problem.right(anchor, batch, k, along(n)), k, lanes, n)
+        return widened_weight(writer, weight, k, (Guard(k, self.problem.k),), lanes, n).to(weight.dtype)
 
     def _skipping(self, knobs: Knobs) -> TransposedConvolution | None:
         """The problem, if its phases differ in their taps and the main loop can leave out those that one lacks."""

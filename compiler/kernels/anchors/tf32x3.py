@@ -33,7 +33,7 @@ class Tf32x3(Gemm):
         # From sm100 on, Triton 3.6 fails to build it.
         if space is None or not 80 <= self.device.capability < 100 or problem.dtype != torch.float32 or self.spec.tf32:
             return None
-        if min(problem.m, problem.n, problem.k) < 16 or self.spec.flops < _FEWEST_FLOPS:
+        if min(problem.m, problem.n, problem.k) < 16 or self.spec.flops < _FEWEST_FLOPS or self.spec.widens_weights:
             return None
         return {**space, "block_k": powers_of_two(16, _DEEPEST_STEP, problem.k)}
 

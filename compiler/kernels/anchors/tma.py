@@ -45,6 +45,8 @@ class Descriptors(Gemm):
         problem = self.problem
         if self.device.capability < 90 or problem.dtype not in self.dtypes or self.spec.index_type != torch.int32:
             return None
+        if self.spec.widens_weights:
+            return None
         is_aligned = all(operand.args["alignment"] == ALIGNMENT for operand in self.operands())
         if problem.batch > 1 or min(problem.m, problem.k) < 32 or not is_aligned or not self.can_describe_operands():
             return None

@@ -241,7 +241,7 @@ POINTWISE: dict[str, Lowering] = {
     "nbtune.cast": Lowering(
         "pointwise",
         lambda site: site.operand(site.node.source, site.node.dtype),
-        is_step=lambda node: not node.dtype.is_floating_point,
+        is_step=lambda node: not node.dtype.is_floating_point or node.dtype.itemsize == 1,
         cost=0,
     ),
     "nbtune.normalize": Lowering("pointwise", _normalize, cost=4),

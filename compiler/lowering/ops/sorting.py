@@ -39,7 +39,7 @@ def order_of(sort: Node) -> str:
 
 def sort_refusal(sort: Node) -> str | None:
     x = sort.source
-    if x.dtype not in TRITON_TYPES:
+    if x.dtype not in TRITON_TYPES or x.dtype == torch.float8_e4m3fn:
         return f"nbtune has no kernels for {x.dtype}"
     if not x.shape or x.shape[sort.args["dim"]] < 2 or not x.type.numel or sort.args.get("k") == 0:
         return "it has nothing to sort"

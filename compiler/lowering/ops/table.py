@@ -14,7 +14,7 @@ from compiler.lowering.ops.scatters import SCATTER_ROWS
 from compiler.lowering.ops.sorting import SORTING, SORTS, sort_refusal
 from compiler.lowering.ops.transposed import transposed_refusal
 from compiler.lowering.ops.windows import WINDOWS
-from compiler.lowering.value import HALVES, TRITON_TYPES
+from compiler.lowering.value import FLOAT8, HALVES, TRITON_TYPES
 
 ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
 LARGEST_HEAD = 512
@@ -59,8 +59,9 @@ def refusal(node: Node, device: str) -> str | None:
         return sort_refusal(node) or "its kernel needs `short_sorts`, inference, and the plan's own device"
     if node.op not in LOWERINGS:
         return "nbtune has no kernel for this op"
+    only_converts = node.op == "nbtune.cast" or kind_of(node) == "view"
     for tensor in (node.type, *(operand.type for operand in node.operands)):
-        if tensor.dtype not in TRITON_TYPES:
+        if tensor.dtype not in TRITON_TYPES or (tensor.dtype == FLOAT8 and not only_converts):
             return f"nbtune has no kernels for {tensor.dtype}"
         if tensor.device != device:
             return f"it uses a tensor on the {tensor.device} device"

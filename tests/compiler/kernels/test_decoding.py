@@ -171,3 +171,25 @@ def test_a_real_layers_default_kernels_load_whole_sectors_and_do_not_spill(width
         assert not spills(binary), pick
         if pick.variant == "gemv":
             assert source.programs >= gpu.processors and max(access_widths(binary, "ld")) == 16
+
+
+def scaled_by_row(x, codes, scale):
+    return F.linear(x, (codes.float() * scale).to(x.dtype))
+
+
+def scaled_by_group(x, codes, scale):
+    return F.linear(x, (codes.view(len(codes), -1, 128).to(x.dtype) * scale[..., None].to(x.dtype)).view(codes.shape))
+
+
+@pytest.mark.parametrize(("rows", "variant"), [(1, "gemv"), (16, "pointers")])
+@pytest.mark.parametrize(
+    ("function", "dtype", "groups"), [(scaled_by_row, torch.float8_e4m3fn, 1), (scaled_by_group, torch.int8, 32)]
+)
+def test_a_narrow_weight_is_never_stored_and_its_kernel_does_not_spill(function, dtype, groups, rows, variant):
+    inputs = [torch.empty(rows, 4096).bfloat16(), torch.empty(4096, 4096, dtype=dtype), torch.empty(4096, groups)]
+    [(spec, _)], gpu = step_kernels(capture(function, inputs, weights=(1, 2)).graph, "cpu"), TARGETS["sm90"]
+    pick = registry.suggestions(spec, gpu)[0]
+    [source] = registry.sources(spec, pick, gpu)
+    binary = build_for(source, "sm90")
+    assert pick.variant == variant and not spills(binary) and source.programs >= 0.9 * gpu.processors
+    assert variant != "gemv" or max(access_widths(binary, "ld")) == 16
