@@ -19,6 +19,8 @@ from compiler.kernels.candidate import Candidate
 from compiler.support.errors import UsageError
 from tests.autotune.search.simulation import BEST, DEFAULT, Spec, World
 
+pytestmark = pytest.mark.filterwarnings("ignore:Nothing in tuned.json was used")
+
 MODEL = {40: 2, 9: 1}
 BIG = Spec(40).signature
 

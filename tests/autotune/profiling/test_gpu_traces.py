@@ -92,14 +92,23 @@ def test_idle_time_is_what_the_untraced_call_had_and_spares_a_line_that_only_wai
     assert waits == pytest.approx({1: 8, 2: 12, 4: 10})
 
 
-@pytest.mark.parametrize("whole, bound", [(300, "compute"), (400, "compute"), (2000, "launch")])
+@pytest.mark.parametrize("whole, bound", [(300, "compute"), (400, "compute"), (600, "compute"), (5000, "host")])
 def test_every_table_sums_to_the_whole(eager, whole, bound):
     parts = parts_of(eager.read(), whole)
     for table in (by_line(parts), by_module(parts, {}), by_kernel(parts, PEAKS)):
         assert 1e3 * sum(row.ms for row in table) == pytest.approx(whole)
     verdict = judge(parts, PEAKS, Circumstances(on_gpu=True))
     assert verdict.bound == bound
-    assert any("CUDA graph" in advice for advice in verdict.advice) == (bound == "launch")
+    assert not any("CUDA graph" in advice for advice in verdict.advice)
+
+
+def test_many_short_kernels_with_gaps_between_them_are_launch_bound():
+    trace = Trace((0, 2000))
+    for step in range(50):
+        trace.mark(1 + step % 2, 40 * step)
+        trace.launch("cudaLaunchKernel", 40 * step + 10, ("small", 40 * step + 20, 40 * step + 23))
+    verdict = judge(parts_of(trace.read(), 2000), PEAKS, Circumstances(on_gpu=True))
+    assert verdict.bound == "launch" and "CUDA graph" in verdict.advice[0]
 
 
 def test_a_large_pointwise_op_is_memory_bound():

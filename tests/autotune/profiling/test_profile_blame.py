@@ -76,6 +76,7 @@ def test_a_model_that_runs_eagerly_is_not_shown_as_compiled(monkeypatch):
     assert not profile.compiled and profile.eager is None and "runs these inputs eagerly" in profile.notes[0]
     for shown in (repr(fast.report), fast.report._repr_html_().partition("</style>")[2]):
         assert "eagerly" in shown and not any(word in shown for word in ("Kernels", "Fusions", "Launches"))
+    assert "<b>Not in use</b>" in shown
 
 
 def sleeps(x):

@@ -135,7 +135,7 @@ def test_a_depthwise_convolutions_gradients(pair, monkeypatch, device, name):
 
 
 def test_without_the_option_the_library_gives_a_depthwise_convolutions_gradients(pair, device):
-    layer, shape = CONVOLUTIONS["plain"]
+    layer, shape = nn.Conv2d(12, 12, 3, padding=1, groups=12), (2, 12, 5, 11)
     model, x = nn.Sequential(nn.PReLU(), layer).to(device), torch.randn(shape, device=device)
     fast, twin = pair(model, x, executor=executor_for(device), disable=frozenset({"depthwise_backward"}))
     assert_same(backward_of(x), fast, twin)
