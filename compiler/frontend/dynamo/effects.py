@@ -33,7 +33,7 @@ class Effects:
     def obstacle(self) -> str | None:
         """Why the call cannot simply be repeated, as a clause."""
         if self.unknown is not None:
-            return f"what it does at {self.unknown} may not be safe to repeat"
+            return f"what it does{self.unknown and f' at {self.unknown}'} may not be safe to repeat"
         if self.changed:
             return "it changes Python objects" + (f" at {self.change_line}" if self.change_line else "")
         if self.written:
