@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
-from autotune.report.report import KernelReport, Report
+from autotune.report.report import Report, merged_kernels
 from compiler.support.errors import UsageError
 
 _MODES = ("gpu", "cpu", "interpreter", "eager", "pending")
@@ -69,12 +69,7 @@ class JobReport(Report):
         self.disabled = sorted({name for each in reports for name in each.disabled})
         matches = {each.config_match for each in reports}
         self.config_match = matches.pop() if len(matches) == 1 else "partial"
-        kernels: dict[str, KernelReport] = {}
-        for kernel in (one for each in reports for one in each.kernels):
-            same = kernels.get(kernel.signature)
-            joined = same and replace(same, count=same.count + kernel.count, origins=same.origins + kernel.origins)
-            kernels[kernel.signature] = joined or kernel
-        self.kernels = sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
+        self.kernels = merged_kernels(one for each in reports for one in each.kernels)
 
     def _notes_of_parts(self) -> list[str]:
         names: dict[str, list[str]] = {}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -232,6 +233,16 @@ class Report:
         gain = f"{self.tuning_gain:.2f}x faster than before it" if self.tuning_gain else "no measurable gain from it"
         counts = f"{self.kernel_trials} kernel and {self.model_trials} model trials in {self.search_seconds:.0f} s"
         return counts if self.fleet else f"{counts}; {gain}"
+
+
+def merged_kernels(uses: Iterable[KernelReport]) -> list[KernelReport]:
+    """One for each signature, the weightiest first."""
+    kernels: dict[str, KernelReport] = {}
+    for kernel in uses:
+        if same := kernels.get(kernel.signature):
+            kernel = replace(same, count=same.count + kernel.count, origins=same.origins + kernel.origins)
+        kernels[kernel.signature] = kernel
+    return sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
 
 
 def notable(events: list[Event]) -> list[Event]:

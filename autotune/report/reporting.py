@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Protocol
 
 from autotune.config import StoredChooser
@@ -14,7 +14,7 @@ from autotune.config.errors import ConfigWarning
 from autotune.config.mismatch import mismatch
 from autotune.measure import memory, timing
 from autotune.measure.speedup import Comparison
-from autotune.report.report import KernelReport, Mode, Report
+from autotune.report.report import KernelReport, Mode, Report, merged_kernels
 from autotune.report.views import find_view
 from compiler.build import has_triton
 from compiler.ir.device import describe
@@ -123,14 +123,11 @@ def add_plan(report: Report, controller: Compiled, chooser: StoredChooser, defau
     report.notes += [note for note in dict.fromkeys(notes) if note not in report.notes]
     if verdict := controller.verdict:
         report.error, report.eager_error = verdict.error, verdict.eager_error
-    kernels: dict[str, KernelReport] = {}
-    for program, count in runs.items():
-        for use in program.executable.kernels():
-            kernel = _kernel(use, count, program, chooser, default_us)
-            if same := kernels.get(kernel.signature):
-                kernel = replace(same, count=same.count + kernel.count, origins=same.origins + kernel.origins)
-            kernels[kernel.signature] = kernel
-    report.kernels = sorted(kernels.values(), key=lambda kernel: -kernel.count * (kernel.time_us or 0.0))
+    report.kernels = merged_kernels(
+        _kernel(use, count, program, chooser, default_us)
+        for program, count in runs.items()
+        for use in program.executable.kernels()
+    )
 
 
 def add_mismatch(report: Report, controller: Compiled, chooser: StoredChooser) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from compiler.ir.graph import Graph, Node, post_order
 from compiler.lowering.index import Index, Position, broadcast, from_value, weighted_sum
-from compiler.lowering.memory import Guard, Guards, holds, load, mask_for, statement
+from compiler.lowering.memory import Guard, Guards, holds, load, mask_for, needed, statement
 from compiler.lowering.ops.reductions import Row
 from compiler.lowering.ops.table import LOWERINGS
 from compiler.lowering.value import HALVES, Number, Value, apply, walk, where
@@ -85,8 +85,7 @@ class Site:
         self, operand: Node, position: Position, guards: Iterable[Guard] = (), dtype: torch.dtype | None = None
     ) -> Value:
         """An operand's value. Where a guard fails, no memory is read and the value means nothing."""
-        needed = tuple(guard for guard in guards if guard.conditions())
-        value = self.evaluator.value(operand, position, self.guards + needed)
+        value = self.evaluator.value(operand, position, self.guards + needed(guards))
         if dtype is None or dtype == operand.dtype:
             return value
         value = value.to(dtype).widened()

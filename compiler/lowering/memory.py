@@ -31,6 +31,11 @@ class Guard:
 Guards = tuple[Guard, ...]
 
 
+def needed(guards: Iterable[Guard]) -> Guards:
+    """Those that can fail."""
+    return tuple(guard for guard in guards if guard.conditions())
+
+
 def holds(guards: Iterable[Guard]) -> Value | None:
     """Where all guards hold, or None if that is everywhere."""
     return all_of(condition for guard in guards for condition in guard.conditions())

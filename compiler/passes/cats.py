@@ -13,9 +13,8 @@ from compiler.ir.layout import ALIGNMENT, dense_strides
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import axes_of, symbolic_position
 from compiler.lowering.index import flatten
-from compiler.lowering.ops.table import LOWERINGS, kind_of, refusal
+from compiler.lowering.ops.table import LOWERINGS, PROJECTIONS, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
-from compiler.passes.gemv import PROJECTIONS
 from compiler.passes.phases import RUN, phases_of
 
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 
-from compiler.ir.graph import Graph, Node, post_order
+from compiler.ir.graph import Graph, Node, sources_of
 from compiler.ir.options import Switches
 from compiler.lowering.ops.reductions import LONGEST_TILE, normalized_dims
-from compiler.lowering.ops.table import is_trivial, kind_of, refusal
+from compiler.lowering.ops.table import PROJECTIONS, is_trivial, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.narrow_weights import widening_ops
 from compiler.passes.parts import moments, normalize
 from compiler.passes.phases import RUN, phases_of
 
-PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
 FEW_ROWS = 4
 """Up to here, multiplying without tensor cores keeps up with memory."""
 DEEPEST = 8 * LONGEST_TILE
@@ -79,8 +78,4 @@ def find_prologues(
 
 
 def prologue_of(gemv: Node, prologues: Container[Node]) -> tuple[Node, ...]:
-    found: dict[Node, None] = {}
-    if (row := gemv.operands[-2]) in prologues:
-        for node in post_order(row, lambda node: [each for each in node.operands if each in prologues], found):
-            found[node] = None
-    return tuple(found)
+    return tuple(node for node in sources_of(gemv.operands[-2], prologues.__contains__) if node in prologues)

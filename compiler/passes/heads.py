@@ -13,9 +13,8 @@ from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node
 from compiler.ir.layout import resized, round_up
 from compiler.ir.options import Switches
-from compiler.lowering.ops.table import ATTENTION, LARGEST_HEAD, kind_of
+from compiler.lowering.ops.table import ATTENTION, LARGEST_HEAD, PROJECTIONS, kind_of
 from compiler.passes.builder import Builder, Rewrite
-from compiler.passes.gemv import PROJECTIONS
 from compiler.passes.phases import RUN, phases_of
 from compiler.passes.views import PERMUTE, RESHAPE
 

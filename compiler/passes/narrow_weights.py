@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from compiler.ir.graph import Node, sources_of
-from compiler.lowering.ops.table import kind_of, refusal
+from compiler.lowering.ops.table import PROJECTIONS, kind_of, refusal
 from compiler.passes.phases import is_narrow
 
 _MOST_ROWS = 64  # With more, each block of rows would widen the weight again, so a kernel before it does that once.
 _MOST_OPS = 24
-_PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
 
 
 def widening_ops(gemm: Node) -> list[Node]:
     """Those that lead from weights to its right operand, if one of the weights is narrow and it has few rows."""
-    if gemm.op not in _PROJECTIONS or gemm.shape[0] > _MOST_ROWS:
+    if gemm.op not in PROJECTIONS or gemm.shape[0] > _MOST_ROWS:
         return []
     found = sources_of(gemm.operands[-1], _is_inlined)
     ops, leaves = [node for node in found if _is_inlined(node)], [node for node in found if not _is_inlined(node)]

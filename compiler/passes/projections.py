@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
-from compiler.lowering.ops.table import kind_of, refusal
+from compiler.lowering.ops.table import PROJECTIONS, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
-from compiler.passes.gemv import PROJECTIONS, find_gemvs
+from compiler.passes.gemv import find_gemvs
 from compiler.passes.phases import RUN, phases_of
 from compiler.passes.views import RESHAPE
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -20,7 +19,7 @@ from torch._guards import TracingContext
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.places import users_line
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.rules_private import Rules, around, callee, leave_to_python, method_name
+from compiler.frontend.dynamo.rules_private import Rules, callee, hooked, leave_to_python, method_name
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.quiet import without_warnings
@@ -62,8 +61,7 @@ class EffectRules(Rules):
                 self._touched[id(variable)] = users_line(TracingContext.extract_stack())
             return original(books, variable)
 
-        name = "check_allowed_side_effect"
-        with super().applied(), mock.patch.object(SideEffects, name, around(note, getattr(SideEffects, name))):
+        with super().applied(), hooked([(SideEffects, "check_allowed_side_effect", note)]):
             yield
 
     def _begin(self, tracer: Any) -> None:

@@ -9,7 +9,7 @@ import operator
 import os
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 from unittest import mock
@@ -115,9 +115,7 @@ class Rules:
             (misc.RandomVariable, "call_method", _refuse_python_random),
             (user_defined, "call_random_fn", _refuse_python_random),
         ]
-        with contextlib.ExitStack() as stack:
-            for owner, name, hook in hooks:
-                stack.enter_context(mock.patch.object(owner, name, around(hook, getattr(owner, name))))
+        with hooked(hooks):
             yield
         found = enumerate(map(id, self.trace.inputs))
         self.trace.conversions = {place: self._conversions[key] for place, key in found if key in self._conversions}
@@ -422,7 +420,16 @@ def _is_literal(variable: Any) -> bool:
     )
 
 
-def around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def hooked(hooks: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
+    """Puts each hook round its owner's attribute of that name. A hook is given the original first."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, hook in hooks:
+            stack.enter_context(mock.patch.object(owner, name, _around(hook, getattr(owner, name))))
+        yield
+
+
+def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: hook(original, *args, **kwargs)
 
 

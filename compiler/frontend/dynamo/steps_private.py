@@ -31,7 +31,13 @@ from compiler.capture.ancestry import memory_of, writes
 from compiler.capture.deferred import Deferred, Kind, marker, outlives, take_deferred
 from compiler.capture.fx_graphs import example_value, output_values
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.rules_private import around, callee, is_within_except, leave_to_python, method_name
+from compiler.frontend.dynamo.rules_private import (
+    callee,
+    hooked,
+    is_within_except,
+    leave_to_python,
+    method_name,
+)
 from compiler.frontend.dynamo.trace import OWN_BREAK, GraphBreak, Trace
 from compiler.support.optimizers_private import has_gradient_hooks, has_step_hooks, is_torchs_own, scaler_tensors
 from compiler.support.tensors import is_plain_tensor, storage_address
@@ -87,9 +93,7 @@ class StepRules:
             (InstructionTranslatorBase, "call_function", self._call),
             (SubgraphTracer, "create_node", self._add_node),
         ]
-        with contextlib.ExitStack() as stack:
-            for owner, name, hook in hooks:
-                stack.enter_context(mock.patch.object(owner, name, around(hook, getattr(owner, name))))
+        with hooked(hooks):
             yield
         trace, loss = self._trace, self._loss
         self._begin()

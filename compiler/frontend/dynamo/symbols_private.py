@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from compiler.capture.ones import LAYOUT_QUERIES, minds_ones
 from compiler.capture.shape_env_private import oblivious_op, size_oblivious
 from compiler.frontend.dynamo.growth_private import overgrown_size
-from compiler.frontend.dynamo.rules_private import around, callee, method_name
+from compiler.frontend.dynamo.rules_private import callee, hooked, method_name
 from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.dynamo.varying import NotGeneral, Varying
 
@@ -64,8 +63,7 @@ class SymbolRules:
             (InstructionTranslatorBase, "call_function", self._call),
         ]
         with contextlib.ExitStack() as stack:
-            for owner, name, hook in hooks:
-                stack.enter_context(mock.patch.object(owner, name, around(hook, getattr(owner, name))))
+            stack.enter_context(hooked(hooks))
             if self._is_oblivious:
                 stack.enter_context(size_oblivious())
             yield

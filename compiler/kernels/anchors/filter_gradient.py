@@ -15,7 +15,7 @@ from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering.index import ZERO, along, unflatten, weighted_sum
-from compiler.lowering.memory import Guard, load, mask_for, store
+from compiler.lowering.memory import Guard, load, mask_for, needed, store
 from compiler.lowering.value import Axis, variable, where
 
 _LONGEST = 8
@@ -94,7 +94,7 @@ class FilterGradient(Variant):
             batch, *planes, number = unflatten(along(row), shape)
             for place in range(strip):
                 pixel, inside = (*planes, number * strip + place), Guard(number * strip + place, gradient.shape[-1])
-                slope = writer.evaluator.value(gradient, (batch, along(column), *pixel), _needed(inside))
+                slope = writer.evaluator.value(gradient, (batch, along(column), *pixel), needed([inside]))
                 slope = (
                     where(mask, slope, 0)
                     if (mask := mask_for((), frozenset([row]))) and row not in slope.axes
@@ -109,7 +109,7 @@ class FilterGradient(Variant):
                     ]
                     if not any(guard.never_holds for guard in guards):
                         position = batch, along(column), *(guard.index for guard in guards)
-                        seen = writer.evaluator.value(images, position, _needed(*guards))
+                        seen = writer.evaluator.value(images, position, needed(guards))
                         writer.line(f"total{tap} += {writer.emit(slope)} * {writer.emit(seen)}")
         writer.pdl_trigger()
         for tap in range(taps):
@@ -134,7 +134,3 @@ class FilterGradient(Variant):
 def _geometry(args: dict[str, Any]) -> list[list[int]]:
     rank = len(args["weight"].shape) - 2
     return [list(args[name]) * (rank // len(args[name])) for name in ("stride", "dilation", "padding")]
-
-
-def _needed(*guards: Guard) -> tuple[Guard, ...]:
-    return tuple(guard for guard in guards if guard.conditions())

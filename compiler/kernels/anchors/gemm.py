@@ -12,7 +12,7 @@ from compiler.kernels.anchors.gemm_problem import Access, GemmProblem, is_large_
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
 from compiler.lowering.index import Index, Position, along
-from compiler.lowering.memory import Guard, Guards, load, mask_for
+from compiler.lowering.memory import Guard, Guards, load, mask_for, needed
 from compiler.lowering.value import HALVES, Axis, Value, apply, counter, typed, variable, where
 
 MOST_ACCUMULATORS = 32_768
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 
 def widened_weight(writer: Writer, weight: Node, k: Index, guards: Guards, lanes: Axis, n: Axis) -> Value:
     """A whole tile of a right operand that is computed from a narrow weight, with zeros past its ends."""
-    value = typed(writer.evaluator.value(weight, (k, along(n)), tuple(each for each in guards if each.conditions())))
+    value = typed(writer.evaluator.value(weight, (k, along(n)), needed(guards)))
     inside = mask_for(guards, frozenset([lanes, n]))
     value = value if inside is None else where(inside, value, 0)
     return value if {lanes, n} <= value.axes else where((counter(lanes) >= 0) & (counter(n) >= 0), value, 0)

@@ -16,7 +16,7 @@ from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering import functions as fn
 from compiler.lowering.index import ZERO, Index, Position, along, from_value, unflatten
-from compiler.lowering.memory import holds
+from compiler.lowering.memory import holds, needed
 from compiler.lowering.ops.windows import DEPTHWISE, tap_guards
 from compiler.lowering.value import HALVES, Axis, Value, variable, where
 
@@ -126,6 +126,6 @@ class Strips(Variant):
             return None
         channel = position[1] // (self.anchor.shape[1] // source.shape[1])
         tapped = (position[0], channel, *(guard.index for guard in guards))
-        value = writer.evaluator.value(source, tapped, tuple(guard for guard in guards if guard.conditions()))
+        value = writer.evaluator.value(source, tapped, needed(guards))
         inside = holds(guards)
         return value if inside is None or source.op == "input" else where(inside, value, 0)  # A load gives zeros.

@@ -17,6 +17,7 @@ from compiler.lowering.ops.windows import WINDOWS
 from compiler.lowering.value import FLOAT8, HALVES, TRITON_TYPES
 
 ATTENTION, CONVOLUTION = "nbtune.attention.default", "aten.convolution.default"
+PROJECTIONS = ("aten.mm.default", "aten.addmm.default")
 LARGEST_HEAD = 512
 
 
