@@ -61,6 +61,7 @@ class _Trainer:
         self.passes(*self.batches[0])
         gradient = torch.cat([each.grad.flatten().cpu() for each in self._trained if each.grad is not None])
         self._optimizer.zero_grad()
+        self._restart_peak()
         return gradient
 
     def train(self, step: Callable[..., Tensor], count: int) -> None:

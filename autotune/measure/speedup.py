@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from autotune.measure import memory, timing
+from compiler.runtime.cuda_graph import LARGE_BLOCK_BYTES
+from compiler.runtime.lanes import make_room_for_check
 
 if TYPE_CHECKING:
     import torch
 
+    from compiler.engine.program import Program
     from compiler.frontend import Controller
 
 BRIEF_SECONDS = 0.15  # Where no search rests on it, and the user is waiting for a first answer.
@@ -52,14 +55,32 @@ def compare_with_eager(
 ) -> Comparison:
     device = controller.torch_device
     with controller.trial_calls() as calls:
-        rivals = {"eager": calls.eager, "compiled": calls.compiled}
-        for _ in range(2):  # A loss in a round or two may be set-up or a hiccup, and would cost the user the plan.
-            timings = timing.time_calls(rivals, device, limit=seconds, grace=grace)
-            ours = timings["compiled"]
-            if len(ours.samples) >= timing.FEW_ROUNDS or max(ours.samples) < timings["eager"].ms:
-                break
-        eager_bytes = earlier.eager_bytes if earlier else memory.peak_bytes(calls.eager, device)
+        eager_bytes = earlier.eager_bytes if earlier else None
+        if any(map(_has_large_arena, controller.programs)):  # Beside it, eager's activations would double the peak.
+            make_room_for_check()
+            theirs = timing.time_calls({"eager": calls.eager}, device, limit=seconds / 2, grace=grace / 2)
+            eager_bytes = eager_bytes or memory.peak_bytes(calls.eager, device)
+            calls.compiled()  # It records its CUDA graphs again.
+            timings = _time({"compiled": calls.compiled}, device, seconds / 2, grace / 2, theirs)
+        else:
+            timings = _time({"eager": calls.eager, "compiled": calls.compiled}, device, seconds, grace, {})
+            eager_bytes = eager_bytes if earlier else memory.peak_bytes(calls.eager, device)
         programs, ours_bytes = controller.programs, None
         if memory.compiled_bytes(programs) is not None:
             ours_bytes = memory.peak_bytes(calls.compiled, device, memory.kept_bytes(programs))
     return Comparison(timings["eager"], timings["compiled"], eager_bytes, calls.note, ours_bytes)
+
+
+def _has_large_arena(program: Program) -> bool:
+    return program.inputs.trains and program.executable.runners[0].block_bytes >= LARGE_BLOCK_BYTES
+
+
+def _time(
+    calls: dict[str, timing.Call], device: torch.device, seconds: float, grace: float, known: dict[str, timing.Timing]
+) -> dict[str, timing.Timing]:
+    for _ in range(2):  # A loss in a round or two may be set-up or a hiccup, and would cost the user the plan.
+        timings = known | timing.time_calls(calls, device, limit=seconds, grace=grace)
+        ours = timings["compiled"]
+        if len(ours.samples) >= timing.FEW_ROUNDS or max(ours.samples) < timings["eager"].ms:
+            break
+    return timings

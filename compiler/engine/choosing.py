@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -55,7 +56,8 @@ class Builds:
     def wait_for(self, spec: KernelSpec, candidate: Candidate) -> None:
         """Raises the build's error. A candidate that was not picked is built now."""
         for future in self.start(spec, candidate):
-            future.result()
+            if error := future.exception():
+                raise copy.copy(error)  # The future outlives this call, and a traceback would hold its operands.
 
     def is_ready(self, spec: KernelSpec, candidate: Candidate) -> bool:
         return all(

@@ -22,7 +22,7 @@ from compiler.engine.settings import Settings
 from compiler.engine.training_program import TrainingProgram
 from compiler.ir.graph import InputOrder
 from compiler.ir.layout import overlap
-from compiler.runtime.lanes import make_room_for_eager
+from compiler.runtime.lanes import make_room_for_check
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
 from compiler.support.stack import with_stack_room
@@ -160,7 +160,7 @@ class GraphRunner:
 
     def _baseline(self, tensors: Sequence[Tensor] | None) -> Baseline:
         trial = self.trial(tensors)
-        make_room_for_eager()
+        make_room_for_check()
         with self.modes():
             try:
                 baseline = Baseline(self.graph, trial, self._dtypes)

@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from compiler.capture.fx_graphs import dtypes_in
 from compiler.frontend.dynamo.capture import Peek
 from compiler.frontend.private_copy import Call, NotCopyableError, PrivateCopy
+from compiler.runtime.lanes import make_room_for_check
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import summarize
 from compiler.support.quiet import silently
@@ -46,6 +47,7 @@ def difference(
     """
     assert peek.outputs is not None
     differentiated = [place for place, each in enumerate(peek.tensors) if trains and each.requires_grad]
+    make_room_for_check()
     try:
         tensors = [[peek.tensors[place] for place in places] for places in (written, differentiated)]
         copy = PrivateCopy(call, (), tensors[0], aliased=tensors[1])

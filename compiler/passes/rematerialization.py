@@ -14,6 +14,7 @@ from compiler.passes.phases import BACKWARD, RUN, has_effect, phases_of
 
 _FUSIBLE = ("view", "map", "pointwise", "reduction")
 _SMALL = 4  # An operand with this many times fewer elements, such as a row's statistics, is simply kept.
+_WORTH_A_PASS = 2 << 20  # Bytes. A GEMM's operand must be written again, which a small one does not repay.
 _MOST_COST = 160  # About that of a GELU that is written out.
 
 
@@ -49,7 +50,8 @@ class _Analysis:
 
     def __init__(self, graph: Graph, device: str) -> None:
         self._device, self.phase = device, phases_of(graph)
-        read, self._kept = self._reads(graph)
+        read, stored = self._reads(graph)
+        self._kept = {node for node in stored if node.type.nbytes < _WORTH_A_PASS}
         self._root: dict[Node, Node] = {}
         for node in graph.nodes:
             if self.phase[node] == RUN and kind_of(node) == "pointwise" and node not in self._kept:
@@ -59,7 +61,7 @@ class _Analysis:
                     self._root[node] = roots.pop()
         self._kept |= read.keys() - self._root.keys()
         self.wanted: dict[Node, list[Node]] = defaultdict(list)
-        """By their root, the activations that only kernels of ours read in the backward pass."""
+        """By their root, the activations that the backward pass reads and could recompute."""
         for node in filter(self._root.__contains__, read):
             self.wanted[self._root[node]].append(node)
 

@@ -20,6 +20,8 @@ from compiler.support.torch_private import abandon_graph_pool, current_stream_id
 
 Run = Callable[[Tensor, torch.cuda.Stream], list[Tensor]]
 """Takes the workspace's block, and a stream for parallel branches."""
+LARGE_BLOCK_BYTES = 256 << 20
+"""From here on, memory matters more than the time that freeing it takes."""
 
 
 class Workspace:
@@ -104,14 +106,17 @@ class CudaGraph:
         streams = self.workspace.streams.on(device)
         graph: Any = torch.cuda.CUDAGraph() if self._draws or torch.version.hip else DriverGraph(device)
         self.workspace.follow_last_stream(device)
+        is_frugal = self._warm_up is not None and len(block) >= LARGE_BLOCK_BYTES
         with torch.cuda.device(device), streams.on_main():
+            if is_frugal:
+                torch.cuda.empty_cache()  # Another stream's cached blocks are of no use to this one.
             if self._warm_up:
                 streams.prepare_cublas(self._has_branches)
                 with private_draws():
                     self._warm_up(block, streams.side)
-            if self._pool is None:
-                torch.cuda.empty_cache()  # A new pool cannot use cached blocks, and none are freed while capturing.
-                self._pool = torch.cuda.graph_pool_handle()
+            if self._pool is None or is_frugal:
+                torch.cuda.empty_cache()  # A pool cannot use cached blocks, and none are freed while capturing.
+            self._pool = self._pool or torch.cuda.graph_pool_handle()
             if self._is_private:
                 graph.register_generator_state(private_generator(device))
             with capturing(graph, device, self._pool):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from compiler.runtime.cuda_graph import Workspace, is_capturing
-from compiler.support.memory import free_bytes
+from torch import Tensor
+
+from compiler.runtime.cuda_graph import LARGE_BLOCK_BYTES, Workspace, is_capturing
+from compiler.support.memory import free_bytes, release_cached_memory
 
 _EAGERS_SHARE = 3  # Eager's activations can take this many times our arena.
 
@@ -38,13 +41,27 @@ def idle_lane(whole: Workspace) -> Lane:
 
 def make_room_for_eager() -> None:
     """Frees idle lanes, if a run on torch's kernels might not fit beside them. Their next calls record them again."""
+    _free(lambda block: free_bytes(block.device) < _EAGERS_SHARE * len(block))
+
+
+def make_room_for_check() -> None:
+    """Frees large ones even if it would fit, so that compiling needs little more memory than eager."""
+    _free(lambda block: len(block) >= LARGE_BLOCK_BYTES or free_bytes(block.device) < _EAGERS_SHARE * len(block))
+
+
+def _free(is_in_the_way: Callable[[Tensor], bool]) -> None:
     with _lock:
         every = [lane for lanes in _lanes.values() for lane in lanes]
+    devices = set()
     for lane in every:
         if not is_capturing() and lane.lock.acquire(blocking=False):
             try:
                 block = next((graph.block for graph in lane.graphs), None) if lane.is_idle else None
-                if block is not None and free_bytes(block.device) < _EAGERS_SHARE * len(block):
+                if block is not None and is_in_the_way(block):
+                    devices.add(block.device)
                     lane.drop_graphs(block.device)
+                del block
             finally:
                 lane.lock.release()
+    for device in devices:
+        release_cached_memory(device)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from compiler.ir.device import main_device
+from compiler.runtime.lanes import make_room_for_check
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.errors import summarize
@@ -172,6 +173,7 @@ class Baseline:
         """How far each answer moves in eager when the inputs change by a few roundings, which tips the same kinks."""
         share = torch.finfo(self._precision).eps * (64 if self._precision.itemsize >= 4 else 2)
         moves = []
+        make_room_for_check()
         try:
             for sign, seed in itertools.product((1, -1), range(2)):
                 trial = self._trial.nudged(sign * share, seed)

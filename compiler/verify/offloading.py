@@ -4,37 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from compiler.support.tensors import is_plain_tensor, storage_address
-from compiler.support.torch_private import without_modes
+from compiler.support.torch_private import version_of, without_modes
 
-_LEAST_BYTES, _LEAST_TENSOR_BYTES = 512 << 20, 4 << 20
+_LEAST_BYTES, _LEAST_TENSOR_BYTES = 512 << 20, 1 << 20
+_SHARE = 1.4  # Of eager's bytes. The reference saves twice as many, and each of its ops needs more room.
 
 
-def offloading(nbytes: int, inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """Parks the first `nbytes` that autograd saves on the host. They are the last that it needs again."""
-    if nbytes < _LEAST_BYTES:
+@dataclass(eq=False)
+class _Parked:
+    """The bytes of one storage, which several saved tensors may view."""
+
+    values: Tensor
+    device: torch.device
+    version: int
+
+
+def offloading(eager_bytes: int, inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """Parks on the host what autograd saves first, and so needs last. `eager_bytes` are all that eager saves."""
+    if eager_bytes < _LEAST_BYTES:
         return contextlib.nullcontext()
-    left = min(nbytes, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+    left = min(_SHARE * eager_bytes, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
     resident = set(map(storage_address, inputs))
+    parked: weakref.WeakKeyDictionary[torch.UntypedStorage, _Parked] = weakref.WeakKeyDictionary()
 
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    def park(tensor: Tensor) -> _Parked | None:
         nonlocal left
-        with without_modes():
-            is_own = is_plain_tensor(tensor) and storage_address(tensor) not in resident
-            # A copy of one with gaps would have other strides.
-            if is_own and _LEAST_TENSOR_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes() <= left:
-                left -= tensor.nbytes
-                return tensor.detach().to("cpu", copy=True), tensor.device
-            return tensor.detach(), tensor.device
+        storage = tensor.untyped_storage()
+        if (found := parked.get(storage)) and found.version == version_of(tensor):
+            return found
+        if storage_address(tensor) in resident or not _LEAST_TENSOR_BYTES <= storage.nbytes() <= left:
+            return None
+        left -= storage.nbytes()
+        values = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).to("cpu", copy=True)
+        parked[storage] = found = _Parked(values, tensor.device, version_of(tensor))
+        return found
 
-    def unpack(packed: tuple[Tensor, torch.device]) -> Tensor:
+    def pack(tensor: Tensor) -> Any:
         with without_modes():
-            return packed[0].to(packed[1])
+            if is_plain_tensor(tensor) and not tensor.is_complex() and (found := park(tensor)):
+                return found, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return tensor.detach()
+
+    def unpack(packed: Any) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        found, dtype, view = packed
+        with without_modes():
+            return cast(Tensor, found.values.to(found.device).view(dtype).as_strided(*view))
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

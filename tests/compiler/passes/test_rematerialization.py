@@ -58,3 +58,10 @@ def test_float32_logits_are_not_kept(device):
     fast, twin, x = compiled_pair(loss, device, torch.float16)
     assert_same(backward_of(x), fast, twin, rtol=2e-2, atol=2e-2)
     assert (kept(executable_of(fast), torch.float32), kept(executable_of(fast), torch.float16)) == (0, 1)
+
+
+def test_a_large_operand_of_a_gemm_is_written_again(device, monkeypatch):
+    monkeypatch.setattr("compiler.passes.rematerialization._WORTH_A_PASS", ROWS * WIDTH * 4)
+    fast, twin, x = compiled_pair(lambda self, x: self.down(gelu(self.up(x))), device)
+    assert_same(backward_of(x), fast, twin, rtol=1e-3, atol=1e-4)
+    assert kept(executable_of(fast), torch.float32) == 1

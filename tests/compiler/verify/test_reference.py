@@ -126,7 +126,7 @@ def test_activations_that_are_parked_on_the_host_give_the_same_reference(device,
 
     def graph(x, weight):
         hidden = functional.conv2d(x, weight).relu_()
-        return [functional.layer_norm(hidden.mT, [4]).softmax(-1) * hidden]
+        return [functional.layer_norm(hidden.mT, [4]).softmax(-1) * hidden.sin()]
 
     x = torch.randn(2, 4, 4, 4, device=device).to(memory_format=torch.channels_last)
     trial, references, parked = Trial([x, torch.randn(4, 4, 1, 1, device=device)], (), (0, 1)), [], []
@@ -139,4 +139,6 @@ def test_activations_that_are_parked_on_the_host_give_the_same_reference(device,
         baseline.compute_reference()
         references.append(baseline._reference)
     assert_close(*references, rtol=1e-12, atol=1e-12)
-    assert sum(tensor.nbytes for tensor, (copy, _) in parked if tensor.data_ptr() != copy.data_ptr()) == nbytes
+    copies = [packed[0] for _, packed in parked if isinstance(packed, tuple)]
+    assert nbytes <= sum(each.values.nbytes for each in set(copies)) < 1.5 * nbytes
+    assert len(set(copies)) < len(copies)
