@@ -6,6 +6,7 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import nbtune
 from autotune.measure.timing import time_calls
+from autotune.report import progress
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
 from benchmarks.results import Results, add_run_options, provenance, short_name
@@ -68,15 +70,27 @@ class _Trainer:
         """The first steps compile, and Inductor records its CUDA graphs in the second."""
         torch.manual_seed(2)
         batches, began = itertools.cycle(self.batches), self._turns.clock()
-        losses = [float(step(*next(batches))) for _ in range(3)]
+        with self.racing_alone():
+            losses = [float(step(*next(batches))) for _ in range(3)]
         self.record(first_steps_seconds=self._turns.clock() - began)
         self.record_peak("compiling_peak_mb")
         losses += [float(step(*next(batches))) for _ in range(count - 3)]
         self.record_peak("peak_mb")
         self.record(losses=losses)
 
+    def racing_alone(self) -> AbstractContextManager[Any]:
+        """A busy GPU would spoil the timing of the defaults."""
+        phases: set[str] = set()
+
+        def take_turn(event: progress.Progress) -> None:
+            phases.add(event.phase)
+            if "race" in phases:
+                self._turns.enter(Step.TIME if event.phase == "race" else Step.CAPTURE_FOR_TUNING)
+
+        return progress.listening(take_turn)
+
     def time(self, **calls: Callable[..., Any]) -> None:
-        self._turns.enter(Step.TIME)
+        self._turns.enter(Step.TUNE)
         bound = {name: lambda call=call: call(*self.batches[0]) for name, call in calls.items()}
         self._turns.record(**{name: each.ms for name, each in time_calls(bound, self.device, 5, 0.12).items()})
 
@@ -123,7 +137,8 @@ def measure_model(job: Job, turns: Turns) -> None:
     trainer = _Trainer("model", job, turns)
     theirs = trainer.gradient()
     trainer.model = nbtune.compile(trainer.model, disable=job[1].disable)
-    gap = float((trainer.gradient() - theirs).norm() / theirs.norm())
+    with trainer.racing_alone():
+        gap = float((trainer.gradient() - theirs).norm() / theirs.norm())
     turns.record(
         gradient_gap=gap, model_eager_error=trainer.model.report.eager_error, model_mode=trainer.model.report.mode
     )

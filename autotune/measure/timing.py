@@ -91,7 +91,7 @@ def gain(baseline: Timing, rival: Timing, least: float = LEAST_GAIN) -> float | 
 
 
 def ratio_range(baseline: Timing, rival: Timing) -> tuple[float, float]:
-    ratios = [theirs / ours for theirs, ours in zip(baseline.samples, rival.samples, strict=True)]
+    ratios = [theirs / ours for theirs, ours in zip(baseline.samples, rival.samples, strict=False)]
     return min(ratios), max(ratios)
 
 

@@ -198,12 +198,13 @@ def _kernels(events: list[Event], window: Event) -> list[tuple[float, Kernel]]:
     for event in events:
         if event["cat"] not in _ON_DEVICE:
             continue
-        # CUPTI does not report every kind of launch.
-        cause = launches.get(_argument(event, "correlation") or -1) or ops.get(_argument(event, "External id") or -1)
-        cause = cause or event
+        # CUPTI does not report every kind of launch, such as that of a graph through the driver.
+        launch = launches.get(_argument(event, "correlation") or -1)
+        cause = launch or ops.get(_argument(event, "External id") or -1) or event
+        in_graph = launch is None or "GraphLaunch" in launch["name"]
         if window["ts"] <= cause["ts"] <= end_of(window):
             start, covered = max(event["ts"], covered), max(end_of(event), covered)
-            found.append((cause["ts"], Kernel(event["name"], start, covered - start, "GraphLaunch" in cause["name"])))
+            found.append((cause["ts"], Kernel(event["name"], start, covered - start, in_graph)))
     return found
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compiler.capture.tracing_private import OUT_DTYPE
 from compiler.ir.attention_op import keeping_attention_whole
 from compiler.lowering.ops.pointwise import FLOAT32_SIXTH
 from compiler.support.torch_private import (
@@ -51,6 +52,7 @@ def decompositions() -> dict[Any, Decomposition]:
         aten.frac.default: lambda x: x - x.trunc(),
         aten.linspace.default: _unless(_has_no_finite_step, table[aten.linspace.default]),
         aten.softshrink.default: _softshrink,
+        OUT_DTYPE: _out_dtype,
     }
 
 
@@ -86,6 +88,16 @@ def _skips_product(*tensors: Tensor, beta: float = 1, alpha: float = 1) -> bool:
 
 def _has_no_finite_step(start: complex, end: complex, steps: int, **options: Any) -> bool:
     return not abs(end - start) <= torch.finfo(torch.float32).max
+
+
+def _out_dtype(op: Any, dtype: torch.dtype, *operands: Tensor) -> Any:
+    """As torchao multiplies int8 on a GPU. There `_int_mm` refuses few rows, and float64 holds any such sum exactly."""
+    if op is not aten.mm.default or dtype != torch.int32 or any(each.dtype != torch.int8 for each in operands):
+        return NotImplemented
+    (rows, depth), columns = operands[0].shape, operands[1].shape[1]
+    if rows > 16 and depth % 8 == columns % 8 == 0:
+        return aten._int_mm(*operands)
+    return aten.mm(*(each.double() for each in operands)).to(dtype)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch._functorch import config as _aot_config
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import effects as _effects
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -38,6 +39,8 @@ _RESIZING_GRADIENTS = [
     ]
 ]
 
+OUT_DTYPE: Any = out_dtype
+"""Runs an op with a wider result than its operands."""
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
 

@@ -141,8 +141,9 @@ def _first_right(
         try:
             builds.wait_for(spec, candidate)
             kernel = Kernel(spec, candidate, machine)
+            expectation = None if (spec.signature, candidate) in known else expect()
             outputs = run_poisoned(kernel, operands, machine.torch_device)
-            if (spec.signature, candidate) not in known and (expectation := expect()):
+            if expectation:
                 expectation.check(outputs)
         except torch.OutOfMemoryError:
             raise

@@ -81,7 +81,7 @@ class Shortcut:
         """The result, or `STALE`, in which case nothing has changed."""
         runner, inputs = self._runner, inputs or self._wiring.inputs_for(tensors)
         # A run that can be thrown away starts at once, and the model is checked while the GPU works.
-        is_early = self._is_harmless and runner.program.is_ready and not runner.is_due
+        is_early = self._is_harmless and self._watch.may_hold and runner.program.is_ready and not runner.is_due
         if not (is_early or self._holds()):
             return STALE
         outputs = self._call.run(inputs, runner.run_unchecked)

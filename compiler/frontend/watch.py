@@ -47,6 +47,11 @@ class Watch:
         self._ids.update(map(id, others))
         _watches().add(self)
 
+    @property
+    def may_hold(self) -> bool:
+        """The one test that costs nothing."""
+        return self._count == self._uses.count
+
     def holds(self) -> bool:
         return (
             self._count == self._uses.count

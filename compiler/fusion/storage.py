@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from compiler.fusion.attention import pinned_parts
 from compiler.fusion.demands import Accept, Demand, demands_of, exactly, has_wider_pixels, padded_shape
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
-from compiler.ir.graph import Graph, Node, TensorType
+from compiler.ir.graph import Graph, Node, TensorType, sources_of
 from compiler.ir.layout import Strides, dense_strides, densified, memory_order, same_layout
 from compiler.ir.options import Switches
 from compiler.lowering.index import weighted_sum
@@ -80,6 +80,8 @@ class Storage:
         self._buffers: dict[Node, list[Buffer]] = defaultdict(list, {buffer.node: [buffer] for buffer in self.inputs})
         self._unread = list(grouping.groups)
         """The groups whose reads are still to be placed."""
+        self._forks: dict[Hashable, tuple[Group, set[Node]]] = {}
+        """By what they read and their layout: materializers that others may join, each with all that it computes."""
 
         for group in grouping.groups:
             for node in group.positions if not group.takes_any_output else ():
@@ -258,10 +260,27 @@ class Storage:
         if writer is None:
             writer = self._grouping.group_of.get(node)
             if writer is None or not writer.takes_any_output:
-                writer = self._materializer(node)
+                writer = self._sibling(node, strides) or self._materializer(node)
         buffer = Buffer(node, replace(node.type, strides=strides), writer)
         self._buffers[node].append(buffer)
         self.written[writer].append(buffer)
+
+    def _sibling(self, node: Node, strides: Strides) -> Group | None:
+        """Where a large gradient forks, as at a gate, one kernel computes the branches and reads it once."""
+        grouping = self._grouping
+        if grouping.phase[node] != BACKWARD or node in grouping.group_of or node.type.numel < _MANY_ELEMENTS:
+            return None
+        found = sources_of(node, lambda each: grouping.phase[each] == BACKWARD and each not in grouping.group_of)
+        read = frozenset(each for each in found if grouping.phase[each] == BACKWARD and each in grouping.group_of)
+        if kind_of(node) != "pointwise" or not any(each.type.numel == node.type.numel for each in read):
+            return None
+        group, own = self._forks.get(key := (read, node.shape, strides), (None, set()))
+        if group in self._unread and node not in own and set(found).isdisjoint(group.anchors):
+            group.anchors.append(node)
+        else:
+            group, own = self._forks[key] = self._materializer(node), set()
+        own.update(found)
+        return group
 
     def _materializer(self, node: Node, earliest: int = CONSTANT) -> Group:
         """A kernel that only computes `node`, or copies it if it is in memory already."""
@@ -272,7 +291,7 @@ class Storage:
     def _place_reads(self, group: Group) -> None:
         """Make sure that all else a group reads is in memory, or can be computed from what is."""
         seen: set[tuple[Node, bool]] = set()
-        pending = [(group.anchors[0], True)] if group.is_materializer else []
+        pending = [(anchor, True) for anchor in group.anchors] if group.is_materializer else []
         for member in (*group.inner, *group.positions):
             outside = [operand for operand in group.operands_of(member) if operand not in group]
             pending += [
@@ -309,7 +328,7 @@ class Storage:
         if kind_of(node) == "view":
             indexing = self._grouping.code_size(node) - self._grouping.cost(node)
             return once or indexing <= _LONG_INDEXING or not is_worth_storing(node)
-        if reader.is_materializer and node is reader.anchors[0] and self._grouping.phase[node] == reader.phase:
+        if reader.is_materializer and node in reader.anchors and self._grouping.phase[node] == reader.phase:
             return True
         cheap = self._grouping.cost(node) <= _CHEAP and kind_of(node) == "pointwise"
         same_phase = self._grouping.phase[node] == reader.phase

@@ -39,6 +39,10 @@ class Emitter:
         """Records that the kernel's own code has computed `value` as `name`."""
         self._names[value] = name
 
+    def assume(self, value: Value, text: str) -> None:
+        """In this block, prints `text` for every expression that equals `value`."""
+        self._names[value.template.format(*map(self.emit, value.args))] = text
+
     def emit(self, value: Value) -> str:
         """Compute a value, if that has not been done, and return its name."""
         for each in post_order(value, lambda each: each.args, self._names):

@@ -3,6 +3,7 @@
 A reduction over the batch has few results and strided inputs, so it is split in two steps to fill the GPU.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,8 @@ from compiler.passes.long_rows import MEAN, SUM, VARIANCE
 from compiler.passes.norms import unmerged
 from compiler.passes.parts import PartRewrite, grouped_input, inverse_std, moments, normalize
 from compiler.passes.reductions import batch_split
+
+_FEW_TERMS, _LONG_RUN, _MANY_SUMS = 8, 32, 4096
 
 
 def _batch_sums(build: Builder, tensors: Sequence[Node], dims: Sequence[int]) -> list[Node]:
@@ -134,6 +137,20 @@ def _part(build: Builder, part: Node) -> Node | None:
     return rewrite(build, part.source, part) if rewrite and part.is_tensor and part.source.source.type.numel else None
 
 
+def _short_sum(build: Builder, node: Node) -> Node | None:
+    """Adds up a few slices, as for the gradient of grouped keys. So it is pointwise, and fuses with its readers."""
+    shape = node.source.shape
+    dims = [dim for dim in row_dims(node) if shape[dim] > 1]
+    if len(dims) != 1 or shape[dims[0]] > _FEW_TERMS or math.prod(shape[dims[0] + 1 :]) < _LONG_RUN:
+        return None
+    if not (node.dtype.is_floating_point and node.type.numel >= _MANY_SUMS and node.source.dtype == node.dtype):
+        return None
+    total, *rest = (build.widen(build.slice(node.source, dims[0], at, at + 1)) for at in range(shape[dims[0]]))
+    for term in rest:
+        total = build.binary("add", total, term)
+    return _as_part(build, total, node)
+
+
 def _sum_over_batch(build: Builder, node: Node) -> Node | None:
     """Splits a sum over the batch, such as a bias gradient. A sum of sums is the second step of a split already."""
     shape, dims = node.source.shape, row_dims(node)
@@ -145,4 +162,4 @@ def _sum_over_batch(build: Builder, node: Node) -> Node | None:
     return _as_part(build, _batch_sums(build, [source], dims)[0], node)
 
 
-TRAINING_NORM_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_part], SUM: [_sum_over_batch]}
+TRAINING_NORM_REWRITES: dict[str, list[Rewrite]] = {"getitem": [_part], SUM: [_short_sum, _sum_over_batch]}

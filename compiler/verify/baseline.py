@@ -72,7 +72,7 @@ class BackwardPass:
         if not ends or not leaves:
             return [None] * len(leaves)
         for place in ends.keys() - self._seeds.keys():
-            self._seeds[place] = fill_with_noise(torch.empty_like(ends[place]), place)
+            self._seeds[place] = fill_with_noise(_like_a_tangent(ends[place]), place)
         with torch.enable_grad():  # Given tensors, `autograd.grad` would leave the reference's function mode.
             last, first = ([get_gradient_edge(each) for each in tensors] for tensors in (ends.values(), leaves))
         # In this thread, whose draws are private.
@@ -183,6 +183,14 @@ class Baseline:
         except RuntimeError:  # Memory is short, or the graph asserts something of its inputs.
             return [math.inf] * len(self._eager)
         return list(map(max, *moves))
+
+
+def _like_a_tangent(output: Tensor) -> Tensor:
+    """Laid out as a plan takes it. cuDNN's attention goes on using the strides of the first gradient that it saw."""
+    is_channels_last = output.dim() > 3 and output.stride(1) == 1
+    return torch.empty_like(
+        output, memory_format=torch.preserve_format if is_channels_last else torch.contiguous_format
+    )
 
 
 def _distance(one: Tensor, other: Tensor) -> float:

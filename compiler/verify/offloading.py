@@ -16,7 +16,7 @@ from compiler.support.tensors import is_plain_tensor, storage_address
 from compiler.support.torch_private import version_of, without_modes
 
 _LEAST_BYTES, _LEAST_TENSOR_BYTES = 512 << 20, 1 << 20
-_SHARE = 1.4  # Of eager's bytes. The reference saves twice as many, and each of its ops needs more room.
+_SHARE = 1.6  # Of eager's bytes. The reference saves twice as many, and each of its ops needs more room.
 
 
 @dataclass(eq=False)

@@ -209,3 +209,16 @@ def test_formats_that_need_a_gpu(name, tmp_path):
     for each in (fast, nbtune.load(path, strict=True)):
         assert_same(each(x), model(x))
     assert fast.report.calls == {"compiled": 1, "eager": 0} and fast.report.prepared_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("rows", [3, 24])
+def test_a_product_of_int8_as_torchao_writes_it_for_a_gpu(device, rows):
+    from torch._higher_order_ops.out_dtype import out_dtype
+
+    def product(a, b):
+        return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b) * 2
+
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device=device) for shape in ((rows, 32), (16, 32)))
+    fast = nbtune.compile(product, strict=True)
+    assert torch.equal(fast(a, b.t()).cpu(), a.cpu().int() @ b.cpu().int().t() * 2)
+    assert fast.report.calls == {"compiled": 1, "eager": 0}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -22,6 +21,7 @@ from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, 
 
 _MOST_PER_THREAD = 128
 _LONG_ROW, _SECTOR_BYTES = 256, 32
+_VECTOR = 8  # Elements of 16 bits in the widest access.
 _RANKED_TOGETHER = 8  # They share one read of the row that they are compared with.
 _COMBINE = {"sum": "{0} + {1}", "max": "tl.maximum({0}, {1})", "min": "tl.minimum({0}, {1})"}
 _KEEPS = {"argmax": ">=", "argmin": "<="}
@@ -121,7 +121,7 @@ class Passes:
                 writer.line(f"{name} = tl.zeros({self._tile}, tl.{TRITON_TYPES[reduction.args[0].dtype]}) + {start}")
                 if reduction.role in _KEEPS:
                     writer.line(f"{name}_step = tl.zeros({self._tile}, tl.int32)")
-            with self._loop():
+            for _ in self._loops():
                 for reduction, name in partials.items():
                     term = writer.emit(self._masked(reduction))
                     self._accumulate(reduction, name, term)
@@ -133,7 +133,7 @@ class Passes:
             if self._column not in store.axes:
                 writer.emit(store)
         if full := [store for store in stores if self._column in store.axes]:
-            with self._loop():
+            for _ in self._loops():
                 for store in full:
                     writer.emit(store)
 
@@ -154,12 +154,18 @@ class Passes:
         writer.line(f"{result} = tl.min(tl.where(found, {place}, {self._column.size}), 1, keep_dims=True)")
         return result
 
-    @contextmanager
-    def _loop(self) -> Iterator[None]:
-        with self._writer.block(f"for step in range({ceil_div(self._column.size, self._columns)}):"):
-            start = f"{self._writer.as_index('step')} * {self._columns}"
-            self._writer.block_axis("column", self._column.size, self._columns, start, ROW)
-            yield
+    def _loops(self) -> Iterator[None]:
+        """The caller emits a loop's body at each turn. An odd length's mask would make every access a scalar one,
+        so there the last step has a loop of its own."""
+        writer, steps = self._writer, ceil_div(self._column.size, self._columns)
+        is_peeled = steps > 1 and self._column.size % _VECTOR != 0
+        for span in (f"{steps - 1}", f"{steps - 1}, {steps}") if is_peeled else (f"{steps}",):
+            with writer.block(f"for step in range({span}):"):
+                start = f"{writer.as_index('step')} * {self._columns}"
+                writer.block_axis("column", self._column.size, self._columns, start, ROW)
+                if is_peeled and "," not in span and (inside := mask_for((), frozenset([self._column]))):
+                    writer.assume(inside, f"tl.full((1, {self._columns}), True, tl.int1)")
+                yield
 
     def _masked(self, reduction: Value) -> Value:
         inside, value = mask_for((), frozenset([self._column])), reduction.args[0]

@@ -92,3 +92,22 @@ def test_a_checkpoint_keeps_less_for_the_backward_pass(pair):
         return sum(plans.plans[0].buffers[buffer].nbytes for buffer in plans.carried[0])
 
     assert 4 * saved_bytes(lambda f, x: checkpoint(f, x, use_reentrant=False)) < saved_bytes(lambda f, x: f(x))
+
+
+def test_the_branches_of_a_gates_gradient_share_a_kernel(pair, device, monkeypatch):
+    monkeypatch.setattr("compiler.fusion.storage._MANY_ELEMENTS", 1)
+    layers = {"gate": nn.Linear(8, 24, False), "up": nn.Linear(8, 24, False), "down": nn.Linear(24, 8, False)}
+    model = Formula(lambda self, x: self.down(F.silu(self.gate(x)) * self.up(x)), **layers).to(device)
+    fast, twin = pair(model, x := torch.randn(2, 5, 8, device=device), executor=executor_for(device), target="sm90")
+    assert_same(backward_of(x), fast, twin)
+    steps = [each.spec for each in executable_of(fast).plan.steps if each.phase == "backward"]
+    assert [len(each.outputs) for each in steps if each.kind == "pointwise" and "mul" in each.op_names] == [2]
+
+
+def test_the_gradient_of_a_short_repeat_is_pointwise(pair, device):
+    model = Formula(
+        lambda self, x: (self.key.expand(2, 4, 32, 64) * x).sin(), key=nn.Parameter(torch.randn(2, 1, 32, 64))
+    ).to(device)
+    fast, twin = pair(model, x := torch.randn(2, 4, 32, 64, device=device), executor=executor_for(device))
+    assert_same(backward_of(x), fast, twin)
+    assert {each.spec.kind for each in executable_of(fast).kernels()} == {"pointwise"}

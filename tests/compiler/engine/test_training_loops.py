@@ -5,7 +5,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import nbtune
+from autotune.measure import timing
 from compiler.frontend import controller_of
+from compiler.runtime import lanes
 from tests.compiler.engine.support import assert_same, backward_of, executable_of, network
 from tests.models.support import executor_for
 
@@ -208,3 +211,17 @@ def test_misuse_is_an_error_as_in_eager(pair):
     torch.optim.SGD(fast.parameters(), 0.1).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_large_arena_is_freed_while_eager_is_timed(device, cuda_graphs, monkeypatch):
+    def time_calls(calls, *args, **kwargs):
+        seen[tuple(calls)] = sum(len(lane.graphs) for each in lanes._lanes.values() for lane in each)
+        return {name: timing.Timing((9.0,) * 5 if name == "eager" else (1.0,) * 7) for name in calls}
+
+    seen = {}
+    for module in ("autotune.measure.speedup", "compiler.runtime.lanes"):
+        monkeypatch.setattr(f"{module}.LARGE_BLOCK_BYTES", 0)
+    monkeypatch.setattr(timing, "time_calls", time_calls)
+    fast = nbtune.compile(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device), strict=True)
+    fast(torch.randn(4, 8, device=device)).sum().backward()
+    assert seen[("eager",)] == 0 < seen[("compiled",)] and fast.report.speedup_range == (9, 9)

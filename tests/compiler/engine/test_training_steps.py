@@ -358,7 +358,8 @@ def test_other_optimisers_run_as_torchs_own(ran):
         partial(SGD, lr=0.1, momentum=0.9, dampening=0.2),
         partial(SGD, lr=0.1, momentum=0.9, nesterov=True, fused=True),
         partial(Adam, weight_decay=0.1, amsgrad=True, betas=(0.0, 0.5)),
-        partial(AdamW, lr=torch.tensor(0.01), fused=True, betas=(0.9, 0.99999)),
+        partial(AdamW, lr=torch.tensor(0.01), fused=True),
+        partial(AdamW, betas=(0.9, 0.99999), lr=0.01),  # Torch's fused kernel would round that beta to float32.
     ],
     ids=lambda each: " ".join([each.func.__name__, *each.keywords]),
 )
