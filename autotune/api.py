@@ -13,6 +13,7 @@ from autotune.search.budget import Limits
 from autotune.search.tuning import LocalTuning
 from autotune.session import Example, Session
 from compiler.engine.settings import Settings
+from compiler.narrow.formats import Precision
 from compiler.support.errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def compile(
     compile_after: int = 2,
     max_plans: int = 16,
     up_to: Any = None,
+    precision: str | None = None,
+    max_error: float | None = None,
 ) -> Any:
     """Compile a model, check it against eager, and return a drop-in replacement with a `report`.
 
@@ -50,8 +53,11 @@ def compile(
         compile_after: How many calls of new sizes, or of another new kind, run eagerly before one is compiled.
         max_plans: How many plans are kept. The least recently used gives way.
         up_to: The largest call, given as `inputs` is. Every size up to it is ready when this returns.
+        precision: The narrowest format that linear layers may take: "float8", "int8" or "int4". It needs `freeze`.
+        max_error: The relative distance from the full-precision answer that this may cost. Left out, 0.05.
     """
-    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
+    narrow = Precision.of(precision, max_error, freeze)
+    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans, narrow)
     return _start(model, settings, inputs, kwargs, up_to, lambda: plain_session(config))
 
 
@@ -73,6 +79,8 @@ def autotune(
     workers: str = "local",
     storage: Any = None,
     up_to: Any = None,
+    precision: str | None = None,
+    max_error: float | None = None,
 ) -> Any:
     """Compile a model, then search for its fastest kernels and fusions. An interrupt returns the best so far.
 
@@ -87,8 +95,10 @@ def autotune(
 
     The other arguments are those of `compile`.
     """
-    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans)
+    narrow = Precision.of(precision, max_error, freeze)
+    settings = Settings(freeze, strict, executor, target, option_names(disable), compile_after, max_plans, narrow)
     limits = Limits.of(budget, trials)
+    require_local(narrow, workers)
     return _start(model, settings, inputs, kwargs, up_to, lambda: tuning_session(config, limits, workers, storage))
 
 
@@ -131,8 +141,17 @@ def new_job(
         session = tuning_session(config, limits, search.get("workers", "local"), search.get("storage"))
     else:
         session = plain_session(config)
-    session.join(job := Job(Settings(**options), names), name)
+    session.join(job := Job(settings_of(**options), names), name)
     return job
+
+
+def settings_of(precision: str | None = None, max_error: float | None = None, **options: Any) -> Settings:
+    return Settings(**options, precision=Precision.of(precision, max_error, options.get("freeze", False)))
+
+
+def require_local(precision: Precision | None, workers: str) -> None:
+    if precision and cluster_address(workers) is not None:
+        raise UsageError("precision is chosen on the model's own GPU, with its real weights. Leave out workers.")
 
 
 def open_archive(storage: object) -> Archive | None:

@@ -197,7 +197,9 @@ class Session:
         report.mode = reporting.mode_of(controller)  # A check that raises gives up the compiled model.
         if (comparison := self._comparison) and controller.programs:
             reporting.add_times(report, comparison)
-            is_loss = not controller.settings.strict and comparison.is_loss(controller.torch_device)
+            # With a target, a CPU stands in for that GPU, to show what narrow numbers do to the answer.
+            is_preview = controller.settings.precision and controller.settings.target and report.mode == "cpu"
+            is_loss = not (controller.settings.strict or is_preview) and comparison.is_loss(controller.torch_device)
             if (comparison.favours_eager and is_searched) or is_loss:
                 reporting.prefer_eager(report, controller, comparison)
 

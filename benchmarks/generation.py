@@ -25,7 +25,7 @@ from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 
 _PARTS = ("unfrozen", "untuned", "tuned")  # The last that is run gives the `nbtune_` figures.
-_STATIC: dict[str, Any] = {"cache_implementation": "static"}
+STATIC_CACHE: dict[str, Any] = {"cache_implementation": "static"}
 _TOP_P: dict[str, Any] = {"do_sample": True, "temperature": 0.8, "top_p": 0.9}
 _MB = 1 << 20
 
@@ -105,8 +105,8 @@ def measure_inductor(job: tuple[str, str, argparse.Namespace], turns: Turns) -> 
     """Given a static cache on a GPU, transformers compiles the decoding step itself, with CUDA graphs."""
     writer = Writer(job[0], job[2], turns)
     on_compile_end(lambda event: turns.enter(Step.TIME))
-    writer.generate(writer.model, **_STATIC)
-    turns.record(**writer.figures("inductor", writer.model, **_STATIC))
+    writer.generate(writer.model, **STATIC_CACHE)
+    turns.record(**writer.figures("inductor", writer.model, **STATIC_CACHE))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from autotune.report.precision import PrecisionReport
 from autotune.report.report import KernelReport, Report, notable
 from compiler.ir.options import OPTIONS
 from notebook_ext.highlighting import kernel_source
@@ -13,6 +14,7 @@ from notebook_ext.rendering import render, render_document
 # A large model's card stays small enough to save and share. `report.to_dict()` has the rest.
 _MOST_BYTES = 900_000
 _MOST_ROWS = 100
+_MOST_CHARTS = 4
 _SOURCE_A_ROW = 3_000
 
 
@@ -39,7 +41,16 @@ def _render(report: Report, most_rows: int) -> str:
     kernels = sorted(report.kernels, key=lambda kernel: -kernel.count * (kernel.time_us or 0))[:most_rows]
     rows = list(zip(kernels, _sources(kernels, most_rows * _SOURCE_A_ROW), strict=True))
     events = notable(report.events)
-    return render("card", report=report, kernels=rows, events=events, most_rows=most_rows, options=OPTIONS)
+    shown = {"kernels": rows, "events": events, "precision": _precision(report)}
+    return render("card", report=report, **shown, most_rows=most_rows, options=OPTIONS)
+
+
+def _precision(report: Report) -> list[tuple[PrecisionReport, str]]:
+    if not (graphs := report.precision[:_MOST_CHARTS]):
+        return []
+    from notebook_ext.tradeoff import tradeoff_chart  # Matplotlib takes most of a second to import.
+
+    return [(each, tradeoff_chart(each)) for each in graphs]
 
 
 def _sources(kernels: Sequence[KernelReport], room: int) -> list[Markup | None]:

@@ -48,6 +48,8 @@ def _parser() -> _Parser:
     add("--storage", metavar="URL", help="search, and copy every trial to this Optuna database")
     add("--config", metavar="FILE", help="the tuned-config file, which a search writes (one in the cache folder)")
     add("--freeze", action="store_true", help="compute once what depends only on the weights")
+    add("--precision", metavar="FORMAT", help="the narrowest that linear layers may take: float8, int8 or int4")
+    add("--max-error", type=float, metavar="ERROR", help="the relative error that --precision may cost (0.05)")
     add("--strict", action="store_true", help="make a kernel that fails an error, not a fallback")
     add("--executor", metavar="NAME", help="auto, or interpreter to run the generated kernels on CPU tensors")
     add("--target", metavar="GPU", help="also build every kernel for this GPU (sm75 to sm120, gfx942)")
@@ -78,9 +80,9 @@ def parse_options(line: str) -> MagicOptions:
         cluster_address(search.get("workers", "local"))
     if "disable" in given:
         given["disable"] = frozenset(part for word in given["disable"] for part in word.split(",") if part)
-    from compiler.engine.settings import Settings  # It imports torch, which `%load_ext` does not wait for.
+    from autotune.api import require_local, settings_of  # It imports torch, which `%load_ext` does not wait for.
 
-    Settings(**given)
+    require_local(settings_of(**given).precision, search.get("workers", "local"))
     return MagicOptions(model, name, up_to, search, given | {"config": config})
 
 

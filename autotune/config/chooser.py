@@ -49,7 +49,7 @@ class StoredChooser:
                 found.add(match)
             return candidate
 
-        return Choices(disabled, pick)
+        return Choices(disabled, pick, formats=graph.formats if graph else None)
 
     def match_of(self, graph_keys: Iterable[str]) -> Match:
         """How well the file matches these graphs, as they were last compiled."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from autotune.config.entries import Entry, GraphEntry, KernelEntry, Pick, Timing, fastest
 from autotune.config.errors import EntryError, printable
-from compiler.kernels.candidate import Candidate
+from compiler.kernels.candidate import Candidate, StoredFormats
 from compiler.support.redaction import without_paths
 
 KERNEL_FIELDS = (
@@ -18,7 +18,7 @@ KERNEL_FIELDS = (
 )
 GRAPH_FIELDS = (
     *("key", "label", "time_us", "eager_faster", "disabled"),
-    *("finished", "budget_s", "tuned_with", "tried", "picks"),
+    *("finished", "budget_s", "tuned_with", "tried", "formats", "picks"),
 )
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
@@ -48,6 +48,8 @@ def encode(entry: Entry) -> dict[str, Any]:
             "spent_s": _rounded(entry.spent_s),
             "tried": _encode_tried(entry.tried),
         }
+    if entry.formats:
+        shared["formats"] = entry.formats._asdict() | {"layers": list(entry.formats.layers)}
     return shared | {
         "key": entry.key,
         "time_us": _rounded(entry.time_us),
@@ -90,6 +92,7 @@ def decode_graph(raw: object) -> GraphEntry:
         picks={name: _pick(pick) for name, pick in _typed(data.get("picks", {}), dict, "picks").items()},
         tried=frozenset(_typed(data.get("tried", ""), str, "tried").split()),
         eager_faster=_typed(data.get("eager_faster", False), bool, "eager_faster"),
+        formats=_formats(data["formats"]) if "formats" in data else None,
         **_shared_fields(data, GRAPH_FIELDS),
     )
 
@@ -102,6 +105,14 @@ def _shared_fields(data: dict[str, Any], known: tuple[str, ...]) -> dict[str, An
         "tuned_with": _typed(data.get("tuned_with", ""), str, "tuned_with"),
         "extra": {name: value for name, value in data.items() if name not in known},
     }
+
+
+def _formats(raw: object) -> StoredFormats:
+    data = _typed(raw, dict, "formats")
+    layers = tuple(_typed(each, str, "a layer's format") for each in _typed(data.get("layers"), list, "layers"))
+    max_error = data.get("max_error")
+    _amount(max_error, "max_error")
+    return StoredFormats(_typed(data.get("precision"), str, "precision"), cast(float, max_error), layers)
 
 
 def _pick(raw: object) -> Pick:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from compiler.kernels.candidate import Candidate
+from compiler.kernels.candidate import Candidate, StoredFormats
 
 if TYPE_CHECKING:
     from compiler.fusion.spec import KernelSpec
@@ -120,6 +120,7 @@ class GraphEntry(_Searched):
     eager_faster: bool = False
     tried: frozenset[str] = frozenset()
     """A digest of each set of choices that was timed."""
+    formats: StoredFormats | None = None
 
 
 Entry = KernelEntry | GraphEntry

@@ -27,8 +27,9 @@ class JobReport(Report):
             return {kind: sum(each.calls[kind] for _, each in self.reports) for kind in value}
         if name == "events":
             return [replace(one, reason=f"{part}: {one.reason}") for part, each in self.reports for one in each.events]
-        if name == "plans":
-            return [replace(one, inputs=f"{part}: {one.inputs}") for part, each in self.reports for one in each.plans]
+        if name in ("plans", "precision"):
+            rows = ((part, one) for part, each in self.reports for one in getattr(each, name))
+            return [replace(one, inputs=f"{part}: {one.inputs}") for part, one in rows]
         if name == "fallbacks":
             return list(dict.fromkeys(one for _, each in self.reports for one in each.fallbacks))
         if name == "notes":  # The search adds its own to this list.

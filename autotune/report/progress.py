@@ -15,6 +15,7 @@ PHASES = {
     "cell": "Running the cell",
     "eager": "Running the model eagerly",
     "capture": "Capturing the model",
+    "narrow": "Choosing each layer's format",
     "plan": "Planning kernels",
     "build": "Building kernels",
     "race": "Timing the best candidates",

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from autotune.report.precision import PrecisionReport
 from autotune.report.views import find_view
 from compiler.engine.settings import Fallback, PlanSummary
 from compiler.ir.graph import Origin
@@ -96,6 +97,8 @@ class Report:
     """Over the plan that the search began with. None where there is no measurable gain."""
     error: float | None = None
     eager_error: float | None = None
+    precision: list[PrecisionReport] = field(default_factory=list)
+    """One for each graph whose layers were given formats."""
     triton_kernels: int = 0
     library_calls: int = 0
     prepared_bytes: int = 0
@@ -128,7 +131,7 @@ class Report:
     """Why the results could not be written to the config."""
     compile_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
-    """The parts of `compile_seconds`: eager, capture, plan, build, check and race."""
+    """The parts of `compile_seconds`: eager, capture, narrow, plan, build, check and race."""
     builds: int = 0
     """Kernels that were built, for the plan or the search, because no cache held them."""
     search_seconds: float = 0.0
@@ -216,6 +219,7 @@ class Report:
         return {
             "Modules": [*_first([_module_row(each) for each in self.modules]), *outside],
             "Error": [f"{self.error:.1e} (eager's own is {self.eager_error:.1e})"] if checked else [],
+            "Precision": _first([f"{each.inputs}: {each.summary}" for each in self.precision]) * in_use,
             "Launches": [f"{self.triton_kernels} generated kernels, {self.library_calls} library calls"] * in_use,
             "Plans": _first([_plan_row(plan) for plan in self.plans]) if len(self.plans) > 1 else [],
             **use,

@@ -14,6 +14,7 @@ from autotune.config.errors import ConfigWarning
 from autotune.config.mismatch import mismatch
 from autotune.measure import memory, timing
 from autotune.measure.speedup import Comparison
+from autotune.report.precision import PrecisionReport
 from autotune.report.report import KernelReport, Mode, Report, merged_kernels
 from autotune.report.views import find_view
 from compiler.build import has_triton
@@ -83,6 +84,8 @@ class LiveReport(CountingReport):
             value += [item for item in dict.fromkeys([*getattr(controller, name), *later]) if item not in value]
         elif name == "plans" and (controller := self._controller()):
             value[:] = controller.plans
+        elif name == "precision" and (controller := self._controller()) and controller.settings.precision:
+            value[:] = filter(None, (PrecisionReport.of(*each) for each in controller.narrowings))
         return value
 
     def explore(self) -> Any:
@@ -114,6 +117,8 @@ def add_plan(report: Report, controller: Compiled, chooser: StoredChooser, defau
     report.triton_kernels = sum(count * program.executable.triton_kernels for program, count in runs.items())
     report.library_calls = sum(count * program.executable.library_calls for program, count in runs.items())
     report.prepared_bytes = sum(executable.prepared_bytes for executable in executables)
+    narrow = (each for program in runs if program.narrow_inputs for each in program.narrow_inputs.tensors)
+    report.prepared_bytes += sum({each.data_ptr(): each.nbytes for each in narrow}.values())
     report.compiled_bytes = None if controller.fallbacks else memory.compiled_bytes(runs)
     report.fallbacks = [*controller.fallbacks, *(item for each in executables for item in each.fallbacks)]
     report.fusions = sorted({name for each in executables for name in each.options})

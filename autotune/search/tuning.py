@@ -142,8 +142,12 @@ class LocalTuning:
                 subject.compare(seconds)
         finally:
             eager_faster = (subject.comparison or before).favours_eager
+            formats = {each.key: each.narrowing.stored for each in programs if each.narrowing}
             for program, entry in entries.items():
-                store.record(program.device, replace(entry, label=subject.label, eager_faster=eager_faster))
+                store.record(
+                    program.device,
+                    replace(entry, label=subject.label, eager_faster=eager_faster, formats=formats.get(entry.key)),
+                )
             try:
                 store.save()
             except ConfigSaveError as error:

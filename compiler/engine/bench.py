@@ -14,6 +14,7 @@ from torch import Tensor
 
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import TARGETS, describe
+from compiler.ir.graph import sources_of
 from compiler.ir.layout import allocate
 from compiler.kernels import registry
 from compiler.kernels.anchors.gemm_problem import GemmProblem
@@ -87,7 +88,8 @@ def _streamed_weights(spec: KernelSpec) -> list[int]:
     if spec.kind not in ("matmul", "gemv", "convolution"):
         return []
     rights = [GemmProblem.of(spec).right(anchor, ZERO, ZERO, ZERO).operand for anchor in spec.anchors]
-    places = [place for place, node in enumerate(spec.graph.inputs) if node in rights and 0 not in node.type.strides]
+    read = {node for right in rights for node in sources_of(right)}
+    places = [place for place, node in enumerate(spec.graph.inputs) if node in read and 0 not in node.type.strides]
     return places if 2 * sum(spec.graph.inputs[place].type.nbytes for place in places) > spec.nbytes else []
 
 

@@ -205,10 +205,16 @@ class Executable:
         if are_freed or self.plan.frozen or self.inputs.trains or not self.uses_graph:
             self.release()
 
-    def refold(self) -> None:
-        """The weights have new values. A frozen plan's folded constants are updated in place, under its CUDA graph."""
-        if self.plan.frozen and self._constants is not None:
-            self.inputs.folder.update(self.plan, self.inputs.tensors, self._constants)
+    def forget_constants(self) -> None:
+        self.inputs.folder.forget()
+        self._constants = None
+        self.release()
+
+    def refold(self, with_constants: bool = False) -> None:
+        """The weights have new values. What was folded from them is updated in place, under the CUDA graph."""
+        if (self.plan.frozen or with_constants) and self._constants is not None:
+            phase = "constant" if with_constants else "prepare"
+            self.inputs.folder.update(self.plan, self.inputs.tensors, self._constants, phase)
 
     def _record(self, passes: Passes, workspace: Workspace) -> str | None:
         """Why it could not be done, if so."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from compiler.capture.fx_import import import_fx
 from compiler.capture.joint import import_joint, with_gates
 from compiler.capture.known_masks import without_known_masks
 from compiler.engine.autograd_function import Differentiable
+from compiler.engine.narrowing import AIMS, narrow
 from compiler.engine.pipeline import compile_program, round_less
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
@@ -110,7 +112,8 @@ class GraphRunner:
     def check_or_compile(self, tensors: Sequence[Tensor]) -> None:
         """On better inputs than it was compiled on. These may turn a fusion off, or rule a kernel out."""
         self.program.refresh(tensors)
-        if not self.check(tensors).right:
+        narrowing = self.program.narrowing
+        if (narrowing and narrowing.awaits_inputs) or not self.check(tensors).right:
             self._compile(tensors)
         self.is_due = False
 
@@ -118,16 +121,21 @@ class GraphRunner:
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         baselines: list[Baseline] = []
 
-        def capture() -> Program:
+        def capture(aim: float) -> Program:
             program = self._capture(tensors)
             self.settings.on_phase("eager")
-            baselines.append(self._baseline(tensors))  # Now, so that its memory and the plan's are not needed at once.
+            # Now, so that its memory and the plan's are not needed at once.
+            baselines[:] = baselines or [self._baseline(tensors)]
+            narrow(program, tensors, aim)
             return program
 
         with self._declining():
-            self.program = compile_program(capture)
-            self.settings.on_phase("check")
-            self.verdict = self._judge(baselines[0])
+            for aim in (*AIMS, 0.0):
+                self.program = compile_program(functools.partial(capture, aim))
+                self.settings.on_phase("check")
+                self.verdict = self._judge(baselines[0])
+                if self.verdict.right or not self.program.narrow_inputs:
+                    break
             while self.verdict.problem and round_less(self.program, self.verdict.problem):
                 self.verdict = self._judge(baselines[0])
         if not self.verdict.right:
@@ -174,7 +182,7 @@ class GraphRunner:
 
     def _judge(self, baseline: Baseline) -> Verdict:
         with self.modes():
-            return baseline.judge(baseline.run(self.run_unchecked))
+            return baseline.judge(baseline.run(self.run_unchecked), self.program.max_error)
 
     @contextlib.contextmanager
     def _declining(self) -> Iterator[None]:

@@ -65,6 +65,12 @@ class Inputs:
             ]
         self._bind(tensors, self.arguments)
 
+    def set_constants(self, first: int, tensors: Sequence[Tensor]) -> None:
+        """Adds inputs from that position on, or replaces them."""
+        self.tensors[first:], self._types[first:] = tensors, map(TensorType.of, tensors)
+        self._devices[first:] = (each.device for each in tensors)
+        self.key = tuple(tensor.data_ptr() for tensor in self.tensors)
+
     def are_bound_to(self, tensors: Sequence[Tensor]) -> bool:
         return self.has_weights and self._addresses == [tensors[place].data_ptr() for place in self.weights]
 

@@ -77,6 +77,12 @@ class Planner:
         graph = _without_layouts(self.graph)
         return graph if self._keyed_inputs is None else graph.with_inputs(self._keyed_inputs)
 
+    def rewritten(self, graph: Graph) -> Planner:
+        """For another form of the graph, which is known by the same keys."""
+        other = Planner(graph, self._device, self._settings, None, self._state)
+        other._keyed = self._keyed
+        return other
+
     def for_gpu(self) -> Planner:
         """As if the model had been captured on a GPU."""
         if self._device == "cuda":

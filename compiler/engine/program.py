@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -31,18 +31,24 @@ from compiler.runtime.watching import current_watcher
 from compiler.support.errors import UsageError
 from compiler.support.pacing import in_background
 
+if TYPE_CHECKING:
+    from compiler.engine.narrow_inputs import NarrowInputs
+    from compiler.engine.narrowing import Narrowing
+
 
 class Program:
     """It can be called once `pipeline.compile_program` has installed an executable."""
 
     executable: Executable
+    narrowing: Narrowing | None = None
+    narrow_inputs: NarrowInputs | None = None
 
     def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._torch_device = device = _main_device(captured, tensors)
         self._captured = captured = replace(captured, graph=with_arguments_on(device.type, captured.graph))
         self._returned = {each.source for each in captured.results if type(each) is Result and not each.of_input}
         self._workspace = settings.workspaces.setdefault(device, Workspace())
-        self._lock, self._count = self._workspace.lock, len(tensors)
+        self._lock, self.count = self._workspace.lock, len(tensors)
         self._in_users_graphs: list[Any] = []
         self.settings, self.machine = settings, machine_for(device, settings)
         self.device = describe(device) if self.machine.interprets else self.machine.device
@@ -57,6 +63,35 @@ class Program:
         mutations = ((place, number) for place, number in self._captured.mutations if number not in self._returned)
         return {place: number for place, number in mutations if inputs[place].args["role"] == "state"}
 
+    @property
+    def written(self) -> set[int]:
+        return {place for place, _ in self._captured.mutations}
+
+    @property
+    def max_error(self) -> float:
+        """What its narrow layers may cost."""
+        return self.narrowing.precision.max_error if self.narrowing and self.narrow_inputs else 0.0
+
+    def narrow(self, inputs: NarrowInputs) -> None:
+        """Before it has a plan."""
+        self.narrow_inputs = inputs
+        self.inputs.set_constants(len(self.inputs.tensors), inputs.tensors)
+        self.planner = self.planner.rewritten(inputs.rewrite(self.planner.graph))
+        self.verifier = Verifier(self.planner, self.inputs, self.settings)
+
+    def narrow_again(self, tensors: Sequence[Tensor]) -> None:
+        """From the weights' present values."""
+        if (narrow := self.narrow_inputs) is None:
+            return
+        inputs = self.inputs
+        with self._lock, default_modes(self._torch_device):
+            if self._torch_device.type == "cuda":
+                self._workspace.follow_last_stream(self._torch_device)
+            narrow.follow(tensors)
+            key = inputs.key
+            inputs.set_constants(len(inputs.tensors) - len(narrow.tensors), narrow.tensors)
+            self.executable.refold(with_constants=True) if key == inputs.key else self.executable.forget_constants()
+
     @cached_property
     def stored_choices(self) -> Choices:
         return replace(self.settings.chooser(self.key, self.device), may_race=not in_background())
@@ -69,7 +104,7 @@ class Program:
     def example(self) -> list[Tensor]:
         """Inputs to check or time it on."""
         with self._lock:
-            return self.inputs.copies(self._count)
+            return self.inputs.copies(self.count)
 
     def plan_for(self, disabled: frozenset[str]) -> Plan:
         return self.planner.plan_for(disabled)
@@ -108,6 +143,7 @@ class Program:
                 for place in set(inputs.copied).difference(inputs.arguments):
                     inputs.tensors[place].copy_(tensors[place])
                 self.executable.refold()
+            self.narrow_again(tensors)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         with self._lock:

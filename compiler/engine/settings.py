@@ -12,6 +12,7 @@ from compiler.build import has_triton
 from compiler.ir.device import target_device
 from compiler.ir.options import check_option_names
 from compiler.kernels.candidate import Chooser, choose_defaults
+from compiler.narrow.formats import Precision
 from compiler.support import cache
 from compiler.support.errors import UsageError
 
@@ -49,9 +50,10 @@ class Settings:
     disable: frozenset[str] = frozenset()
     compile_after: int = 2
     max_plans: int = 16
+    precision: Precision | None = None
     chooser: Chooser = choose_defaults
     on_phase: Callable[[str], None] = lambda phase: None
-    """Told `eager`, `capture`, `plan`, `build`, `check` or `race` as each begins."""
+    """Told `eager`, `capture`, `narrow`, `plan`, `build`, `check` or `race` as each begins."""
     owns_cache: bool = False
     """Set for `generate()`'s steps: a key that a mask hides is an unused slot, which attention need not read."""
     is_step: bool = False
@@ -68,7 +70,9 @@ class Settings:
         if type(self.max_plans) is not int or self.max_plans < 1:
             raise UsageError(f"max_plans is {self.max_plans!r}. Give a whole number, 1 or more.")
         if self.target is not None:
-            target_device(self.target)
+            target = target_device(self.target)
+            if self.precision:
+                self.precision.require(target)
         if (self.executor == "interpreter" or self.target) and not has_triton():
             raise UsageError("The interpreter and target= need Triton, which is not installed. Leave them out.")
         check_option_names(self.disable)

@@ -82,7 +82,7 @@ class TrainingProgram(Program):
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]
         tangents = [fill_with_noise(allocate(node.type, device)) for node in nodes]
         super().__init__(graph.captured, [*tensors, *tangents], replace(settings, freeze=False))
-        self._count = len(tensors)
+        self.count = len(tensors)
 
     def _state(self) -> State:
         return {}  # The backward pass may read the old values.
@@ -172,7 +172,7 @@ class TrainingProgram(Program):
             self._make_room()
             passes, cut = self.executable.passes(), self._copy_in(tensors)
             if not has_tangent:
-                self._load_tangents([torch.ones_like(self.inputs.tensors[self._count])])
+                self._load_tangents([torch.ones_like(self.inputs.tensors[self.count])])
             self._loaded_pass, count = _STEP, len(self._wide)
             if graph := self._step_graph(passes, epilogue):
                 self._follow_stream(graph.workspace)
@@ -265,10 +265,10 @@ class TrainingProgram(Program):
         present, static = 0, self.inputs.tensors
         for place, tangent in enumerate(tangents):
             if tangent is not None:
-                self._write(static[self._count + place], tangent)
+                self._write(static[self.count + place], tangent)
                 present |= 1 << place
             elif self._present >> place & 1:
-                static[self._count + place].zero_()
+                static[self.count + place].zero_()
         if present != self._present:
             for flag, results in zip(reversed(static), reversed(self.joint.gates), strict=False):
                 flag.fill_(bool(results & present))

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.narrowing import Narrowing
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, PlanSummary, Settings
 from compiler.engine.timed_calls import TimedCalls, graph_calls
@@ -85,8 +86,18 @@ class Controller:
     def notes(self) -> list[str]:
         later = [note for found in self._all for note in found.record.notes]
         later += [note for found in self._all for runner in found.record.compiled for note in runner.notes]
+        later += [note for narrowing, _ in self.narrowings for note in narrowing.notes]
         notes = dict.fromkeys([*self.compilation.notes, *later])
         return [note for note in notes if note != TRAIN_MODE or not self.compilation.has_trained]
+
+    @property
+    def narrowings(self) -> list[tuple[Narrowing, str]]:
+        """What `precision` chose for each graph, with a label of its inputs."""
+        graphs = ((found, runner) for found in self._all if found.run for runner in found.record.compiled)
+        labelled = (
+            (runner.program.narrowing, found.record.buckets.get(runner, found.inputs)) for found, runner in graphs
+        )
+        return [(narrowing, label) for narrowing, label in labelled if narrowing]
 
     @property
     def plans(self) -> list[PlanSummary]:

@@ -24,7 +24,7 @@ from compiler.frontend.sized_call import SizedCall
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.uses import Uses
-from compiler.ir.device import main_device
+from compiler.ir.device import describe, main_device
 from compiler.support.stack import with_stack_room
 from compiler.support.structure import tensors_in
 
@@ -44,6 +44,8 @@ def specialize(
     # A training call's weights change with every step, whatever was promised.
     settings = replace(settings, freeze=settings.freeze and not example.trains, allowance=RaceAllowance())
     device = main_device([*tensors_in((example.args, example.kwargs)), *Reachable(forward).tensors])
+    if settings.precision:
+        settings.precision.require(describe(device))
     for is_literal in (False, True):
         with example.modes():
             record, run, peek = _trace(

@@ -20,6 +20,7 @@ from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.fusion.storage import Buffer, Operand, Storage
 from compiler.ir.graph import Graph, Node, sources_of
 from compiler.ir.layout import ALIGNMENT, dense_strides, memory_order
+from compiler.ir.narrow_ops import SCALED_MM
 from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
 from compiler.lowering.ops.gradients import gradient_kind
@@ -43,6 +44,7 @@ def fuse(graph: Graph, device: str, switches: Switches, frozen: bool, tf32: froz
         give_way()
         cutout = cutouts[group]
         allows_tf32 = group.kind in tf32 and group.anchors[0].dtype == torch.float32
+        allows_tf32 = allows_tf32 and group.anchors[0].op != SCALED_MM
         spec = cutout.spec(allows_tf32 and switches.use("tf32"), device, frozen)
         inputs = tuple(Slot(numbers[each.buffer.whole], each.buffer.offset + each.offset) for each in cutout.operands)
         outputs = tuple(numbers.setdefault(buffer.whole, len(numbers)) for buffer in cutout.buffers)

@@ -11,6 +11,7 @@ import torch
 
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import size_along
+from compiler.ir.narrow_ops import SCALED_MM
 from compiler.ir.serialization import (
     digest,
     dtype_name,
@@ -64,6 +65,11 @@ class KernelSpec:
     def widens_weights(self) -> bool:
         """Whether a GEMM's right operand is computed as it is loaded."""
         return self.kind in ("matmul", "gemv") and any(each.operands[-1].op != "input" for each in self.anchors)
+
+    @cached_property
+    def multiplies_codes(self) -> bool:
+        """Whether both operands of its GEMMs are narrow."""
+        return self.kind == "matmul" and self.anchors[0].op == SCALED_MM
 
     @property
     def op_names(self) -> list[str]:

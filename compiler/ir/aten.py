@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from compiler.ir import attention_op, grouped_op  # noqa: F401 (they register their ops)
+from compiler.ir import attention_op, grouped_op, narrow_ops  # noqa: F401 (they register their ops)
 from compiler.ir.graph import Graph, Node, map_operands
 from compiler.ir.layout import conform
 from compiler.ir.sort_ops import LEADERS, RANKS, leaders, ranks

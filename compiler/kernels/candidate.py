@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from compiler.fusion.spec import KernelSpec
@@ -46,6 +46,15 @@ def picks_from_json(data: Mapping[str, Any]) -> dict[str, Candidate]:
     return {signature: Candidate.of(variant, **knobs) for signature, (variant, knobs) in data.items()}
 
 
+class StoredFormats(NamedTuple):
+    """What `precision` chose for a graph."""
+
+    precision: str
+    max_error: float
+    layers: tuple[str, ...]
+    """Each one's format, or nothing where it keeps its own."""
+
+
 @dataclass(frozen=True)
 class Choices:
     """All that can be tuned in one graph. Where `pick` answers None, the default is used."""
@@ -56,6 +65,7 @@ class Choices:
     """Whether these choices were already verified for this graph, these weights and this machine."""
     may_race: bool = False
     """Whether the defaults are timed against their rivals."""
+    formats: StoredFormats | None = None
 
     @staticmethod
     def of(disabled: Iterable[str], picks: Mapping[str, Candidate]) -> Choices:

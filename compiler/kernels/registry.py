@@ -13,6 +13,7 @@ from compiler.kernels.anchors.filter_gradient import FilterGradient
 from compiler.kernels.anchors.flash_backward import FlashBackward
 from compiler.kernels.anchors.flash_split import FlashSplit, FlashSplitTf32x3
 from compiler.kernels.anchors.gemv import Gemv
+from compiler.kernels.anchors.gemv_int4 import GemvInt4
 from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
@@ -32,8 +33,8 @@ from compiler.support.pacing import give_way
 VARIANTS: dict[str, tuple[type[Variant], ...]] = {
     "pointwise": (Flat, Tiled, Planes, Stacks, Strips),
     "reduction": (Rows,),
-    "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Gemv, Library),
-    "gemv": (Gemv,),
+    "matmul": (Pointers, Descriptors, PointersTf32x3, DescriptorsTf32x3, Gemv, GemvInt4, Library),
+    "gemv": (Gemv, GemvInt4),
     "convolution": (Pointers, Descriptors, Patches, PointersTf32x3, DescriptorsTf32x3, Library),
     "grouped": (GroupedPointers, GroupedLibrary),
     "attention": (Flash, FlashTma, FlashTf32x3, FlashSplit, FlashSplitTf32x3),

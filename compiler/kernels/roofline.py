@@ -11,5 +11,5 @@ _BYTES_A_US = 4e4
 
 def floor_us(spec: KernelSpec, device: Device) -> float:
     """The roofline, or the cost of a launch."""
-    flops = _FLOPS_A_US if "16" in spec.dtype else _FLOPS_A_US / 2
+    flops = _FLOPS_A_US * (2 if spec.multiplies_codes else 1 if "16" in spec.dtype else 0.5)
     return max(LAUNCH_US, spec.flops / (flops * device.processors), spec.nbytes / (_BYTES_A_US * device.processors))

@@ -4,6 +4,7 @@ import torch
 
 from compiler.ir.aten import is_random
 from compiler.ir.graph import Graph, Node
+from compiler.ir.narrow_ops import UNPACK_INT4
 from compiler.lowering.ops.table import kind_of
 
 CONSTANT, PREPARE, RUN, BACKWARD = range(4)
@@ -22,9 +23,13 @@ def is_narrow(node: Node) -> bool:
 
 def phases_of(graph: Graph) -> dict[Node, int]:
     phase = {node: _PHASE_OF_ROLE[node.args["role"]] for node in graph.inputs}
+
+    def is_narrow_weight(node: Node) -> bool:
+        return is_narrow(node) and (phase[node] == PREPARE or (phase[node] == CONSTANT and node.op == "input"))
+
     for node in graph.nodes:
         earliest = BACKWARD if node.op == "nbtune.recall" else RUN if has_effect(node) else CONSTANT
-        if kind_of(node) == "pointwise" and any(phase[each] == PREPARE and is_narrow(each) for each in node.operands):
+        if node.op == UNPACK_INT4 or (kind_of(node) == "pointwise" and any(map(is_narrow_weight, node.operands))):
             earliest = RUN  # Folded, the weight would be kept wide.
         phase[node] = max([earliest, *(phase[operand] for operand in node.operands)])
     if graph.has_backward:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, map_operands
+from compiler.ir.narrow_ops import SCALED_MM
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import PROJECTIONS, kind_of, refusal
 from compiler.passes.builder import Builder, Rewrite
@@ -35,19 +36,19 @@ def _sole_uses(node: Node, users: Users) -> set[Node]:
 
 def regroup_projections(graph: Graph, device: str, switches: Switches) -> dict[Node, Rewrite]:
     phase, users = phases_of(graph), graph.users()
-    siblings: dict[tuple[str, Node], list[Node]] = defaultdict(list)
+    siblings: dict[Hashable, list[Node]] = defaultdict(list)
     rewrites: dict[Node, Rewrite] = {}
     gemvs = find_gemvs(graph, device, switches, phase)  # One kernel reads their weights where they are.
     for node in graph.nodes:
-        if node.op not in PROJECTIONS or refusal(node, device):
+        if node.op not in (*PROJECTIONS, SCALED_MM) or refusal(node, device):
             continue
-        *bias, source, weight = node.operands
-        if phase[source] < RUN or any(phase[operand] == RUN for operand in (*bias, weight)):
+        source, weight = node.operands[-2:]
+        if phase[source] < RUN or any(phase[operand] == RUN for operand in (*_vectors(node).values(), weight)):
             continue
         if (halves := _gated_halves(node, users)) and node not in graph.outputs and switches.use("gated_activation"):
             rewrites |= {half: _half_of(node, half.args["start"]) for half in halves}
         elif node.shape[1] % 8 == 0 and node not in gemvs:  # Or those after it would lose their alignment.
-            siblings[node.op, source].append(node)
+            siblings[node.op, *node.operands[len(vectors := _vectors(node)) : -1], *vectors].append(node)
     for nodes in siblings.values():
         pairs = [pair for pair in itertools.pairwise(nodes) if are_gated(*pair, users)]
         gated = {node for pair in pairs if switches.use("gated_activation") for node in pair}
@@ -71,19 +72,24 @@ def _gated_halves(gemm: Node, users: Users) -> list[Node]:
     return parts if is_halved and are_gated(parts[0], parts[1], users) else []
 
 
-def _project(build: Builder, like: Node, bias: Sequence[Node], weight: Node) -> Node:
-    source = build.rebuilt(like.operands[-2])
-    return build.make(like.op, (like.shape[0], weight.shape[1]), like.dtype, *bias, source, weight)
+def _vectors(gemm: Node) -> dict[str, Node]:
+    """The operands that have one value for each column, by their names."""
+    names = {"aten.addmm.default": ["self"], SCALED_MM: ["bias", "column_scales"]}.get(gemm.op, [])
+    return {name: gemm.args[name] for name in names if gemm.args[name]}
+
+
+def _project(build: Builder, like: Node, vectors: Mapping[str, Node], weight: Node) -> Node:
+    args = {**map_operands(like.args, build.rebuilt), **vectors, "mat2": weight}
+    return build.make(like.op, (like.shape[0], weight.shape[1]), like.dtype, **args)
 
 
 def _half_of(gemm: Node, start: int) -> Rewrite:
     """Rewrites one half as its own GEMM. One kernel then computes both halves side by side."""
 
     def rewrite(build: Builder, half: Node) -> Node:
-        *bias, _, weight = map(build.rebuilt, gemm.operands)
-        stop = start + half.shape[-1]
-        bias = [build.slice(vector, 0, start, stop) for vector in bias]
-        return build.reshape(_project(build, gemm, bias, build.slice(weight, 1, start, stop)), half.shape)
+        stop, weight = start + half.shape[-1], build.rebuilt(gemm.operands[-1])
+        vectors = {name: build.slice(build.rebuilt(each), 0, start, stop) for name, each in _vectors(gemm).items()}
+        return build.reshape(_project(build, gemm, vectors, build.slice(weight, 1, start, stop)), half.shape)
 
     return rewrite
 
@@ -93,8 +99,8 @@ def _part_of(merged: list[Node], start: int) -> Rewrite:
 
     def rewrite(build: Builder, node: Node) -> Node:
         weights = build.cat([build.permute(build.rebuilt(part.operands[-1]), (1, 0)) for part in merged], 0)
-        bias = [build.cat([build.rebuilt(part.source) for part in merged], 0)] if len(node.operands) == 3 else []
-        whole = _project(build, merged[0], bias, build.permute(weights, (1, 0)))
+        vectors = {name: build.cat([build.rebuilt(each.args[name]) for each in merged], 0) for name in _vectors(node)}
+        whole = _project(build, merged[0], vectors, build.permute(weights, (1, 0)))
         return build.slice(whole, 1, start, start + node.shape[1])
 
     return rewrite

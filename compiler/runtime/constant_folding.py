@@ -41,10 +41,12 @@ class ConstantFolder:
                 known[buffer] = self._results[names[buffer]] = buffers[buffer]
         return known
 
-    def update(self, plan: Plan, inputs: Sequence[Tensor], results: Buffers) -> None:
-        """Compute `results` again, in place, from the weights' present values."""
+    def update(self, plan: Plan, inputs: Sequence[Tensor], results: Buffers, phase: str) -> None:
+        """Compute `results` again, in place, from this phase on."""
         self.forget()
-        stale = {buffer for step in plan.steps if step.phase == "prepare" for buffer in step.outputs} & results.keys()
+        stale = {
+            each for step in plan.steps if step.phase in (phase, "prepare") for each in step.outputs
+        } & results.keys()
         steps = _steps_for(stale, [step for step in plan.steps if plan.runs_once(step)])
 
         def in_place(step: Step, operands: list[Tensor]) -> Sequence[Tensor]:

@@ -57,7 +57,8 @@ class Kernel:
     @property
     def allocates(self) -> bool:
         """Whether torch makes its outputs, which then cannot be given planned places."""
-        return not self._generated and not (self._library and self.spec.kind == "matmul")
+        has_out_variant = self._library and self.spec.kind == "matmul" and not self.spec.multiplies_codes
+        return not self._generated and not has_out_variant
 
     @property
     def generated_launches(self) -> int:

@@ -13,6 +13,7 @@ from compiler.ir.aten import call, overload, parameters, run_graph
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import is_dense
 from compiler.ir.serialization import dtype_name
+from compiler.lowering.ops.narrow import NARROW_OPS
 from compiler.saved.errors import InvalidError, quoted, require
 from compiler.saved.op_names import ATEN_OPS, WORDS
 from compiler.support.torch_private import schema_of
@@ -65,7 +66,7 @@ def check_graph(graph: Graph) -> None:
 
 
 def check_op(node: Node) -> None:
-    if node.op in ("getitem", "nbtune.strided", "nbtune.attention.default", "nbtune.grouped_mm.default"):
+    if node.op in ("getitem", "nbtune.strided", "nbtune.attention.default", "nbtune.grouped_mm.default", *NARROW_OPS):
         return
     match str(node.op).split("."):
         case ["aten", name, variant] if name in ATEN_OPS and hasattr(torch.ops.aten, name):

@@ -36,6 +36,7 @@ from compiler.saved.contents import Contents, Tuning
 from compiler.saved.errors import InvalidError, SavedModelError, require
 from compiler.saved.graphs import UnknownOpError, check_op
 from compiler.saved.loading import find_device
+from compiler.saved.narrowing import formats_in_use, narrowed
 from compiler.saved.privacy import describe_call, drop_messages, refuse_leaks
 from compiler.saved.range_tracing import RangeTracer, shapes_of
 from compiler.saved.ranges import MOST_BRANCHES, Branch, Range, range_to_json
@@ -96,7 +97,7 @@ def _save_example(controller: Controller, example: Example, found: Specializatio
     forward, others = controller.compilation.forward, len(controller.compilation.specializations.all) - 1
     with _as_refusals():
         traced = trace_model(forward, example.args, example.kwargs, definition_of(forward))
-        contents, tensors = _contents(controller, traced)
+        [(contents, tensors)] = narrowed([_contents(controller, traced)], formats_in_use(found.programs), False)
         # What is tried is what a load will read, so a file that it would refuse is never written.
         contents = Contents.from_json(json.loads(json.dumps(contents.to_json())))
         device = _device_of(contents, tensors)
@@ -115,16 +116,22 @@ def _save_range(controller: Controller, example: Example, largest: Example, file
     """Gives what to warn of."""
     compilation, own = controller.compilation, flatten((example.args, example.kwargs))[1]
     with _as_refusals():
-        tracer, branches = RangeTracer(compilation.forward, example, largest), []
-        for branch in tracer.branches:
-            contents, tensors = _contents(controller, branch.model)
-            branches.append((contents, branch.domain, branch.domain.values_of(shapes_of(branch.model.given))))
-        refuse_leaks(contents, _inputs_of(branch.model, own), {}, ())
+        tracer = RangeTracer(compilation.forward, example, largest)
+        wide = [_contents(controller, branch.model) for branch in tracer.branches]
+        refuse_leaks(wide[-1][0], _inputs_of(tracer.branches[-1].model, own), {}, ())
+        programs = [each.program for found in compilation.specializations.all for each in found.record.compiled]
+        stored = narrowed(wide, formats_in_use(programs[::-1]), True)
+        contents, tensors = stored[-1]
+        branches = [
+            (each, branch.domain, branch.domain.values_of(shapes_of(branch.model.given)))
+            for (each, _), branch in zip(stored, tracer.branches, strict=True)
+        ]
+        weights = tensors[: len(contents.places("weight", "state"))]
         description = json.loads(json.dumps(range_to_json(tracer.largest, branches)))
         device = _device_of(contents, tensors)
         settings = in_aten(replace(controller.settings, freeze=True, target=None, on_phase=lambda phase: None))
         for branch, read in zip(tracer.branches, Range.from_json(description).branches, strict=True):
-            _try_out_branch(tracer, branch, read, replace(settings, workspaces={}), device)
+            _try_out_branch(tracer, branch, read, weights, replace(settings, workspaces={}), device)
     description["tuning"] = _tuning_of_all(compilation.specializations.all).to_json()
     container.write(file, description, contents.to_store(tensors))
     return [
@@ -135,14 +142,22 @@ def _save_range(controller: Controller, example: Example, largest: Example, file
 
 
 def _try_out_branch(
-    tracer: RangeTracer, traced: TracedBranch, read: Branch, settings: Settings, device: torch.device
+    tracer: RangeTracer,
+    traced: TracedBranch,
+    read: Branch,
+    weights: list[Tensor],
+    settings: Settings,
+    device: torch.device,
 ) -> None:
     """Its conditions against Dynamo's guards, and its graph against eager at both ends. A load checks the plans."""
     probes = [shapes_of(traced.model.given), *tracer.probes_of(traced, _GUARD_PROBES)]
     for shapes in dict.fromkeys(probes):
         model = traced.on(*tracer.call_with(shapes))
         if shapes in (probes[0], probes[-1]):
-            contents, tensors = read.at(read.domain.values_of(shapes)), _inputs_of(model, model.given)
+            contents, tensors = (
+                read.at(read.domain.values_of(shapes)),
+                [*weights, *model.given, *model.captured.constants],
+            )
             # A cut call may have indices that are now too large.
             if accepts(contents.graph, list(map(dense, tensors))):
                 _try_out(contents, tensors, model, settings, device)
@@ -264,7 +279,7 @@ def _try_out(
             for node, tensor in zip(contents.graph.inputs, tensors, strict=True)
         ]
         runner = FileRunner(contents, own, settings)
-    verdict = baseline.judge(baseline.run(from_file))
+    verdict = baseline.judge(baseline.run(from_file), settings.precision.max_error if settings.precision else 0.0)
     problem = verdict.problem
     if problem is None:
         with contextlib.suppress(NotRepeatableError):

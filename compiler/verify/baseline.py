@@ -140,7 +140,10 @@ class Baseline:
         self._reached = reached
         return answers + [gradient.detach().to_dense() for gradient in gradients if gradient is not None]
 
-    def judge(self, ours: list[Tensor]) -> Verdict:
+    def judge(self, ours: list[Tensor], max_error: float = 0.0) -> Verdict:
+        """`max_error` is what narrow layers may cost."""
+        if max_error and (verdict := self.judge(ours)).error <= max_error:
+            return dataclasses.replace(verdict, problem=None)
         if self._reference is not None:
             return self._judge(ours, self._reference)
         # Eager's own error is unknown, so only a gross difference tells anything.

@@ -11,6 +11,7 @@ from torch import Tensor
 from compiler.ir.aten import is_view, run_graph
 from compiler.ir.graph import Graph
 from compiler.ir.layout import allocate
+from compiler.ir.narrow_ops import NARROW, SCALED_MM
 from compiler.lowering.ops.table import kind_of
 from compiler.runtime.launch import Kernel
 from compiler.support.draws import private_draws
@@ -22,6 +23,8 @@ from compiler.verify.reference import Upcasting
 
 _ROUNDING_EPSILONS = 16  # In float32, a miss this small comes from the order of additions, not from a fault.
 _TF32_EPSILON = 2.0**-10
+# With `precision`: tensor cores sum float8 in about 14 bits, and any rounding tips some activations to the next code.
+_CODES_EPSILON = 2.0**-7
 _LARGE_TENSOR = 1 << 24  # Elements.
 _POISON = 93  # An unlikely integer that fits every type.
 
@@ -38,7 +41,8 @@ class Expectation:
             self._eager = run_graph(graph, inputs)
         floats = [torch.finfo(dtype) for dtype in _dtypes_in(graph) if dtype.is_floating_point]
         self._rounding = max([0.0, *(info.eps * (_ROUNDING_EPSILONS if info.bits > 16 else 4) for info in floats)])
-        self._tf32_error = _TF32_EPSILON * tf32
+        has_codes = any(node.op in (NARROW, SCALED_MM) for node in graph.nodes)
+        self._allowed = _CODES_EPSILON if has_codes else _TF32_EPSILON * tf32
         self._orders_match = orders_match(graph, device)
 
     def check(self, outputs: Sequence[Tensor], alone: bool = True) -> None:
@@ -47,8 +51,8 @@ class Expectation:
         if not self._orders_match:
             raise UnsuitableError("it would order ties or NaN otherwise than torch does here")
         verdict = judge(outputs, self._eager, self._reference)
-        if not verdict.right and not (alone and verdict.error < self._tf32_error):
-            is_rounding = verdict.error <= self._rounding + 8 * (verdict.eager_error + self._tf32_error)
+        if not verdict.right and not (alone and verdict.error < self._allowed):
+            is_rounding = verdict.error <= self._rounding + 8 * (verdict.eager_error + self._allowed)
             raise (UnsuitableError if is_rounding else KernelError)(verdict.problem)
 
 

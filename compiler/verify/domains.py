@@ -10,6 +10,7 @@ from compiler.fusion.spec import KernelSpec
 from compiler.ir.aten import call
 from compiler.ir.graph import Node, map_operands
 from compiler.ir.layout import ALIGNMENT
+from compiler.ir.narrow_ops import NARROW, SCALED_MM, UNPACK_INT4
 from compiler.lowering.ops.gradients import AttentionBackward
 from compiler.lowering.ops.lookups import EMBEDDING_BAG, LOOKUPS, indices_of
 from compiler.lowering.ops.scatters import SCATTER_ROWS, accumulates
@@ -161,6 +162,14 @@ def _demands(node: Node, spec: KernelSpec) -> dict[Node, Domain]:
         return {node.source: positive}
     if name in _DIVIDES and isinstance(args["other"], Node) and args["other"].op == "input":
         return {args["other"]: positive}
+    if node.op == UNPACK_INT4:
+        return {args["words"]: Domain(-(2**31), 2**31 - 1), args["scales"]: Domain(0.001, 0.004)}
+    if node.op == NARROW:  # Codes must stay within their range.
+        return {args["factors"]: Domain(0.5, 2)} if args["factors"].op == "input" else {}
+    if node.op == SCALED_MM:
+        codes = Domain(0, 2) if args["mat2"].dtype.is_floating_point else Domain(-3, 4)
+        scales = Domain(least := 0.3 * spec.sizes["k"] ** -0.25, 2 * least)
+        return dict.fromkeys(node.operands[-2:], codes) | dict.fromkeys(node.operands[-4:-2], scales)
     if node in spec.anchors and spec.kind in ("matmul", "gemv", "convolution"):
         return {node.operands[-1]: Domain(0, spec.sizes["k"] ** -0.5)}  # Keeps sums near 1, as trained weights do.
     return {}

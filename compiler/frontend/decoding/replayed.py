@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiler.engine.graph_runner import BadInputs
+from compiler.engine.graph_runner import BadInputs, GraphRunner
 from compiler.engine.settings import Settings
 from compiler.frontend.compilation import Compilation
 from compiler.frontend.dynamo.varying import Varying
@@ -22,6 +22,7 @@ from compiler.frontend.shortcut import Wiring
 from compiler.frontend.specializing import specialize
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.uses import Uses
+from compiler.frontend.watch import Objects, Watch
 from compiler.runtime.cuda_graph import CudaGraph
 from compiler.runtime.watching import current_watcher
 from compiler.support.errors import summarize
@@ -77,7 +78,17 @@ class Replayed:
         if peek.outputs is None:
             raise Refused("It changes Python objects, as a hook that collects activations does.")
         found.record.first_call = [peek.graph.runner]
+        self._follow_narrow_weights(peek.graph.runner, peek.tensors)
         return Bound(peek.graph, Wiring.of(peek, peek.graph.trace.arguments, args, Reachable()), peek.tensors, forward)
+
+    def _follow_narrow_weights(self, runner: GraphRunner, tensors: Sequence[Tensor]) -> None:
+        if (narrow := runner.program.narrow_inputs) is None:
+            return
+        weights = [tensors[place] for place in narrow.places]
+        addresses = [each.data_ptr() for each in weights]
+        if not (runner.watch and runner.watch.holds() and addresses == narrow.addresses):
+            runner.watch = Watch(Objects(Reachable()), weights, (), self._compilation.uses)
+            runner.program.narrow_again(tensors)
 
 
 class Bound:

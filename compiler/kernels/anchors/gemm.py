@@ -11,9 +11,9 @@ from compiler.ir.graph import Node
 from compiler.kernels.anchors.gemm_problem import Access, GemmProblem, is_large_gemm
 from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
-from compiler.lowering.index import Index, Position, along
+from compiler.lowering.index import ZERO, Index, Position, along
 from compiler.lowering.memory import Guard, Guards, load, mask_for, needed
-from compiler.lowering.value import HALVES, Axis, Value, apply, counter, typed, variable, where
+from compiler.lowering.value import FLOAT8, HALVES, Axis, Value, apply, counter, typed, variable, where
 
 MOST_ACCUMULATORS = 32_768
 """What the registers of one SM hold, with room left for all else."""
@@ -22,6 +22,7 @@ _MOST_PER_THREAD = 128
 _SHORTEST_STEP_US = 0.15
 _LOAD_BYTES_PER_US = 90e3  # From the L2 cache to one SM.
 _FLOPS_PER_US = 5.6e6  # One SM's tensor cores, on 16-bit operands.
+_DOT_OPTIONS = {**dict.fromkeys((*HALVES, FLOAT8), ""), torch.int8: ", out_dtype=tl.int32"}
 _TO_TF32 = 'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{0}], tl.float32, True, 1)'
 
 
@@ -86,6 +87,8 @@ class Gemm(Variant):
         per_thread = self.accumulators(knobs) // (32 * knobs["warps"])
         if per_thread > _MOST_PER_THREAD:
             return "the accumulators would not fit in registers"
+        if self.spec.multiplies_codes and knobs["block_k"] < 32:
+            return "the tensor cores take at least 32 codes at a step"
         if per_thread < 4:
             return "most threads would be idle"
         if self.shared_bytes(knobs) > self.device.shared_bytes:
@@ -107,6 +110,8 @@ class Gemm(Variant):
         return 2 * self.accumulators(knobs) * knobs["block_k"] * slowdown * (2 if lacks_wgmma else 1) / _FLOPS_PER_US
 
     def arithmetic_us(self, knobs: Knobs) -> float:
+        if self.spec.multiplies_codes:
+            return self.dot_us(knobs, 0.6 / self.device.speed.tensor_cores)
         if self.problem.dtype in HALVES or knobs.get("tf32"):
             return self.dot_us(knobs, (2.5 if knobs.get("tf32") else 1) / self.device.speed.tensor_cores)
         return self.dot_us(knobs, 24 / self.device.speed.float32)
@@ -114,7 +119,7 @@ class Gemm(Variant):
     def handicap(self, knobs: Knobs) -> float:
         """A factor on the cost, for what the model of a step leaves out."""
         if is_large_gemm(self.spec):  # Our main loop does not keep up its best rate, and these tiles come nearest.
-            return 1.15 if (knobs["block_m"], knobs["block_k"]) == (128, 64) else 1.22
+            return 1.15 if (knobs["block_m"], knobs["block_k"] * self.problem.dtype.itemsize) == (128, 128) else 1.22
         # Without tensor cores, a plain loop sums less accurately than the library does.
         return 2 if self.problem.dtype == torch.float32 and not self.spec.tf32 else 1
 
@@ -158,14 +163,20 @@ class Gemm(Variant):
         axes = [tile.batch, *(side.axis for side in (*tile.rows, tile.columns))]
         for number, anchor in enumerate(self.spec.anchors):
             total = variable(f"total{number}", torch.float32, axes, is_half=anchor.dtype in HALVES)
-            if anchor.op == "aten.addmm.default":
+            if self.spec.multiplies_codes:
+                row, column = tile.position
+                total = apply("{0}.to(tl.float32)", total)
+                total *= writer.evaluator.value(anchor.args["row_scales"], (row, ZERO))
+                total *= writer.evaluator.value(anchor.args["column_scales"], (column,))
+            if anchor.op == "aten.addmm.default" or (self.spec.multiplies_codes and anchor.args["bias"]):
                 total += writer.evaluator.value(anchor.source, tile.position[-1:])
             writer.evaluator.provide(anchor, total)
         return writer.outputs()
 
     def start_totals(self, writer: Writer, knobs: Knobs) -> None:
+        dtype = "float32" if self.problem.dtype.is_floating_point else "int32"
         for number in range(len(self.spec.anchors)):
-            writer.line(f"total{number} = tl.zeros(({knobs['block_m']}, {knobs['block_n']}), tl.float32)")
+            writer.line(f"total{number} = tl.zeros(({knobs['block_m']}, {knobs['block_n']}), tl.{dtype})")
 
     def read(self, writer: Writer, access: Access, k: Index, *cover: Axis) -> Value:
         """Loads part of a matrix by pointer, with zeros past its end along k."""
@@ -176,7 +187,7 @@ class Gemm(Variant):
         """Emits what must come between the whole sum and the epilogue."""
 
     def accumulate(self, writer: Writer, knobs: Knobs, left: Value, rights: list[Value]) -> None:
-        precision = "" if left.dtype in HALVES else f', input_precision="{"tf32" if knobs.get("tf32") else "ieee"}"'
+        precision = _DOT_OPTIONS.get(left.dtype, f', input_precision="{"tf32" if knobs.get("tf32") else "ieee"}"')
         # Tensor cores truncate to TF32, which has twice the error of rounding.
         names = [writer.emit(apply(_TO_TF32, tile) if knobs.get("tf32") else tile) for tile in (left, *rights)]
         for number, right in enumerate(names[1:]):

@@ -49,7 +49,8 @@ class GemmProblem:
     def __init__(self, spec: KernelSpec) -> None:
         self.anchors = spec.anchors
         self.batch, self.m, self.n, self.k = (spec.sizes[name] for name in ("batch", "m", "n", "k"))
-        self.dtype = spec.anchors[0].dtype
+        self.dtype = spec.anchors[0].operands[-1].dtype if spec.multiplies_codes else spec.anchors[0].dtype
+        """Of its operands."""
 
     @staticmethod
     def of(spec: KernelSpec) -> GemmProblem:

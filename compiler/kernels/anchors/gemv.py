@@ -21,13 +21,15 @@ from compiler.lowering.index import ZERO, Index, Position, along, broadcast, unf
 from compiler.lowering.memory import load, mask_for
 from compiler.lowering.ops.reductions import LONGEST_TILE, Row
 from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
-from compiler.lowering.value import HALVES, Axis, Value, typed, variable, where
+from compiler.lowering.value import FLOAT8, HALVES, Axis, Value, apply, typed, variable, where
 from compiler.passes.gemv import DEEPEST, FEW_ROWS
 
 _MOST_STEPS = DEEPEST // LONGEST_TILE
 _BYTES_PER_THREAD = 256  # Of weights in registers.
 _BEST_BYTES, _LEAST_BYTES = 24 << 10, 4 << 10  # For one program.
 _SECTOR_BYTES = 32
+_BASE, _BITS_OF_BASE = 1.5 * 2**23, 0x4B400000
+_SHARING = 8  # Rows of codes that repay the widening of a piece of the activation.
 
 
 class Gemv(Variant):
@@ -69,7 +71,7 @@ class Gemv(Variant):
 
     def space(self) -> Space | None:
         sizes, anchor = self.spec.sizes, self.spec.anchors[0]
-        if len(anchor.shape) != 2 or sizes["m"] > FEW_ROWS or sizes["k"] > DEEPEST:
+        if len(anchor.shape) != 2 or sizes["m"] > FEW_ROWS or sizes["k"] > DEEPEST or self.spec.multiplies_codes:
             return None
         depths = powers_of_two(32, LONGEST_TILE, sizes["k"])
         return {
@@ -83,13 +85,14 @@ class Gemv(Variant):
         return ceil_div(lane[0].shape[1], knobs["block_n"])
 
     def step_bytes(self, knobs: Knobs) -> int:
-        itemsize = max(self._stored[0], 2)  # A narrower weight needs as many registers once it is widened.
-        return knobs["block_n"] * knobs["block_k"] * itemsize * max(map(len, self.lanes))
+        return knobs["block_n"] * knobs["block_k"] * self._stored[0] * max(map(len, self.lanes))
 
     def objection(self, knobs: Knobs) -> str | None:
         if self.step_bytes(knobs) > _BYTES_PER_THREAD * 32 * knobs["warps"]:
             return "the weights would not fit in registers"
-        return self.tile_objection(knobs["block_n"] * knobs["block_k"], knobs["warps"], 128 // self.spec.sizes["m"])
+        packing = 2 if self._stored[0] == 1 else 1
+        elements = max(knobs["block_n"] * knobs["block_k"] // packing, knobs["block_k"])
+        return self.tile_objection(elements, knobs["warps"], 128 // self.spec.sizes["m"])
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         space, sizes, (itemsize, lies_along_k) = self.space(), self.spec.sizes, self._stored
@@ -104,6 +107,7 @@ class Gemv(Variant):
             misfit += (steps * block_k / sizes["k"] - 1) + 0.6 * (steps - 1)
             misfit += 3 * max(0.0, math.log2(_LEAST_BYTES / nbytes))
             misfit += 8 * max(0.0, math.log2(_SECTOR_BYTES / run))
+            misfit += 2 * max(0.0, math.log2(_SHARING / (block_n * max(map(len, self.lanes))))) * (itemsize == 1)
             # With more rows than one, the race decides whether it beats the tensor cores.
             yield (LAUNCH_US + self.memory_us) * (1 + 0.01 * misfit) * (1 if sizes["m"] == 1 else 2), knobs
 
@@ -118,37 +122,37 @@ class Gemv(Variant):
         return [writer.finish(start, knobs["warps"])]
 
     def _write_lane(self, writer: Writer, knobs: Knobs, lane: list[Node], program: str) -> None:
-        depth, block_n, block_k = self.spec.sizes["k"], knobs["block_n"], knobs["block_k"]
+        depth, block_n = self.spec.sizes["k"], knobs["block_n"]
         n = writer.block_axis(writer.fresh_name("n"), lane[0].shape[1], block_n, f"{program} * {block_n}", COLUMN)
-        steps = {
-            start: writer.block_axis(writer.fresh_name("k"), min(block_k, depth - start), block_k, None, ROW)
-            for start in range(0, depth, block_k)
-        }
-        weights = [[self._weight(writer, anchor, n, k, start) for anchor in lane] for start, k in steps.items()]
+        steps = self.steps(writer, knobs)
+        weights = [[self.weight(writer, anchor, n, k, start) for anchor in lane] for start, k in steps.items()]
         fitting = _BYTES_PER_THREAD * 32 * knobs["warps"] // self.step_bytes(knobs)
         is_early = knobs["early"] and self.spec.has_settled_weights
+        first_weights = [each for tiles in weights[:fitting] for tile in tiles for each in tile]
         if is_early:
             writer.pdl_trigger()
-            writer.emit_loads(itertools.chain(*weights[:fitting]))
+            writer.emit_loads(first_weights)
         writer.pdl_wait()
-        writer.emit_loads(itertools.chain(*weights[:fitting]))
+        writer.emit_loads(first_weights)
         column = writer.block_axis("column", depth, next_power_of_two(depth), None, ROW) if self._statistics else None
         statistics = [self._statistic(writer, node, column) for node in self._statistics if column]
         rows = [ZERO + row for row in range(self.spec.sizes["m"])]
-        lefts = [[self._left(writer, lane[0], row, k, start) for row in rows] for start, k in steps.items()]
+        lefts = [[self.left(writer, lane[0], row, k, start) for row in rows] for start, k in steps.items()]
         totals = [[writer.fresh_name("total") for _ in lane] for _ in rows]
         stores = [
             each for row, names in zip(rows, totals, strict=True) for each in _epilogue(writer, lane, row, n, names)
         ]
-        writer.emit_loads([*itertools.chain(*lefts[:fitting]), *stores])  # All at once, so that they wait together.
+        first_lefts = [each for pieces in lefts[:fitting] for piece in pieces for each in piece]
+        writer.emit_loads([*first_lefts, *stores])  # All at once, so that they wait together.
         if column:
             Passes(writer, column, 1, next_power_of_two(depth)).write_whole(statistics)
         for step, (tiles, pieces) in enumerate(zip(weights, lefts, strict=True)):
             for left, names in zip(pieces, totals, strict=True):
                 for tile, name in zip(tiles, names, strict=True):
-                    writer.line(f"{name} {'+=' if step else '='} {writer.emit(tile.widened() * left)}")
-        for name in itertools.chain(*totals):
-            writer.line(f"{name} = tl.sum({name}, 1, keep_dims=True)")
+                    writer.line(f"{name} {'+=' if step else '='} {writer.emit(self.products(tile, left, knobs))}")
+        for names in totals:
+            for name, tile in zip(names, weights[0], strict=True):
+                writer.line(f"{name} = {self.finished(name, tile, writer)}")
         if not is_early:
             writer.pdl_trigger()
         for store in stores:
@@ -164,15 +168,60 @@ class Gemv(Variant):
         writer.evaluator.row = Row(unflatten(along(column), shape), shape, tuple(row_dims(node)), Axis("row", 1))
         return writer.evaluator.value(node, (ZERO,) * len(node.shape))
 
-    def _left(self, writer: Writer, anchor: Node, row: Index, k: Axis, start: int) -> Value:
-        value = typed(writer.evaluator.value(anchor.operands[-2], (row, along(k) + start)))
-        return where(inside, value, 0) if (inside := mask_for((), frozenset([k]))) else value
+    def steps(self, writer: Writer, knobs: Knobs) -> dict[int, Axis]:
+        """By where each starts along k."""
+        depth, block = self.spec.sizes["k"], knobs["block_k"]
+        return {
+            start: writer.block_axis(writer.fresh_name("k"), min(block, depth - start), block, None, ROW)
+            for start in range(0, depth, block)
+        }
 
-    def _weight(self, writer: Writer, anchor: Node, n: Axis, k: Axis, start: int) -> Value:
+    def left(self, writer: Writer, anchor: Node, row: Index, k: Axis, start: int) -> list[Value]:
+        return [masked_left(writer, anchor, (row, along(k) + start), k)]
+
+    def weight(self, writer: Writer, anchor: Node, n: Axis, k: Axis, start: int) -> list[Value]:
         if (weight := anchor.operands[-1]).op != "input":
-            return widened_weight(writer, weight, along(k) + start, (), k, n)
+            scaled = _scaled_codes(writer.evaluator.value(weight, (along(k) + start, along(n))), k)
+            return scaled or [widened_weight(writer, weight, along(k) + start, (), k, n)]
         offset = weighted_sum((along(k) + start, along(n)), weight.type.strides)
-        return load(writer.evaluator.pointers[weight], weight.dtype, offset, (), (n, k))
+        return [load(writer.evaluator.pointers[weight], weight.dtype, offset, (), (n, k))]
+
+    def products(self, weight: list[Value], left: list[Value], knobs: Knobs) -> Value:
+        """One step's, which are still to be summed along their second axis."""
+        return weight[0].widened() * left[0]
+
+    def finished(self, total: str, weight: list[Value], writer: Writer) -> str:
+        """A row's scale is applied once, to its sum."""
+        summed = f"tl.sum({total}, 1, keep_dims=True)"
+        return f"{summed} * {writer.emit(weight[1])}" if len(weight) > 1 else summed
+
+
+def _scaled_codes(weight: Value, k: Axis) -> list[Value] | None:
+    """The two factors, if it is a load of one-byte codes times a scale that is the same all along k."""
+    product = _uncast(weight)
+    if product.template != "{0} * {1}" or k.size == 1:
+        return None
+    codes, scale = sorted(product.args, key=lambda factor: k not in factor.axes)
+    codes = _uncast(codes)
+    if codes.role != "load" or codes.dtype not in (FLOAT8, torch.int8) or k not in codes.axes or k in scale.axes:
+        return None
+    if codes.axes != product.axes:
+        return None
+    if codes.dtype == torch.int8:  # Converting takes a slow unit. In this float's last bits, the code is simply added.
+        bits = apply("{0}.to(tl.float32, bitcast=True)", codes.to(torch.int32) + _BITS_OF_BASE, dtype=torch.float32)
+        return [bits - _BASE, typed(scale)]
+    return [codes.widened(), typed(scale)]
+
+
+def _uncast(value: Value) -> Value:
+    while value.template == "{0}" or (value.role == "cast" and value.dtype in (*HALVES, torch.float32)):
+        value = value.args[0]
+    return value
+
+
+def masked_left(writer: Writer, anchor: Node, position: Position, lanes: Axis) -> Value:
+    value = typed(writer.evaluator.value(anchor.operands[-2], position))
+    return where(inside, value, 0) if (inside := mask_for((), frozenset([lanes]))) else value
 
 
 def _largest_input(node: Node) -> int:

@@ -10,6 +10,7 @@ from compiler.fusion.spec import KernelSpec, operand_node
 from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node, TensorType
 from compiler.ir.layout import ALIGNMENT, channels_last, dense_strides, memory_order, same_layout
+from compiler.ir.narrow_ops import has_library_kernel
 from compiler.kernels.anchors.gemm_problem import is_large_gemm
 from compiler.kernels.anchors.pointwise import Flat, Tiled
 from compiler.kernels.anchors.row_blocks import row_blocks
@@ -30,7 +31,10 @@ _GROUPED_SLOWDOWN = 4  # cuDNN has fast kernels for few shapes of groups. On a l
 def _arithmetic_us(variant: Variant) -> float:
     spec, speed = variant.spec, variant.device.speed
     rate = _LARGE_GEMM_FLOPS_PER_US if is_large_gemm(spec) else _LIBRARY_FLOPS_PER_US[spec.kind]
-    if spec.anchors[-1].dtype.itemsize == 2:
+    if spec.multiplies_codes:
+        is_fused = has_library_kernel(spec.anchors[0].operands[-1].dtype, spec.anchors[0].dtype)
+        rate *= speed.tensor_cores * (1.5 if is_fused else 0.1)
+    elif spec.anchors[-1].dtype.itemsize == 2:
         rate *= speed.tensor_cores
     elif spec.tf32 and variant.device.has_tensor_cores:
         rate *= speed.tensor_cores / 2.5

@@ -32,14 +32,14 @@ class Pointers(Gemm):
     def space(self) -> Space | None:
         if not self.device.has_tensor_cores:
             return None
-        problem = self.problem
+        problem, sums_floats = self.problem, self.problem.dtype.is_floating_point
         return {
             "block_m": powers_of_two(16, 256, problem.m),
             "block_n": powers_of_two(16, 256, problem.n),
             "block_k": powers_of_two(16, 256, problem.k),
             "warps": (1, 2, 4, 8),
             "stages": (1, 2, 3, 4, 5, 6, 8),
-            "split": tuple(split for split in _SPLITS if split == 1 or problem.k >= 64 * split),
+            "split": tuple(split for split in _SPLITS if split == 1 or (problem.k >= 64 * split and sums_floats)),
             "early_loads": (0, 1),
         } | ({"tf32": (0, 1)} if self.spec.tf32 and self.device.capability else {})
 

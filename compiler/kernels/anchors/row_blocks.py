@@ -14,6 +14,8 @@ def row_blocks(spec: KernelSpec) -> TensorType | None:
     is_bare = node is gemm or (node.op == "aten.reshape.default" and node.source is gemm)
     if spec.kind != "matmul" or len(spec.anchors) > 1 or len(gemm.shape) != 2 or others or not is_bare:
         return None
+    if spec.multiplies_codes:
+        return None
     if len(output.shape) not in (2, 3) or output.extent == output.numel:
         return None
     (count, rows, columns), (step, row_step, column_step) = (1, *output.shape)[-3:], (0, *output.strides)[-3:]

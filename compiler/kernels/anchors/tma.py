@@ -18,7 +18,7 @@ from compiler.kernels.source import Descriptor, KernelSource
 from compiler.kernels.writer import Output, Writer
 from compiler.lowering.index import ZERO
 from compiler.lowering.memory import statement
-from compiler.lowering.value import HALVES, Value
+from compiler.lowering.value import FLOAT8, HALVES, Value
 
 
 def suits_tma(strides: Sequence[int] | None, dtype: torch.dtype) -> bool:
@@ -32,7 +32,7 @@ class Descriptors(Gemm):
     """With `resident` > 0 the kernel is persistent: that many programs on each SM loop over the tiles."""
 
     name = "descriptors"
-    dtypes: tuple[torch.dtype, ...] = HALVES
+    dtypes: tuple[torch.dtype, ...] = (*HALVES, FLOAT8, torch.int8)
 
     def operands(self) -> list[Node]:
         rights = [self.problem.right(anchor, ZERO, ZERO, ZERO) for anchor in self.spec.anchors]
@@ -86,7 +86,8 @@ class Descriptors(Gemm):
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         space = self.space()
         assert space is not None
-        depths = [depth for depth in space["block_k"] if depth in (64, 128)] or space["block_k"]
+        usual = (128, 256) if self.spec.multiplies_codes else (64, 128)
+        depths = [depth for depth in space["block_k"] if depth in usual] or space["block_k"]
         for values in itertools.product(space["block_m"], space["block_n"], depths, space["resident"][:3]):
             knobs = dict(zip(("block_m", "block_n", "block_k", "resident"), values, strict=True))
             area, is_one_wave = self.accumulators(knobs), self.tiles(knobs) <= self.device.processors

@@ -6,6 +6,7 @@ from compiler.ir.graph import Node
 from compiler.lowering.ops.grouped import GROUPED
 from compiler.lowering.ops.lookups import LOOKUPS
 from compiler.lowering.ops.maps import MAPS
+from compiler.lowering.ops.narrow import NARROW_OPS
 from compiler.lowering.ops.pointwise import POINTWISE
 from compiler.lowering.ops.reductions import REDUCTIONS
 from compiler.lowering.ops.rule import Lowering
@@ -45,6 +46,7 @@ LOWERINGS: dict[str, Lowering] = {
     **SAMPLING,
     **REDUCTIONS,
     **GROUPED,
+    **NARROW_OPS,
     **SORTING,
     "aten.mm.default": Lowering("matmul", refusal=_gemm_refusal),
     "aten.bmm.default": Lowering("matmul", refusal=_gemm_refusal),
@@ -60,9 +62,9 @@ def refusal(node: Node, device: str) -> str | None:
         return sort_refusal(node) or "its kernel needs `short_sorts`, inference, and the plan's own device"
     if node.op not in LOWERINGS:
         return "nbtune has no kernel for this op"
-    only_converts = node.op == "nbtune.cast" or kind_of(node) == "view"
+    takes_float8 = node.op == "nbtune.cast" or node.op in NARROW_OPS or kind_of(node) == "view"
     for tensor in (node.type, *(operand.type for operand in node.operands)):
-        if tensor.dtype not in TRITON_TYPES or (tensor.dtype == FLOAT8 and not only_converts):
+        if tensor.dtype not in TRITON_TYPES or (tensor.dtype == FLOAT8 and not takes_float8):
             return f"nbtune has no kernels for {tensor.dtype}"
         if tensor.device != device:
             return f"it uses a tensor on the {tensor.device} device"
