@@ -35,7 +35,7 @@ CASES = {
     "qwen3-0.6b-4k": ("qwen3-0.6b-4k", "float8"),
 }
 _TOP_KERNELS = 16
-_TIMED_PHASES = ("narrow", "race")
+_STEP_OF_PHASE = {"narrow": Step.TIME, "race": Step.TUNE, "measure": Step.TUNE}
 
 
 def _subject(job: Job, turns: Turns) -> Subject:
@@ -56,17 +56,17 @@ def _ms(subject: Subject, model: Any, **options: Any) -> float:
 def measure_ours(job: Job, turns: Turns) -> None:
     (_, precision, options), subject = job, _subject(job, turns)
     narrow = {"precision": precision, "max_error": options.max_error} if precision else {}
+    steps: list[Step] = []
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder) / "tuned.json"
         fast = nbtune.autotune(subject.model, budget=options.budget, freeze=True, strict=True, config=config, **narrow)
 
         def take_turn(event: progress.Progress) -> None:
-            is_last_graph = not isinstance(subject, Writer) or controller_of(fast).programs
-            is_searched = not isinstance(subject, Writer) or controller_of(fast).step_programs
-            if event.phase == "measure" and is_searched:
-                subject.enter(Step.TUNE)
-            elif event.phase in _TIMED_PHASES and is_last_graph:
-                subject.enter(Step.TIME)
+            compiled = controller_of(fast).step_programs if event.phase == "measure" else controller_of(fast).programs
+            if isinstance(subject, Writer) and not compiled:
+                return  # The decoding step comes after the prompt, and is searched with it.
+            steps.append(_STEP_OF_PHASE.get(event.phase, Step.CAPTURE_FOR_TUNING if any(steps) else Step.COMPILE))
+            subject.enter(steps[-1])
 
         with progress.listening(take_turn):
             _call(subject, fast)
@@ -74,7 +74,10 @@ def measure_ours(job: Job, turns: Turns) -> None:
     figures = {f"{part}_ms": _ms(subject, fast), f"{part}_trials": report.trials}
     if precision:
         figures["formats"] = [dict(Counter(layer.format for layer in each.layers)) for each in report.precision]
-        figures |= {"error": max(each.chosen.error for each in report.precision), "notes": report.notes}
+        figures |= {
+            "error": max(each.chosen.error for each in report.precision) if report.precision else None,
+            "notes": report.notes,
+        }
     turns.record(**figures)
     if options.profile:
         times, launches = kernel_times(lambda: _call(subject, fast), subject.device)
@@ -84,7 +87,7 @@ def measure_ours(job: Job, turns: Turns) -> None:
 
 @torch.no_grad()
 def measure_torchao(job: Job, turns: Turns) -> None:
-    """Under `torch.compile` with CUDA graphs. For `generate()`, transformers calls that itself, given a static cache."""
+    """Under `torch.compile` with CUDA graphs. For `generate()`, transformers calls that, given a static cache."""
     from torchao import quantization as ao
 
     subject = _subject(job, turns)

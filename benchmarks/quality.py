@@ -57,7 +57,7 @@ def resnet50() -> Case:
     model = timm.create_model("resnet50.a1_in1k", pretrained=True)
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     photographs = [*map(PIL.Image.fromarray, load_sample_images().images)]
-    photographs.append(PIL.Image.open(get_sample_data("grace_hopper.jpg")))
+    photographs.append(PIL.Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))))
     return model, [prepare(each)[None] for each in photographs], lambda result: result
 
 
