@@ -56,6 +56,7 @@ class GraphRunner:
     program: Program
     verdict: Verdict
     _differentiated: list[int]
+    _storages: tuple[list[int] | None, set[int]]
 
     def __init__(
         self,
@@ -89,7 +90,11 @@ class GraphRunner:
 
     def overlaps(self, tensors: Sequence[Tensor]) -> bool:
         """Whether one of its writes would show in another input, which the graph does not allow for."""
-        if len({storage_address(tensors[place]) for place in self._watched}) == len(self._watched):
+        held = [tensors[place].data_ptr() for place in self._watched_weights]
+        if held != self._storages[0]:  # Asking for a storage costs several times as much.
+            self._storages = held, {storage_address(tensors[place]) for place in self._watched_weights}
+        given = (storage_address(tensors[place]) for place in self._watched_arguments)
+        if len(self._storages[1].union(given)) == len(self._watched):
             return False
         pairs = ((one, other) for one in self.written for other in self._watched if one != other)
         return any(overlap(tensors[one], tensors[other]) for one, other in pairs)
@@ -144,6 +149,9 @@ class GraphRunner:
         self._watched = [
             place for place, each in enumerate(tensors) if place not in self.weights or storage_address(each) in written
         ]
+        self._watched_weights = [place for place in self._watched if place in self.weights]
+        self._watched_arguments = [place for place in self._watched if place not in self.weights]
+        self._storages = None, set()
 
     def _capture(self, tensors: Sequence[Tensor]) -> Program:
         self._run: Callable[[Sequence[Tensor], Run], Sequence[Any]]

@@ -73,6 +73,8 @@ class TrainingProgram(Program):
         self._wide = [node.type for node in graph.captured.graph.outputs]
         self.joint = graph = with_narrow_gradients(graph) if settings.is_step else graph
         self._resident: weakref.ref[Activations] | None = None
+        self._targets: tuple[object, Buffers] = None, {}
+        """The bound weights that a call writes to, after the key that they are bound under."""
         self._loaded_pass: object = None
         """The backward pass whose arguments and incoming gradients are in the static inputs."""
         self._present = (1 << len(graph.differentiable)) - 1
@@ -201,9 +203,14 @@ class TrainingProgram(Program):
         return finish
 
     def _write_back(self, tensors: Sequence[Tensor], outputs: Buffers) -> None:
-        # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
-        targets = [tensors[place].data for place, _ in self._captured.mutations]
-        copy_all(targets, [outputs[number] for _, number in self._captured.mutations])
+        mutations, inputs = self._captured.mutations, self.inputs
+        if self._targets[0] is not inputs.key:
+            # Through `data`: eager's batch norm updates its statistics unseen, even while a backward pass holds them.
+            held = {place: inputs.tensors[place].data for place, _ in mutations if place not in inputs.copied}
+            self._targets = inputs.key, held
+        held = self._targets[1]
+        targets = [held[place] if place in held else tensors[place].data for place, _ in mutations]
+        copy_all(targets, [outputs[number] for _, number in mutations])
 
     def values_of(self, activations: Activations) -> Buffers:
         """The inputs as its forward pass found them. In a bucket they are padded."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from compiler.ir.device import main_device
+from compiler.runtime.cuda_graph import LARGE_BLOCK_BYTES
 from compiler.runtime.lanes import make_room_for_check
 from compiler.support.autocast import NO_AUTOCAST, autocasting
 from compiler.support.draws import Drawing, private_draws
@@ -112,6 +113,8 @@ class Baseline:
                 f"The whole model was compared with eager alone, and loosely: it did not run in {dtype} ({problem})."
             )
         (recover_memory if self._reference is None else release_cached_memory)(device)
+        if self._saved_bytes >= LARGE_BLOCK_BYTES and self._trial.differentiated:
+            _repack([self._eager, self._reference or []], device)
 
     def run(self, function: Run, upcasting: Upcasting | None = None, trial: Trial | None = None) -> list[Tensor]:
         if upcasting:
@@ -186,6 +189,16 @@ class Baseline:
         except RuntimeError:  # Memory is short, or the graph asserts something of its inputs.
             return [math.inf] * len(self._eager)
         return list(map(max, *moves))
+
+
+def _repack(lists: Sequence[list[Tensor]], device: torch.device) -> None:
+    """Gradients are made in the gaps between activations, and so keep all those blocks reserved."""
+    homes = [[each.device for each in tensors] for tensors in lists]
+    for tensors in lists:
+        tensors[:] = [each.cpu() for each in tensors]
+    release_cached_memory(device)
+    for tensors, own in zip(lists, homes, strict=True):
+        tensors[:] = map(Tensor.to, tensors, own)
 
 
 def _like_a_tangent(output: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from compiler.verify.pieces import (
 )
 
 _SCALE_BLOCK = 128
-_LARGE_BYTES, _MOST_CACHED_BYTES = 32 << 20, 256 << 20
+_LARGE_BYTES, _MOST_CACHED_BYTES, _HUGE_BYTES = 32 << 20, 256 << 20, 512 << 20
 
 
 class Upcasting(TorchDispatchMode):
@@ -96,6 +96,8 @@ class Upcasting(TorchDispatchMode):
         new_args, new_kwargs = pytree.tree_map(self.narrow if is_random else self.widen, (args, kwargs))
         if any(argument.name == "half_to_float" for argument in schema_of(func).arguments):
             new_args = (*new_args[:2], False)
+        if new_args and type(new_args[0]) is torch.Tensor and _nbytes(new_args[0]) >= _HUGE_BYTES:
+            self._limit_cached_memory(new_args[0])  # Its result may just miss the size of a block that is cached.
         try:
             result = func(*new_args, **new_kwargs)
         except torch.OutOfMemoryError:
@@ -110,7 +112,7 @@ class Upcasting(TorchDispatchMode):
 
     def _limit_cached_memory(self, result: Any) -> None:
         """Wide tensors of ever new sizes fit no cached block, and would leave gigabytes reserved."""
-        is_large = type(result) is torch.Tensor and result.is_cuda and result.numel() * result.itemsize >= _LARGE_BYTES
+        is_large = type(result) is torch.Tensor and result.is_cuda and _nbytes(result) >= _LARGE_BYTES
         if is_large and _unused_bytes(result.device) > self._unfreeable + _MOST_CACHED_BYTES:
             release_cached_memory(result.device)
             self._unfreeable = min(self._unfreeable or math.inf, _unused_bytes(result.device))
@@ -189,6 +191,10 @@ def _follows_forward(op: Any) -> bool:
     """Whether an op of a backward pass must keep the dtypes that the forward pass used."""
     is_recomputing = torch.is_grad_enabled()  # As a checkpoint does.
     return not is_recomputing and (op is torch.ops.aten._to_copy.default or "attention" in op.__name__)
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
 
 
 def _unused_bytes(device: torch.device) -> int:

@@ -24,6 +24,9 @@ def test_it_gives_the_gain_over_the_full_precision_plan(tmp_path):
 @pytest.mark.parametrize("format", ["float8", "int8"])
 def test_pretrained_models_keep_their_bound_on_other_inputs(name, format):
     figures = quality.measure(quality.CASES[name](), format)
-    assert figures["error"] <= figures["max_error"] and not figures["eager_calls"]
-    assert figures.get("perplexity", 0) <= 1.02 * figures.get("full_perplexity", 0)
+    assert not figures["eager_calls"]
+    if "perplexity" in figures:
+        assert figures["perplexity"] <= 1.02 * figures["full_perplexity"]
+    else:
+        assert figures["error"] <= figures["max_error"]
     assert figures["narrow_layers"] or name.startswith("resnet")

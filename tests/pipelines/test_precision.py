@@ -10,9 +10,11 @@ from torch.nn import functional as F
 
 import nbtune
 from compiler.engine import narrowing
+from compiler.engine.bench import Bench, bench_machine
 from compiler.frontend import controller_of
 from compiler.fusion.spec import KernelSpec
 from compiler.kernels import registry
+from compiler.kernels.candidate import Candidate
 from compiler.narrow.distance import looks_like_noise
 from compiler.narrow.formats import Format
 from compiler.narrow.weights import NarrowWeight
@@ -106,8 +108,6 @@ def test_later_outliers_never_saturate(device, untimed, precision, factor):
 
 @pytest.mark.parametrize(("precision", "rows"), [("int4", 1), ("int4", 2), ("float8", 1), ("float8", 80), ("int8", 80)])
 def test_the_tuner_can_check_their_other_candidates(device, untimed, precision, rows):
-    from compiler.engine.bench import Bench, bench_machine
-
     fast = narrow(Block(True).eval().to(device).half(), data(rows, device, torch.half), precision, max_error=0.5)
     for spec in (KernelSpec.from_json(each.to_json()) for each in specs(fast)):
         bench, ranked = (
@@ -118,6 +118,16 @@ def test_the_tuner_can_check_their_other_candidates(device, untimed, precision, 
             bench.load(candidate)()
             bench.check_again()
     assert any(each.widens_weights or each.multiplies_codes for each in specs(fast))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_int4_gemv_may_loop_over_its_rows(device, untimed, rows):
+    fast = narrow(Block(True).eval().to(device).bfloat16(), data(rows, device, torch.bfloat16), "int4", max_error=0.5)
+    gemvs = [each for each in specs(fast) if each.widens_weights]
+    for spec in gemvs:
+        knobs = {"block_n": 4, "block_k": 128, "warps": 1, "turns": 4, "early": 1}
+        Bench(spec, torch.device(device)).load(Candidate.of("gemv_int4", **knobs))
+    assert len(gemvs) >= 3
 
 
 class Uneven(nn.Module):

@@ -31,6 +31,9 @@ _SECTOR_BYTES = 32
 _BASE, _BITS_OF_BASE = 1.5 * 2**23, 0x4B400000
 _SHARING = 8  # Rows of codes that repay the widening of a piece of the activation.
 
+_Weights = list[list[list[Value]]]
+"""By step, and by anchor or row: the values that a product is made from."""
+
 
 class Gemv(Variant):
     """A program takes `block_n` outputs, in unrolled steps of `block_k`. With `early`, it loads before its PDL wait.
@@ -82,7 +85,7 @@ class Gemv(Variant):
         }
 
     def programs(self, lane: list[Node], knobs: Knobs) -> int:
-        return ceil_div(lane[0].shape[1], knobs["block_n"])
+        return ceil_div(lane[0].shape[1], knobs["block_n"] * knobs.get("turns", 1))
 
     def step_bytes(self, knobs: Knobs) -> int:
         return knobs["block_n"] * knobs["block_k"] * self._stored[0] * max(map(len, self.lanes))
@@ -122,30 +125,58 @@ class Gemv(Variant):
         return [writer.finish(start, knobs["warps"])]
 
     def _write_lane(self, writer: Writer, knobs: Knobs, lane: list[Node], program: str) -> None:
-        depth, block_n = self.spec.sizes["k"], knobs["block_n"]
-        n = writer.block_axis(writer.fresh_name("n"), lane[0].shape[1], block_n, f"{program} * {block_n}", COLUMN)
-        steps = self.steps(writer, knobs)
-        weights = [[self.weight(writer, anchor, n, k, start) for anchor in lane] for start, k in steps.items()]
-        fitting = _BYTES_PER_THREAD * 32 * knobs["warps"] // self.step_bytes(knobs)
+        depth, block_n, turns = self.spec.sizes["k"], knobs["block_n"], knobs.get("turns", 1)
+
+        def columns(turn: str = "") -> Axis:
+            start = f"{program} * {block_n * turns}" + (f" + {turn} * {block_n}" if turn else "")
+            return writer.block_axis(writer.fresh_name("n"), lane[0].shape[1], block_n, start, COLUMN)
+
+        def weights_at(n: Axis) -> _Weights:
+            return [[self.weight(writer, anchor, n, k, start) for anchor in lane] for start, k in steps.items()]
+
+        n, steps = columns(), self.steps(writer, knobs)
+        weights, fitting = weights_at(n), _BYTES_PER_THREAD * 32 * knobs["warps"] // self.step_bytes(knobs)
         is_early = knobs["early"] and self.spec.has_settled_weights
-        first_weights = [each for tiles in weights[:fitting] for tile in tiles for each in tile]
         if is_early:
             writer.pdl_trigger()
-            writer.emit_loads(first_weights)
+            writer.emit_loads(_flat(weights[:fitting]))
         writer.pdl_wait()
-        writer.emit_loads(first_weights)
+        writer.emit_loads(_flat(weights[:fitting]))
         column = writer.block_axis("column", depth, next_power_of_two(depth), None, ROW) if self._statistics else None
         statistics = [self._statistic(writer, node, column) for node in self._statistics if column]
         rows = [ZERO + row for row in range(self.spec.sizes["m"])]
         lefts = [[self.left(writer, lane[0], row, k, start) for row in rows] for start, k in steps.items()]
         totals = [[writer.fresh_name("total") for _ in lane] for _ in rows]
-        stores = [
-            each for row, names in zip(rows, totals, strict=True) for each in _epilogue(writer, lane, row, n, names)
-        ]
-        first_lefts = [each for pieces in lefts[:fitting] for piece in pieces for each in piece]
-        writer.emit_loads([*first_lefts, *stores])  # All at once, so that they wait together.
+
+        def stores_at(n: Axis) -> list[Value]:
+            pairs = zip(rows, totals, strict=True)
+            return [each for row, names in pairs for each in _epilogue(writer, lane, row, n, names)]
+
+        stores = stores_at(n) if turns == 1 else []
+        writer.emit_loads([*_flat(lefts[:fitting]), *stores])  # All at once, so that they wait together.
         if column:
             Passes(writer, column, 1, next_power_of_two(depth)).write_whole(statistics)
+        if turns == 1:
+            self._write_sums(writer, knobs, weights, lefts, totals)
+        else:
+            for piece in _flat(lefts):
+                writer.emit(piece)
+            held = [writer.emit(each) for each in _flat(weights)]
+            with writer.block(f"for turn in range({turns}):"):
+                ahead = [writer.emit(each) for each in _flat(weights_at(columns(f"tl.minimum(turn + 1, {turns - 1})")))]
+                writer.emit_loads(later := stores_at(columns("turn")))
+                self._write_sums(writer, knobs, weights, lefts, totals)
+                for store in later:
+                    writer.emit(store)
+                writer.line(f"{', '.join(held)} = {', '.join(ahead)}")
+        if not is_early:
+            writer.pdl_trigger()
+        for store in stores:
+            writer.emit(store)
+
+    def _write_sums(
+        self, writer: Writer, knobs: Knobs, weights: _Weights, lefts: _Weights, totals: list[list[str]]
+    ) -> None:
         for step, (tiles, pieces) in enumerate(zip(weights, lefts, strict=True)):
             for left, names in zip(pieces, totals, strict=True):
                 for tile, name in zip(tiles, names, strict=True):
@@ -153,10 +184,6 @@ class Gemv(Variant):
         for names in totals:
             for name, tile in zip(names, weights[0], strict=True):
                 writer.line(f"{name} = {self.finished(name, tile, writer)}")
-        if not is_early:
-            writer.pdl_trigger()
-        for store in stores:
-            writer.emit(store)
 
     @cached_property
     def _statistics(self) -> list[Node]:
@@ -194,6 +221,10 @@ class Gemv(Variant):
         """A row's scale is applied once, to its sum."""
         summed = f"tl.sum({total}, 1, keep_dims=True)"
         return f"{summed} * {writer.emit(weight[1])}" if len(weight) > 1 else summed
+
+
+def _flat(nested: _Weights) -> list[Value]:
+    return [value for step in nested for values in step for value in values]
 
 
 def _scaled_codes(weight: Value, k: Axis) -> list[Value] | None:

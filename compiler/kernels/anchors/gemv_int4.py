@@ -20,11 +20,17 @@ from compiler.lowering.value import Axis, Value, apply
 
 _VECTOR = 4  # Words in one load. They share a scale.
 _MOST_WORDS = 64  # In a thread's registers at one step.
+_TURNS = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 32)
+_WARPS_AN_SM = 12  # As many as its registers hold.
 _TWO_TO_23 = 0x4B000000  # As a float's bits. Its last bit counts one, so a code that is or-ed in is added.
 
 
 class GemvInt4(Gemv):
-    """A thread loads four words of each row, sums their 32 products and scales the sum."""
+    """A thread loads four words of each row, sums their 32 products and scales the sum.
+
+    A program takes `turns` blocks of rows in a loop, loading the next while it sums one. So it widens the activation
+    once for all, and its code is short enough to stay in the instruction cache.
+    """
 
     name = "gemv_int4"
 
@@ -33,29 +39,38 @@ class GemvInt4(Gemv):
         if space is None or not all(map(_packed, self.spec.anchors)):
             return None
         depths = tuple(depth for depth in space["block_k"] if depth >= GROUP)
-        return {**space, "block_k": depths} if depths else None
+        return {**space, "block_k": depths, "turns": _TURNS} if depths else None
 
     def step_bytes(self, knobs: Knobs) -> int:
         return knobs["block_n"] * knobs["block_k"] // 2 * max(map(len, self.lanes))
 
     def objection(self, knobs: Knobs) -> str | None:
-        words = self.step_bytes(knobs) // 4 * self.spec.sizes["m"]
-        if words > _MOST_WORDS * 32 * knobs["warps"]:
+        words, turns = self.step_bytes(knobs) // 4 * self.spec.sizes["m"], knobs["turns"]
+        held = words if turns == 1 else 2 * words * ceil_div(self.spec.sizes["k"], knobs["block_k"])
+        if held > _MOST_WORDS * 32 * knobs["warps"]:
             return "the weights would not fit in registers"
+        if turns > 1 and any(anchor.shape[1] % (knobs["block_n"] * turns) for anchor in self.spec.anchors):
+            return "the last program would have fewer turns"
+        if turns > 1 and self.spec.sizes["k"] * self.spec.sizes["m"] > _MOST_WORDS * 32 * knobs["warps"]:
+            return "the activation would not fit in registers"
         return "most threads would be idle" if knobs["warps"] > 1 and words < 32 * knobs["warps"] * _VECTOR else None
 
     def proposals(self) -> Iterator[tuple[float, Knobs]]:
         space, depth = self.space(), self.spec.sizes["k"]
         assert space is not None
-        for block_n, block_k, warps in itertools.product(space["block_n"], space["block_k"], space["warps"]):
-            knobs = {"block_n": block_n, "block_k": block_k, "warps": warps, "early": 1}
-            steps, programs = ceil_div(depth, block_k), sum(self.programs(lane, knobs) for lane in self.lanes)
-            # Where the threads span k, each widens a piece of the row once for all its outputs.
+        names = ("block_n", "block_k", "warps", "turns")
+        for values in itertools.product(*(space[name] for name in names)):
+            knobs = dict(zip(names, values, strict=True)) | {"early": 1}
+            block_k, warps, steps = knobs["block_k"], knobs["warps"], ceil_div(depth, knobs["block_k"])
+            if block_k != 32 * warps * _VECTOR * NIBBLES and block_k != space["block_k"][-1]:
+                continue  # Where the threads span k, each widens a piece of the row once for all its outputs.
+            programs = sum(self.programs(lane, knobs) for lane in self.lanes)
+            waves = programs / (self.device.processors * max(_WARPS_AN_SM // warps, 1))
             misfit = 2 * abs(math.log2(block_k / (32 * warps * _VECTOR * NIBBLES))) + 0.3 * abs(math.log2(warps / 4))
-            misfit += abs(
-                math.log2(self.step_bytes(knobs) / (32 * warps * (224 if self._statistics else 128)))
-            ) + 0.3 * (steps - 1)
-            misfit += 2 * max(0.0, math.log2(2 * self.device.processors / programs)) + 3 * (steps * block_k / depth - 1)
+            misfit += abs(math.log2(steps * self.step_bytes(knobs) / (32 * warps * 72))) + 3 * (
+                steps * block_k / depth - 1
+            )
+            misfit += 4 * (math.ceil(waves) / waves - 1) + 0.5 * math.log2(math.ceil(waves))
             yield 0.5 * (LAUNCH_US + self.memory_us) * (1 + 0.01 * misfit), knobs
 
     def steps(self, writer: Writer, knobs: Knobs) -> dict[int, Axis]:
