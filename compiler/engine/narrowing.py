@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 Formats = dict[Layer, Format]
 
-AIMS = (0.8, 0.4)
+AIMS = (0.7, 0.35)
 """Shares of `max_error` to aim for on the example. The rest is left for other inputs. The second is for a retry."""
 _LEAST_GAIN = 0.05  # Of a layer's time.
 _STAYS = "The model stays at full precision, since {}."

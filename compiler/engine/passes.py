@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -76,6 +77,8 @@ class Passes:
     def __init__(self, plans: PassPlans, runners: Sequence[Runner], given: Buffers) -> None:
         self.plans, self._runners, self._given = plans, runners, given
         self.graphs: list[CudaGraph] = []
+        self._thread: threading.Thread | None = None
+        """That recorded the parts, and for which the libraries have set themselves up."""
         self.is_used = False
         """By a call of the user's, and not only by checks and timings."""
         self.step: tuple[Hashable, CudaGraph] | None = None
@@ -106,7 +109,7 @@ class Passes:
             )
             # The pool keeps what a library allocated, and lends it to later parts, and to other shapes' graphs.
             graphs[-1].outputs = list(map(borrowed, graphs[-1].outputs))
-        self.graphs = graphs
+        self.graphs, self._thread = graphs, threading.current_thread()
 
     def joined(self, finish: Callable[[Buffers], list[Tensor]], draws: bool) -> CudaGraph:
         """A step's parts, and then `finish` on their results by number. For passes that have been recorded."""
@@ -121,7 +124,9 @@ class Passes:
         def run(block: Tensor, side: torch.cuda.Stream) -> list[Tensor]:
             return finish(twin.results(block, side))
 
-        graph = CudaGraph(run, block.device, workspace, self._runners[0].block_bytes, twin._all, has_branches, draws)
+        # A warm-up would hold a second copy of all that the libraries keep in the pool.
+        warm_up = None if self._thread is threading.current_thread() else twin._all
+        graph = CudaGraph(run, block.device, workspace, self._runners[0].block_bytes, warm_up, has_branches, draws)
         graph.outputs = list(map(borrowed, graph.outputs))
         return graph
 

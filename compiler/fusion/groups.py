@@ -37,6 +37,7 @@ _MAP_SIZE = 8  # A view's or map's index arithmetic. It is cheap to run, but its
 _LONGEST_EPILOGUE = 96
 _MOST_LANES = 8
 _MANY_USERS = 3
+_MANY_LOADS, _MANY_ELEMENTS = 3, 1 << 20
 _DEEP_GEMM, _LARGE_GEMM = 512, 1 << 30
 
 
@@ -268,10 +269,19 @@ class Grouping:
         # In a decoding step each layer would wait for the same rotary angles' sines.
         is_in_every_layer = self.phase[node] == RUN and min(len(self._gemvs), len(self.users[node])) > _MANY_USERS
         is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
+        is_costly |= self.phase[node] == BACKWARD and len(self.users[node]) > 1 and self._reads_much(node)
         is_costly = is_costly and node not in self._kept_deferred
         is_costly = is_costly and not (self.phase[node] == BACKWARD and self._has_one_reader(node))
-        if is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
+        if is_costly and self.phase[node] == BACKWARD and _widens(node) and node.source in self._work:
+            self._start("pointwise", node.source, symbolic_position(node.shape))
+            self._place(node)
+        elif is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))
+
+    def _reads_much(self, node: Node) -> bool:
+        """Whether to recompute it would move more bytes than to store it, as for a residual block's masked gradient."""
+        loads = [each for each in self._work[node] if each in self.group_of and each.shape == node.shape]
+        return kind_of(node) == "pointwise" and len(loads) >= _MANY_LOADS and node.type.numel >= _MANY_ELEMENTS
 
     def _has_one_reader(self, node: Node) -> bool:
         """Whether all its uses meet again within one pointwise expression, as those of a gradient's `tanh` do."""
@@ -338,6 +348,10 @@ def _widened_on_load(graph: Graph, phase: dict[Node, int], switches: Switches) -
     found = {node: ops for node in gemms if (ops := widening_ops(node)) and not refusal(node, node.type.device)}
     each_call = {node: [each for each in ops if phase[each] == RUN] for node, ops in found.items()}
     return each_call if found and switches.use("narrow_weights") else {}
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "nbtune.cast" and node.dtype.itemsize > node.source.dtype.itemsize
 
 
 def is_worth_storing(node: Node) -> bool:

@@ -46,6 +46,13 @@ def _embedding_bag(table: torch.Tensor, indices: torch.Tensor, offsets: torch.Te
     return torch.ops.aten._embedding_bag_forward_only(table, indices, offsets, False, mode, False, *rest)[0]
 
 
+def _max_pool_backward(gradient: torch.Tensor, indices: torch.Tensor, size: list[int], *window: list[int]) -> Any:
+    """Unlike ATen's, it needs no more of the pooled image than its size."""
+    wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).flatten(2)
+    image = wide.new_zeros(*wide.shape[:2], size[0] * size[1]).scatter_add_(2, indices.flatten(2), wide)
+    return image.unflatten(2, size).to(gradient.dtype)
+
+
 _EFFICIENT_BACKWARD = "aten._scaled_dot_product_efficient_attention_backward.default"
 OWN_OPS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
@@ -59,6 +66,7 @@ OWN_OPS: dict[str, Callable[..., Any]] = {
     LEADERS: leaders,
     RANKS: ranks,
     "nbtune.embedding_bag": _embedding_bag,
+    "nbtune.max_pool2d_backward": _max_pool_backward,
     "nbtune.adaptive_max_pool2d": F.adaptive_max_pool2d,
     "nbtune.depthwise_convolution": torch.ops.aten.convolution.default,
 }

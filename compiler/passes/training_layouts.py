@@ -1,12 +1,15 @@
-"""Keeps the ATen backward ops of convolution and pooling channels-last, like the forward pass."""
+"""Keeps the backward ops of convolution and pooling channels-last, like the forward pass."""
 
+import math
 from dataclasses import replace
 
 from compiler.ir.graph import Node, TensorType
 from compiler.ir.layout import channels_last
+from compiler.lowering.ops.windows import POOL_BACKWARD
 from compiler.passes.builder import Builder, Rewrite
 
 _POOL, _POOL_BACKWARD = "aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"
+_MOST_WINDOWS = 9  # That may cover one pixel.
 _FOLLOW_LAYOUT = ("aten.convolution_backward.default", _POOL, _POOL_BACKWARD)
 
 
@@ -37,7 +40,23 @@ def _in_channels_last(build: Builder, part: Node) -> Node | None:
     return build.add(replace(part, args=part.args | {"source": source}, result=_last(part.type)))
 
 
+def _as_gather(build: Builder, node: Node) -> Node | None:
+    args = node.args
+    window, margins, gaps = ((args[name] * 2)[:2] for name in ("kernel_size", "padding", "dilation"))
+    strides = (args["stride"] * 2)[:2] or window
+    taps = [-(-((size - 1) * gap + 1) // stride) for size, gap, stride in zip(window, gaps, strides, strict=True)]
+    if (
+        len(node.shape) != 4
+        or math.prod(taps) > _MOST_WINDOWS
+        or not node.type.numel
+        or node.type.device != build.device
+    ):
+        return None
+    geometry = {"size": list(node.shape[2:]), "stride": strides, "padding": margins, "taps": taps}
+    return build.make(POOL_BACKWARD, node.shape, node.dtype, gradient=node.source, indices=args["indices"], **geometry)
+
+
 TRAINING_LAYOUT_REWRITES: dict[str, list[Rewrite]] = {
     "getitem": [_in_channels_last],
-    _POOL_BACKWARD: [_in_channels_last],
+    _POOL_BACKWARD: [_as_gather, _in_channels_last],
 }

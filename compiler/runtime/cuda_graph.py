@@ -106,9 +106,9 @@ class CudaGraph:
         streams = self.workspace.streams.on(device)
         graph: Any = torch.cuda.CUDAGraph() if self._draws or torch.version.hip else DriverGraph(device)
         self.workspace.follow_last_stream(device)
-        is_frugal = self._warm_up is not None and len(block) >= LARGE_BLOCK_BYTES
+        is_frugal = len(block) >= LARGE_BLOCK_BYTES
         with torch.cuda.device(device), streams.on_main():
-            if is_frugal:
+            if is_frugal and self._warm_up:
                 torch.cuda.empty_cache()  # Another stream's cached blocks are of no use to this one.
             if self._warm_up:
                 streams.prepare_cublas(self._has_branches)

@@ -21,6 +21,7 @@ from compiler.lowering.value import Value, constant, where
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
 
+POOL_BACKWARD = "nbtune.max_pool2d_backward"
 DEPTHWISE = "nbtune.depthwise_convolution"
 MOST_TAPS = 81
 """Windows are unrolled, and a larger one takes too long to build."""
@@ -62,6 +63,22 @@ def _max_pool(site: Site, rank: int) -> Value:
     taps = _taps(site, _per_dim(site.node, "kernel_size", rank))
     values = [_read(site, guards, -math.inf) for _, guards in taps]
     return functools.reduce(fn.maximum, values) if values else constant(-math.inf, site.node.dtype)
+
+
+def _max_pool_backward(site: Site) -> Value:
+    """A pixel looks at the few windows that may cover it, and takes the gradients of those that picked it."""
+    args, (*leading, row, column) = site.node.args, site.position
+    sides = zip((row, column), args["stride"], args["padding"], args["taps"], args["indices"].shape[2:], strict=True)
+    windows = [
+        [Guard((at + margin) // stride - back, count) for back in range(taps)]
+        for at, stride, margin, taps, count in sides
+    ]
+    own, parts = (row * args["size"][1] + column).value(), []
+    for guards in itertools.product(*windows):
+        position = (*leading, *(guard.index for guard in guards))
+        picked = site.read_or(args["indices"], position, guards, -1).to(torch.int32).equals(own)
+        parts.append(where(picked, site.read(args["gradient"], position, guards), 0))
+    return _total(parts, site.node.dtype)
 
 
 def _average_pool(site: Site, rank: int) -> Value:
@@ -219,6 +236,7 @@ WINDOWS: dict[str, Lowering] = {
     **{f"aten.avg_pool{rank}d.default": _pool(_average_pool, rank) for rank in (2, 3)},
     **{f"aten._adaptive_avg_pool{rank}d.default": _adaptive_pool(_adaptive_average_pool, rank) for rank in (2, 3)},
     "nbtune.adaptive_max_pool2d": _adaptive_pool(_adaptive_max_pool, 2),
+    POOL_BACKWARD: _window(_max_pool_backward, lambda node: node.args["taps"]),
     "aten.upsample_linear1d.default": _interpolation(_linear_taps),
     "aten.upsample_bilinear2d.default": _interpolation(_linear_taps),
     "aten.upsample_trilinear3d.default": _interpolation(_linear_taps),

@@ -111,3 +111,31 @@ def test_the_gradient_of_a_short_repeat_is_pointwise(pair, device):
     fast, twin = pair(model, x := torch.randn(2, 4, 32, 64, device=device), executor=executor_for(device))
     assert_same(backward_of(x), fast, twin)
     assert {each.spec.kind for each in executable_of(fast).kernels()} == {"pointwise"}
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.MaxPool2d((3, 2), (1, 3), ceil_mode=True), nn.MaxPool2d(2, 2, 1, 2)],
+)
+def test_max_poolings_gradient_is_a_gather(pair, device, pool):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), pool).to(device)
+    fast, twin = pair(model, x := torch.randn(2, 8, 7, 10, device=device), executor=executor_for(device), target="sm90")
+    assert_same(backward_of(x), fast, twin)
+    [use] = [each for each in executable_of(fast).kernels() if "max_pool2d_backward" in each.spec.op_names]
+    assert use.candidate.settings
+
+
+def test_a_residual_blocks_gradient_is_stored_once_and_in_16_bits(pair, monkeypatch):
+    def blocks(self, x):
+        x = self.norms[0](x)
+        for convolution, norm in zip(self.convolutions, self.norms[1:], strict=True):
+            x = (x + norm(convolution(x))).relu()
+        return x
+
+    monkeypatch.setattr("compiler.fusion.groups._MANY_ELEMENTS", 1)
+    layers = {"convolutions": [nn.Conv2d(8, 8, 1) for _ in range(4)], "norms": [nn.BatchNorm2d(8) for _ in range(5)]}
+    model = Formula(blocks, **{name: nn.ModuleList(each) for name, each in layers.items()}).bfloat16()
+    fast, _ = pair(model, x := torch.randn(4, 8, 6, 6).bfloat16())
+    specs = [each.spec for each in executable_of(fast).plan.steps if each.phase == "backward"]
+    assert all(each.dtype == x.dtype for spec in specs for each in spec.outputs if each.numel == x.numel())
+    assert max(sum(each.type.numel == x.numel() for each in spec.graph.inputs) for spec in specs) <= 4
