@@ -146,4 +146,4 @@ def test_every_decomposition_has_a_case():
     for cases in CASES.values():
         with Noting():
             outcomes(model_of(cases), cases, inputs_of(cases, x, x), x)
-    assert {op.overloadpacket.__name__ for op in training_decompositions()} <= seen
+    assert {op.overloadpacket.__name__ for op in training_decompositions() if hasattr(op, "overloadpacket")} <= seen

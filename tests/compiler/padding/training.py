@@ -29,7 +29,7 @@ def spoil_gradients(program):
     """The padding of those that come in."""
     for place in range(len(program.joint.differentiable)):
         if program._present >> place & 1:  # The others stay zero between calls.
-            spoil(program.inputs.tensors[program._count + place])
+            spoil(program.inputs.tensors[program.count + place])
 
 
 def leaves_of(model, inputs):
