@@ -22,6 +22,7 @@ from compiler.support.optimizers_private import (
     clamp_each,
     has_accumulator_hooks,
     has_gradient_hooks,
+    hooks_made,
     scale_each,
     scaler_is_fresh,
     use_count,
@@ -78,8 +79,8 @@ class WholeStep:
         clipped = [tensors[place] for place in self._clip.places] if self._clip else []
         if any(each.grad is not None for each in (*leaves, *others, *clipped)):
             raise NotFused("it adds to earlier gradients")
-        # Whoever has put a hook on a leaf's node holds that node, which holds the leaf.
-        counts = list(map(use_count, leaves))
+        # A hook on a leaf's node comes with a new handle or, from C++, with a new holder of the node and of the leaf.
+        counts = [hooks_made(), *map(use_count, leaves)]
         if has_gradient_hooks(leaves) or (counts != self._use_counts and any(map(has_accumulator_hooks, leaves))):
             raise NotFused("a parameter has a hook")
         self._use_counts = counts

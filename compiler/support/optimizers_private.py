@@ -16,12 +16,14 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 add_to_each, scale_each = torch._foreach_add_, torch._foreach_mul_
 use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _watching: set[int] = set()
+_own_hooks = 0
 
 
 def clamp_each(tensors: list[Tensor], bound: float) -> None:
@@ -61,9 +63,15 @@ def has_gradient_hooks(leaves: Iterable[Tensor]) -> bool:
 
 def has_accumulator_hooks(leaf: Tensor) -> bool:
     """On its `AccumulateGrad` node. A node's hooks share a dict, which a further hook's handle shows."""
-    node = get_gradient_edge(leaf).node
+    global _own_hooks
+    node, _own_hooks = get_gradient_edge(leaf).node, _own_hooks + 2
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return any(len(each.hooks_dict_ref() or ()) > 1 for each in (after, before))
+
+
+def hooks_made() -> int:
+    """How many of any kind others have registered so far."""
+    return RemovableHandle.next_id - _own_hooks
 
 
 def scaler_tensors(scaler: GradScaler) -> list[Tensor]:

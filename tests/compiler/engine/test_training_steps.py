@@ -332,6 +332,15 @@ def test_a_hook_that_is_added_later_fires(kind):
     assert job.total == 2
 
 
+def test_a_hook_on_a_node_that_was_held_all_along_fires():
+    def between(job, number):
+        job.node = torch.autograd.graph.get_gradient_edge(job.model[0].weight).node
+        if number == 3:
+            job.node.register_hook(lambda *args: job.total.add_(1) and None)
+
+    assert follow(plain, "cpu", between=between)[1].total == 1
+
+
 def test_an_example_changes_nothing_and_the_optimiser_is_not_kept_alive():
     job, batch = Job("cpu"), (torch.randn(8, 6), torch.randint(3, (8,)))
     before = outcome(job)
