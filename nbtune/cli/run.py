@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from compiler.support.errors import UsageError, escaped
+from nbtune.cli.options import MaxErrorOption, PrecisionOption
 
 _INTERRUPTED = 130
 _NO_MODULE = "nbtune: the script called no module that has weights, so nothing was compiled."
@@ -35,6 +36,8 @@ def run(
     freeze: Annotated[bool, typer.Option("--freeze", help="Compute once what depends only on the weights.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="A kernel that fails is an error.")] = False,
     executor: Annotated[str, typer.Option(metavar="NAME", help="auto, or interpreter for CPU tensors.")] = "auto",
+    precision: PrecisionOption = None,
+    max_error: MaxErrorOption = None,
 ) -> None:
     """Run a script unchanged, with its models compiled. The report goes to standard error."""
     if not os.path.isfile(script):
@@ -45,7 +48,8 @@ def run(
 
     names = functools.partial(_names_in, script)
     search = {} if tune is None else {"budget": tune}
-    job = new_job(os.path.basename(script), names, search, config, freeze=freeze, strict=strict, executor=executor)
+    options = {"freeze": freeze, "strict": strict, "executor": executor, "precision": precision, "max_error": max_error}
+    job = new_job(os.path.basename(script), names, search, config, **options)
     raise Handover(functools.partial(_run_script, job, script, arguments or []))
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from nbtune.cli.example import find_example, find_largest, load_example
+from nbtune.cli.options import MaxErrorOption, PrecisionOption
 from nbtune.cli.output import FAILED, complain, say
 
 _INTERRUPTED = 130
@@ -35,6 +36,8 @@ def tune(
     up_to: Annotated[
         str | None, typer.Option(metavar="FUNCTION", help="In the same file. Returns the largest inputs to tune for.")
     ] = None,
+    precision: PrecisionOption = None,
+    max_error: MaxErrorOption = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on this Ray cluster's GPUs: ray://HOST:10001, or auto.")
     ] = None,
@@ -45,11 +48,10 @@ def tune(
     file, function = find_example(example)
     largest = None if up_to is None else find_largest(up_to, file)
 
-    from autotune.api import autotune, example_of, open_archive
+    from autotune.api import autotune, example_of, open_archive, require_local, settings_of
     from autotune.config import ConfigStore
     from autotune.fleet.address import cluster_address, probe
     from autotune.search.budget import Limits
-    from compiler.engine.settings import Settings
 
     options: dict[str, Any] = {
         "freeze": freeze,
@@ -59,14 +61,17 @@ def tune(
         "disable": frozenset(name for names in disable or () for name in names.replace(",", " ").split()),
         "compile_after": compile_after,
         "max_plans": max_plans,
+        "precision": precision,
+        "max_error": max_error,
     }
     # Mistakes are found before the model is loaded, which can take minutes, and can change the working folder.
-    Settings(**options)
+    workers = "local" if ray is None else ray
+    require_local(settings_of(**options).precision, workers)
     Limits.of(budget, trials)
     path = None if config is None else ConfigStore.open(config).path
     archive = open_archive(storage)
-    options |= {"workers": "local" if ray is None else ray, "storage": archive and archive.storage}
-    if address := cluster_address(options["workers"]):
+    options |= {"workers": workers, "storage": archive and archive.storage}
+    if address := cluster_address(workers):
         probe(address)
 
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):

@@ -11,7 +11,7 @@ from autotune.config.errors import EntryError
 from autotune.config.reader import parse_config, read_config
 from autotune.config.tables import TunedConfig
 from autotune.config.writer import render
-from compiler.kernels.candidate import Candidate
+from compiler.kernels.candidate import Candidate, StoredFormats
 from tests.autotune.config.samples import (
     GPU,
     GRAPH,
@@ -83,9 +83,12 @@ def test_a_new_kernel_adds_one_line(tmp_path):
 
 
 def test_the_schema_describes_every_field(validator):
+    narrow = graph(formats=StoredFormats("int8", 0.05, ("int8 weights", "")))
     validator.validate(json.loads(SAMPLE.read_text()))
     assert set(SCHEMA["$defs"]["kernel"]["properties"]) == set(KERNEL_FIELDS) == set(encode(kernel()))
-    assert set(SCHEMA["$defs"]["graph"]["properties"]) == set(GRAPH_FIELDS) == set(encode(graph()))
+    assert set(SCHEMA["$defs"]["graph"]["properties"]) == set(GRAPH_FIELDS) == set(encode(narrow))
+    validator.validate({"nbtune_config": 1, "devices": [{"name": "x", "arch": "cpu", "graphs": [encode(narrow)]}]})
+    assert decode_graph(encode(narrow)).formats == narrow.formats
 
 
 @pytest.mark.parametrize(("table", "decode"), [("kernels", decode_kernel), ("graphs", decode_graph)])

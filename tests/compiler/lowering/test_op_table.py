@@ -60,5 +60,7 @@ def test_every_row_has_a_case():
         used |= {node.op for step in plan.steps if step.spec.kind != "aten" for node in step.spec.graph.nodes}
         remaining = [case for case in remaining if case not in cases]
     assert remaining == []
-    # Two compute nothing. The third orders ties as only a GPU does, and has tests of its own.
-    assert set(LOWERINGS) - used == {"nbtune.restride", "nbtune.recall", "nbtune.leaders"}
+    compute_nothing = {"nbtune.restride", "nbtune.recall"}
+    # These have tests of their own: one orders ties as only a GPU does, and the others need training or `precision`.
+    apart = {"leaders", "max_pool2d_backward", "narrow.default", "scaled_mm.default", "unpack_int4.default"}
+    assert set(LOWERINGS) - used == compute_nothing | {f"nbtune.{name}" for name in apart}

@@ -43,6 +43,12 @@ def test_the_script_gets_its_arguments_and_keeps_its_output(run, script):
     assert err.startswith("job.py on CPU") and "net: 1 call" in err and "2 compiled, 0 eager" in err
 
 
+def test_precision_narrows_the_scripts_layers(run, script):
+    path = script(text=SCRIPT.replace("WIDTH, 2)", "WIDTH * 16, 64)").replace("3, WIDTH", "3, WIDTH * 16"))
+    status, _, err = run("run", "--strict", "--freeze", "--precision", "int8", "--max-error", "0.1", path)
+    assert not status and "2 compiled, 0 eager" in err and "1 layer in int8 weights" in err and "of 0.1 allowed" in err
+
+
 @pytest.mark.parametrize(("end", "wanted"), [("sys.exit(3)", 3), ("sys.exit('no data')", "no data"), ("1 / 0", 1)])
 def test_its_exit_status_is_passed_on(run, script, end, wanted):
     status, _, err = run("run", script(end))

@@ -92,11 +92,29 @@ def test_every_option_of_autotune_can_be_given(run, calls):
         "compile_after": 0,
         "max_plans": 3,
         "up_to": (4, 5),
+        "precision": None,
+        "max_error": None,
         "workers": "auto",
         "storage": calls.arguments["storage"],
     }
     assert set(calls.arguments) == calls.names
     assert calls.arguments["storage"].url == "sqlite:///studies.db"
+    assert run("tune", "net.py:make", "--freeze", "--precision", "int8", "--max-error", "0.1").status == 0
+    assert (calls.arguments["precision"], calls.arguments["max_error"]) == ("int8", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--precision int8", "freeze"),
+        ("--freeze --precision int3", "int4"),
+        ("--freeze --precision int8 --ray auto", "own GPU"),
+    ],
+)
+def test_a_bad_precision_is_refused_before_the_model_is_loaded(run, options, words):
+    Path("net.py").write_text("def make(): 1 / 0")
+    status, _, err = run("tune", "net.py:make", *options.split())
+    assert status == 2 and words in err and "ZeroDivisionError" not in err
 
 
 @pytest.mark.parametrize("name", ["net.py", "my net-2.py", "json.py"])
