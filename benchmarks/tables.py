@@ -5,7 +5,7 @@ import re
 import statistics
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import chart
 from benchmarks.summary import Entry, faults
@@ -16,7 +16,7 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 class Column(NamedTuple):
-    value: Callable[[Entry], float]
+    value: Callable[[Entry], Any]
     template: str
 
     def cell(self, entry: Entry) -> str:
@@ -95,11 +95,27 @@ _MEMORY = {
 _TRAINING = {
     "Eager": _field("eager_ms"),
     "Inductor": _field("inductor_ms"),
-    "nbtune": _field("nbtune_ms"),
-    "Over Inductor": _ratio("inductor_ms", "nbtune_ms"),
-    "Inductor's passes": _field("inductor_passes_ms"),
-    "nbtune's passes": _field("nbtune_passes_ms"),
+    "Whole step": _field("nbtune_ms"),
+    "Model alone": _field("model_ms"),
+    "Step over Inductor": _ratio("inductor_ms", "nbtune_ms"),
+    "Model over Inductor": _ratio("inductor_ms", "model_ms"),
     "Loss gap": _field("loss_gap", "{:.1e}"),
+}
+_TRAINING_MEMORY = {
+    heading: _field(f"{part}_peak_mb", "{:.0f}")
+    for heading, part in {
+        "Eager": "eager",
+        "Inductor": "inductor",
+        "Whole step": "nbtune",
+        "Model alone": "model",
+        "Compiling the step": "nbtune_compiling",
+    }.items()
+}
+_QUALITY = {
+    "Narrow layers": Column(lambda entry: f"{entry['narrow_layers']} of {entry['layers']}", "{}"),
+    "Error on the example": _field("example_error", "{:.3f}"),
+    "Worst on others": _field("error", "{:.3f}"),
+    "Perplexity": Column(lambda entry: f"{entry['perplexity']:.2f}" if "perplexity" in entry else "", "{}"),
 }
 _GENERATION = {
     "Eager": _field("eager_tokens_per_s", "{:.0f}"),
@@ -140,6 +156,8 @@ TABLES = {
     "memory": Table("h100.json", _MEMORY),
     "sizes": Table("h100-sizes.json", _SIZES),
     "training": Table("h100-training.json", _TRAINING),
+    "training-memory": Table("h100-training.json", _TRAINING_MEMORY),
+    "quality": Table("quality.json", _QUALITY),
     "generation": Table("h100-generation.json", _GENERATION),
     "generation-untuned": Table("h100-generation.json", _GENERATION_UNTUNED, ("llama-1b-b32", "whisper-base")),
 }
