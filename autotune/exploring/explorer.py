@@ -216,7 +216,7 @@ class Explorer:
             disabled=plans.point_of(executable).disabled,
             picks=plans.stored_picks(executable),
             eager_faster=eager_faster,
-            formats=narrowing.stored if (narrowing := getattr(program, "narrowing", None)) else None,
+            formats=program.narrowing.stored if program.narrowing else None,
         )
         for spec, _ in tunable(executable.plan, program.device):
             if (kernel := self.kernels.get(spec.signature)) and kernel.times:

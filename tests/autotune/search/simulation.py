@@ -41,6 +41,7 @@ class Spec:
     version: int = 1
     flops: int = 0
     nbytes: int = 0
+    multiplies_codes: bool = False
 
     @property
     def signature(self):
@@ -168,6 +169,8 @@ class _Executable:
 
 class _Program:
     device, planner = GPU, SimpleNamespace(family=lambda frozen: str(frozen))
+    inputs = SimpleNamespace(trains=False)
+    narrowing = narrow_inputs = None
 
     def __init__(self, world, model, settings):
         self.world, self.user_disabled = world, settings.disable
@@ -196,7 +199,7 @@ class _Controller:
     """A model is a dict from kernel size to count."""
 
     torch_device = torch.device("cpu")
-    plans = later_programs = ()
+    plans = later_programs = narrowings = ()
     is_generating = has_trained = False
     job = mode_left = None
 
