@@ -111,7 +111,7 @@ def _formats(raw: object) -> StoredFormats:
     data = _typed(raw, dict, "formats")
     layers = tuple(_typed(each, str, "a layer's format") for each in _typed(data.get("layers"), list, "layers"))
     max_error = data.get("max_error")
-    _amount(max_error, "max_error")
+    _amount(max_error, "max_error")  # Only checked: rounded, it would no longer equal the user's.
     return StoredFormats(_typed(data.get("precision"), str, "precision"), cast(float, max_error), layers)
 
 

@@ -90,7 +90,10 @@ class Program:
             narrow.follow(tensors)
             key = inputs.key
             inputs.set_constants(len(inputs.tensors) - len(narrow.tensors), narrow.tensors)
-            self.executable.refold(with_constants=True) if key == inputs.key else self.executable.forget_constants()
+            if key == inputs.key:
+                self.executable.refold(with_constants=True)
+            else:
+                self.executable.forget_constants()
 
     @cached_property
     def stored_choices(self) -> Choices:

@@ -41,12 +41,16 @@ def idle_lane(whole: Workspace) -> Lane:
 
 def make_room_for_eager() -> None:
     """Frees idle lanes, if a run on torch's kernels might not fit beside them. Their next calls record them again."""
-    _free(lambda block: free_bytes(block.device) < _EAGERS_SHARE * len(block))
+    _free(_crowds_out_eager)
 
 
 def make_room_for_check() -> None:
     """Frees large ones even if it would fit, so that compiling needs little more memory than eager."""
-    _free(lambda block: len(block) >= LARGE_BLOCK_BYTES or free_bytes(block.device) < _EAGERS_SHARE * len(block))
+    _free(lambda block: len(block) >= LARGE_BLOCK_BYTES or _crowds_out_eager(block))
+
+
+def _crowds_out_eager(block: Tensor) -> bool:
+    return free_bytes(block.device) < _EAGERS_SHARE * len(block)
 
 
 def _free(is_in_the_way: Callable[[Tensor], bool]) -> None:

@@ -159,11 +159,12 @@ class Passes:
         so there the last step has a loop of its own."""
         writer, steps = self._writer, ceil_div(self._column.size, self._columns)
         is_peeled = steps > 1 and self._column.size % _VECTOR != 0
-        for span in (f"{steps - 1}", f"{steps - 1}, {steps}") if is_peeled else (f"{steps}",):
+        loops = [(f"{steps - 1}", True), (f"{steps - 1}, {steps}", False)] if is_peeled else [(f"{steps}", False)]
+        for span, is_unmasked in loops:
             with writer.block(f"for step in range({span}):"):
                 start = f"{writer.as_index('step')} * {self._columns}"
                 writer.block_axis("column", self._column.size, self._columns, start, ROW)
-                if is_peeled and "," not in span and (inside := mask_for((), frozenset([self._column]))):
+                if is_unmasked and (inside := mask_for((), frozenset([self._column]))):
                     writer.assume(inside, f"tl.full((1, {self._columns}), True, tl.int1)")
                 yield
 
