@@ -126,17 +126,22 @@ class GraphRunner:
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         baselines: list[Baseline] = []
 
+        def run_eagerly() -> None:
+            """Before anything else runs on inputs that may be bad, and before the plan needs its memory."""
+            if not baselines:
+                self.settings.on_phase("eager")
+                baselines.append(self._baseline(tensors))
+
         def capture(aim: float) -> Program:
             program = self._capture(tensors)
-            self.settings.on_phase("eager")
-            # Now, so that its memory and the plan's are not needed at once.
-            baselines[:] = baselines or [self._baseline(tensors)]
-            narrow(program, tensors, aim)
+            if self.settings.precision:
+                run_eagerly()
+                narrow(program, tensors, aim)
             return program
 
         with self._declining():
             for aim in (*AIMS, 0.0):
-                self.program = compile_program(functools.partial(capture, aim))
+                self.program = compile_program(functools.partial(capture, aim), run_eagerly)
                 self.settings.on_phase("check")
                 self.verdict = self._judge(baselines[0])
                 if self.verdict.right or not self.program.narrow_inputs:

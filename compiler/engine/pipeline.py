@@ -27,8 +27,11 @@ from compiler.support.pacing import in_background
 if TYPE_CHECKING:
     from compiler.engine.program import Program
 
+Meanwhile = Callable[[], object]
+"""Work for the time that the kernels take to build. It is done before any of them runs, also if planning fails."""
 
-def pipeline(capture: Callable[[], Program], choices: Choices | None) -> Executable:
+
+def pipeline(capture: Callable[[], Program], choices: Choices | None, meanwhile: Meanwhile) -> Executable:
     """Without `choices`, the config's are used. The tuner runs it again with others, on the program that it has."""
     program = capture()
     choices, tell = choices or program.stored_choices, program.settings.on_phase
@@ -41,29 +44,35 @@ def pipeline(capture: Callable[[], Program], choices: Choices | None) -> Executa
         race = Race(plan, choices, machine, program.settings)
         picks = choose(plan, race.choices, machine)
         tell("build")
-        builds = Builds(picks, machine)
+        race.start(builds := Builds(picks, machine))
+    meanwhile()
+    with default_modes(machine.torch_device):
         verified = program.verifier.verify(plan, builds, race, choices.is_verified)
         return _record(verified, program, disabled)
 
 
-def compile_program(capture: Callable[[], Program]) -> Program:
+def compile_program(capture: Callable[[], Program], meanwhile: Meanwhile = lambda: None) -> Program:
     """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""
-    captured = functools.cache(capture)
+    program, once = capture(), functools.cache(meanwhile)
     try:
-        executable = compile_accurately(captured)
+        executable = compile_accurately(lambda: program, None, once)
     except Exception as error:
-        is_plans_fault = captured.cache_info().currsize and not isinstance(error, torch.OutOfMemoryError)
-        if not is_plans_fault or captured().settings.strict or not (found := _without_faulty(captured(), error)):
+        if not once.cache_info().misses:  # Planning failed before its turn.
+            once()
+        is_plans_fault = once.cache_info().currsize and not isinstance(error, torch.OutOfMemoryError)
+        if not is_plans_fault or program.settings.strict or not (found := _without_faulty(program, error)):
             raise
         executable = found
-    captured().install(executable)
-    return captured()
+    program.install(executable)
+    return program
 
 
-def compile_accurately(capture: Callable[[], Program], choices: Choices | None = None) -> Executable:
+def compile_accurately(
+    capture: Callable[[], Program], choices: Choices | None = None, meanwhile: Meanwhile = lambda: None
+) -> Executable:
     """With the options off that round too much for this graph."""
     try:
-        return pipeline(capture, choices)
+        return pipeline(capture, choices, meanwhile)
     except RoundsTooMuch as miss:
         option, problem = miss.args
     program = capture()

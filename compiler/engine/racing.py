@@ -67,7 +67,7 @@ class Race:
             self.choices = replace(choices, pick=lambda spec: choices.pick(spec) or winners.get(spec.signature))
 
     def start(self, builds: Builds) -> None:
-        """Have the likeliest rivals built, after the picks and while those are verified."""
+        """Have the likeliest rivals built, after the picks. A later call adds those that there is time for by then."""
         with self._settings.allowance.spending() as seconds:
             entries = [
                 (floor * _LATER_RIVAL**rank, spec, rival)
@@ -76,7 +76,7 @@ class Race:
             ]
             entries.sort(key=lambda entry: -entry[0])
             buildable = capacity() * seconds * _SHARE_FOR_BUILDS / _BUILD_S
-            self._builds = []
+            self._builds, self._rivals = [], {}
             for _, spec, rival in entries[: int(seconds * (1 - _SHARE_FOR_BUILDS) / _TIMING_S)]:
                 if not rival.settings or (buildable := buildable - _build_cost(spec)) > 0:
                     self._builds += builds.start(spec, rival)

@@ -66,6 +66,7 @@ class Verifier:
     def verify(self, plan: Plan, builds: Builds, race: Race, is_known_right: bool) -> Verified:
         """Raises `RoundsTooMuch`, or a `KernelError` if the plan as a whole is plainly wrong."""
         inputs, picks, settings = self._inputs, builds.picks, self._settings
+        settings.on_phase("build")
         race.start(builds)
         key = None if is_known_right else self._cache_keys.of(plan, picks, builds.machine)
         if is_known_right or verified_cache.has_plan(key):

@@ -24,7 +24,7 @@ def test_the_first_call_supplies_the_example(runs, freeze):
     phases.clear()
     assert_close(fast(torch.ones(3)), model(torch.ones(3)))
     assert controller.programs and len(runs) == 2
-    assert (phases[:2], phases[-2:]) == (["capture", "eager"], ["check", "prepared"])
+    assert (phases[:4], phases[-2:]) == (["capture", "plan", "build", "eager"], ["check", "prepared"])
 
 
 def test_a_new_kind_of_call_is_compiled_after_enough_calls(runs, freeze):
