@@ -37,6 +37,7 @@ _MAP_SIZE = 8  # A view's or map's index arithmetic. It is cheap to run, but its
 _LONGEST_EPILOGUE = 96
 _MOST_LANES = 8
 _MANY_USERS = 3
+_BROADCAST = 64  # How often an operand's elements repeat, at least, to count as statistics.
 _MANY_LOADS, _MANY_ELEMENTS = 3, 1 << 20
 _DEEP_GEMM, _LARGE_GEMM = 512, 1 << 30
 
@@ -198,7 +199,8 @@ class Grouping:
             aligned = all(broadcast(position, operand.shape) == group.positions[operand] for operand in inside)
             # A gradient that forks goes on to reductions, which would each need their branch stored.
             forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
-            if not aligned or forks or self._is_left_to_norm(group, node) or not self.switches.use("epilogue"):
+            is_left = self._is_left_to_norm(group, node) or self._is_left_to_sums(group, node)
+            if not aligned or forks or is_left or not self.switches.use("epilogue"):
                 return False
         if lane := lanes.pop():
             group.lanes[node] = lane
@@ -251,6 +253,12 @@ class Grouping:
         is_bare = all(member is gemm or kind_of(member) == "view" for member in group.positions)
         return is_bare and kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
+    def _is_left_to_sums(self, group: Group, node: Node) -> bool:
+        """Whether a norm's backward kernels should mask a GEMM's result. They read the mask's source anyway."""
+        is_bare = all(member in group.anchors or kind_of(member) == "view" for member in group.positions)
+        is_gradient = group.phase == BACKWARD and group.kind in ("matmul", "convolution")
+        return is_gradient and is_bare and node.op == "aten.where.self" and all(map(_widens, self.users[node]))
+
     def _defer(self, node: Node) -> None:
         """Leaves a node to be inlined into its readers, unless recomputing it would cost too much."""
         if node in self._pinned:  # It will be in memory, and cost its readers a load.
@@ -265,7 +273,7 @@ class Grouping:
         else:
             self._work[node] = {node: lowering.cost + sum(work.values())}
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
-        is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self.cost(node) > _SHARED_COST
+        is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self._repeated_cost(node) > _SHARED_COST
         # In a decoding step each layer would wait for the same rotary angles' sines.
         is_in_every_layer = self.phase[node] == RUN and min(len(self._gemvs), len(self.users[node])) > _MANY_USERS
         is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
@@ -277,6 +285,12 @@ class Grouping:
             self._place(node)
         elif is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))
+
+    def _repeated_cost(self, node: Node) -> int:
+        """A gradient's kernels are bound by memory. What they make of a channel's statistics costs them nothing."""
+        if self.phase[node] != BACKWARD:
+            return self.cost(node)
+        return sum(cost for part, cost in self._work[node].items() if _BROADCAST * part.type.numel > node.type.numel)
 
     def _reads_much(self, node: Node) -> bool:
         """Whether to recompute it would move more bytes than to store it, as for a residual block's masked gradient."""

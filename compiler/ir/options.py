@@ -22,7 +22,7 @@ OPTIONS = {
     "tf32": "Multiply float32 in TF32 wherever torch's flags allow it, not only where the library chooses to.",
     "dead_taps": "Drop the filter taps that only ever see padding.",
     "rematerialization": "Recompute cheap activations in the backward pass, where that leaves less to keep.",
-    "depthwise_backward": "Give each gradient of a depthwise convolution a kernel of its own.",
+    "convolution_backward": "Give each gradient of a convolution a kernel of its own.",
     "whole_step": "Compile a training step's `backward()`, clipping and optimiser together with its model.",
     "split_reduction": "Reduce a few very long rows in two steps, to fill the GPU.",
     "short_sorts": "Run `topk` and short sorts as generated kernels.",

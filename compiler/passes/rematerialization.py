@@ -40,9 +40,16 @@ def rematerialize(graph: Graph, device: str, switches: Switches) -> Graph:
         return recalled(node) if analysis.base(node) in recomputed else copies[node]
 
     for node in graph.nodes:
-        copies[node] = node.with_operands(for_backward if analysis.phase[node] == BACKWARD else copies.__getitem__)
+        # The mask is then made from what a norm's gradient reads anyway, and not from the copy that a GEMM needs.
+        own = _before_relu(node) if node.op == "aten.le.Scalar" and node.source in recomputed else node
+        copies[node] = own.with_operands(for_backward if analysis.phase[node] == BACKWARD else copies.__getitem__)
         nodes.append(copies[node])
     return without_dead_nodes(Graph(graph.inputs, nodes, [copies[node] for node in graph.outputs]))
+
+
+def _before_relu(mask: Node) -> Node:
+    is_of_relu = mask.source.op == "aten.relu.default" and mask.args["other"] == 0
+    return mask.with_operands(lambda relu: relu.source) if is_of_relu else mask
 
 
 class _Analysis:

@@ -12,7 +12,7 @@ from compiler.lowering.ops.table import refusal
 from compiler.passes.biases import shrink_gathered_biases
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.cats import join_projections
-from compiler.passes.depthwise_backward import DEPTHWISE_BACKWARD_REWRITES
+from compiler.passes.convolution_backward import CONVOLUTION_BACKWARD_REWRITES
 from compiler.passes.folding import fold_batch_norms
 from compiler.passes.gemm import GEMM_REWRITES
 from compiler.passes.gemv import split_layer_norms
@@ -49,7 +49,7 @@ REWRITES = _merged(
     HEAD_REWRITES,
     LOOKUP_REWRITES,
 )
-_TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, DEPTHWISE_BACKWARD_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
+_TRAINING_REWRITES = _merged(TRAINING_NORM_REWRITES, CONVOLUTION_BACKWARD_REWRITES, TRAINING_LAYOUT_REWRITES, REWRITES)
 
 
 def simplify(graph: Graph, device: str, switches: Switches, frozen: bool, owns_cache: bool = False) -> Graph:

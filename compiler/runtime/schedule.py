@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from compiler.fusion.plan import Plan, Step
 from compiler.kernels.anchors.variant import LAUNCH_US, MEMORY_BYTES_PER_US
+from compiler.lowering.ops.gradients import CONVOLUTION_BACKWARD
 from compiler.runtime.arena import last_uses, plan_arena
 
 _FLOPS_PER_US = 500e6
@@ -38,16 +39,24 @@ def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Sch
     steps = plan.call_steps
     reads = _dependencies(steps)
     serial = _arrange(plan, reads, set(), placed)
-    if in_parallel:
-        # Ops in ATen keep their order, since they may draw random numbers.
-        branches = {number for number, step in enumerate(steps) if not (step.spec.kind == "aten" or step.unsupported)}
-        branches -= _longest_path(steps, reads)
-        for wanted in (branches, {number for number in branches if steps[number].phase == "prepare"}):
-            if aside := _with_company(reads, wanted):
-                schedule = _arrange(plan, reads, aside, placed)
-                if schedule.arena_bytes <= serial.arena_bytes + _MOST_EXTRA_BYTES:
-                    return schedule
+    if not in_parallel:
+        return serial
+    movable, path = {number for number, step in enumerate(steps) if _may_move(step)}, _longest_path(steps, reads)
+    if steps and steps[0].phase == "backward":
+        # Nothing waits for a weight's gradient, so it fills the gaps between the kernels that go on to earlier layers.
+        return _arrange(plan, reads, movable - _with_sources(reads, path), placed, is_trailing=True)
+    branches = movable - path
+    for wanted in (branches, {number for number in branches if steps[number].phase == "prepare"}):
+        if aside := _with_company(reads, wanted):
+            schedule = _arrange(plan, reads, aside, placed)
+            if schedule.arena_bytes <= serial.arena_bytes + _MOST_EXTRA_BYTES:
+                return schedule
     return serial
+
+
+def _may_move(step: Step) -> bool:
+    """Other ops in ATen keep their order, since they may draw random numbers."""
+    return step.spec.anchors[0].op == CONVOLUTION_BACKWARD or not (step.spec.kind == "aten" or step.unsupported)
 
 
 def _dependencies(steps: Sequence[Step]) -> list[set[int]]:
@@ -81,6 +90,13 @@ def _longest_path(steps: Sequence[Step], reads: Sequence[set[int]]) -> set[int]:
         path.add(last := max(choices, key=finish.__getitem__))
         choices = reads[last]
     return path
+
+
+def _with_sources(reads: Sequence[set[int]], steps: Collection[int]) -> set[int]:
+    found = set(steps)
+    for number in reversed(range(len(reads))):
+        found |= reads[number] if number in found else set()
+    return found
 
 
 def _forks(reads: Sequence[set[int]], aside: Collection[int]) -> list[int]:
@@ -119,13 +135,28 @@ def _waits(steps: Sequence[Step], aside: frozenset[int], needs: Sequence[int]) -
     return waits
 
 
-def _arrange(plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed: Collection[int]) -> Schedule:
-    forks, call_steps = _forks(reads, side_steps), plan.call_steps
+def _overdue(steps: Sequence[Step], aside: frozenset[int]) -> list[int]:
+    """For each step, the last side step that must have ended, so that those since keep little memory in use."""
+    pending, due, found = deque[int](), -1, []
+    for place in range(len(steps)):
+        if place in aside:
+            while place - 1 not in aside and sum(steps[each].spec.nbytes for each in pending) > _MOST_EXTRA_BYTES:
+                due = pending.popleft()
+            pending.append(place)
+        found.append(due)
+    return found
+
+
+def _arrange(
+    plan: Plan, reads: Sequence[set[int]], side_steps: set[int], placed: Collection[int], is_trailing: bool = False
+) -> Schedule:
+    """Side steps start as early as they can. Trailing ones stay in place, or all recomputation would come first."""
+    forks, call_steps = _forks(reads, set() if is_trailing else side_steps), plan.call_steps
     order = sorted(range(len(reads)), key=lambda number: (forks[number], number))
     place_of = {number: place for place, number in enumerate(order)}
     steps, aside = [call_steps[number] for number in order], frozenset(place_of[number] for number in side_steps)
     needs = [max((place_of[read] for read in reads[number] & side_steps), default=-1) for number in order]
-    waits = _waits(steps, aside, needs)
+    waits = _waits(steps, aside, list(map(max, needs, _overdue(steps, aside))) if is_trailing else needs)
     awaited, joins = list(waits.values()), [*waits, len(steps) - 1]
     ends = [joins[bisect.bisect_left(awaited, place)] if place in aside else place for place in range(len(steps))]
     results = {buffer for buffer, _ in plan.outputs}

@@ -92,7 +92,7 @@ CASES = {
 }
 
 
-FOR_TRAINING = ("rematerialization", "depthwise_backward", "whole_step")  # The training tests turn these off.
+FOR_TRAINING = ("rematerialization", "convolution_backward", "whole_step")  # The training tests turn these off.
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name not in FOR_TRAINING])

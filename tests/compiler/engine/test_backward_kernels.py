@@ -1,4 +1,4 @@
-"""Generated kernels that stand in for the libraries' backward ops of attention and of depthwise convolutions."""
+"""Generated kernels that stand in for the libraries' backward ops of attention and of convolutions."""
 
 from dataclasses import replace
 
@@ -134,9 +134,35 @@ def test_a_depthwise_convolutions_gradients(pair, monkeypatch, device, name):
     )
 
 
+DENSE = {
+    "plain": (nn.Conv2d(8, 12, 3, padding=1), (2, 8, 5, 7), "convolution"),
+    "uneven": (nn.Conv2d(3, 8, (2, 3), 1, (0, 2), (1, 2), bias=False), (2, 3, 4, 6), "convolution"),
+    "a row": (nn.Conv1d(8, 4, 4), (2, 8, 9), "convolution"),
+    "one tap": (nn.Conv3d(8, 12, 1).bfloat16(), (2, 8, 2, 3, 4), "matmul"),
+    "padded past its taps": (nn.Conv2d(8, 8, 1, padding=1), (2, 8, 3, 3), None),
+    "strided": (nn.Conv2d(8, 8, 3, 2), (2, 8, 7, 8), None),
+    "grouped": (nn.Conv2d(8, 12, 3, groups=2), (2, 8, 4, 4), None),
+    "transposed": (nn.ConvTranspose2d(8, 8, 3), (2, 8, 4, 4), None),
+}
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_an_images_gradient_is_a_forward_op_where_it_can_be(pair, device, name):
+    layer, shape, kind = DENSE[name]
+    dtype = layer.weight.dtype
+    model, x = nn.Sequential(nn.PReLU(), layer).to(device, dtype), torch.randn(shape, device=device, dtype=dtype)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fast, twin = pair(model, x, executor=executor_for(device))
+        assert_same(backward_of(x), fast, twin, **{"rtol": 2e-2, "atol": 2e-2} if kind == "matmul" else {})
+    specs = [step.spec for step in executable_of(fast).plan.steps if step.phase == "backward"]
+    assert [each.kind for each in specs if each.kind in ("matmul", "convolution")] == [kind] * bool(kind)
+    masks = sorted(each.anchors[0].args["output_mask"] for each in specs if each.kind == "aten")
+    assert masks == [[False, True, False], [True, False, False]][: 1 if kind else 2]
+
+
 def test_without_the_option_the_library_gives_a_depthwise_convolutions_gradients(pair, device):
     layer, shape = nn.Conv2d(12, 12, 3, padding=1, groups=12), (2, 12, 5, 11)
     model, x = nn.Sequential(nn.PReLU(), layer).to(device), torch.randn(shape, device=device)
-    fast, twin = pair(model, x, executor=executor_for(device), disable=frozenset({"depthwise_backward"}))
+    fast, twin = pair(model, x, executor=executor_for(device), disable=frozenset({"convolution_backward"}))
     assert_same(backward_of(x), fast, twin)
     assert not any(each.spec.kind == "filter_gradient" for each in executable_of(fast).kernels())

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -42,6 +43,10 @@ def finished_before(schedule):
 def test_steps_that_may_overlap_share_no_memory_that_either_writes(seed):
     plan = plan_of(tangle(seed), list(torch.randn(4, 16, 16).unbind()), weights=(1, 2, 3))
     schedule = schedule_of(plan)
+    assert_safe(plan, schedule)
+
+
+def assert_safe(plan, schedule):
     assert schedule.aside and len(schedule.steps) == len(plan.call_steps)
 
     def clash(first, second):
@@ -57,6 +62,29 @@ def test_steps_that_may_overlap_share_no_memory_that_either_writes(seed):
         assert not set(second.outputs) & set(first.buffers)
     for place, dead in enumerate(schedule.dying):
         assert not any(set(dead) & set(step.buffers) for step in schedule.steps[place + 1 :])
+
+
+def as_backward(plan):
+    return replace(plan, steps=tuple(replace(step, phase="backward") for step in plan.steps))
+
+
+def weight_gradients(gradient, x, *weights):
+    found = []
+    for number, weight in enumerate(weights):
+        found.append((x + number).softmax(1).T @ gradient)
+        gradient = (gradient @ weight).softmax(1).softmax(0)
+    return *found, gradient
+
+
+@pytest.mark.parametrize("rows", [16, 1 << 16])
+def test_weight_gradients_trail_the_backward_pass_and_hold_little_memory(rows):
+    inputs = [*torch.empty(2, rows, 64).unbind(), *(torch.empty(64, 64) for _ in range(12))]
+    plan = as_backward(plan_of(weight_gradients, inputs))
+    schedule = schedule_of(plan)
+    assert_safe(plan, schedule)
+    assert schedule.steps == plan.call_steps and bool(schedule.waits) == (rows > 16)
+    assert sum(schedule.steps[place].spec.kind == "matmul" for place in schedule.aside) == 12
+    assert schedule.arena_bytes <= schedule_of(plan, in_parallel=False).arena_bytes + (64 << 20)
 
 
 def test_a_chain_stays_on_one_stream():
