@@ -33,7 +33,7 @@ _OPS = """
     smooth_l1_loss stack std_mean xlogy
 """
 _BACKWARD_OPS = """
-    _fused_rms_norm _prelu_kernel elu gelu glu hardswish huber_loss leaky_relu log_sigmoid mish mse_loss native_dropout
+    _fused_rms_norm _prelu_kernel elu glu hardswish huber_loss leaky_relu log_sigmoid mish mse_loss native_dropout
     native_group_norm select sigmoid silu slice softplus tanh
 """
 _RESIZING = """

@@ -86,7 +86,12 @@ def has_wider_pixels(demand: Demand) -> Accept:
 
 def _matrix(operand: Node, is_right: bool, switches: Switches) -> Demand:
     if len(operand.shape) == 2 and (padded := padded_shape(operand, -2 if is_right else -1, switches)):
-        return exactly(operand, dense_strides(padded, (1, 0) if is_right else (0, 1)))
+        demand = exactly(operand, dense_strides(padded, (1, 0) if is_right else (0, 1)))
+        across = dense_strides(operand.shape, (0, 1) if is_right else (1, 0))
+        if max(across) * operand.dtype.itemsize % ALIGNMENT:
+            return demand
+        is_across = _is_laid_out(operand, across)  # Its rows the other way are aligned as they are.
+        return demand._replace(accept=lambda *view: demand.accept(*view) or is_across(*view))
     return Demand(operand, dense_strides(operand.shape), _is_matrix(operand))
 
 

@@ -70,6 +70,15 @@ class Group:
         """Whether it can have an epilogue, and store any of its members in any layout."""
         return self.kind not in ("aten", "scatter")
 
+    @property
+    def is_bare(self) -> bool:
+        return all(member is self.anchors[0] or kind_of(member) == "view" for member in self.positions)
+
+    @property
+    def is_large_gemm(self) -> bool:
+        depth = self.anchors[0].operands[-1].shape[-2] if self.kind == "matmul" else 0
+        return depth >= _DEEP_GEMM and depth * self.anchors[0].type.numel >= _LARGE_GEMM
+
     def operands_of(self, node: Node) -> list[Node]:
         """Those that the kernel reads, which a scatter's base is not."""
         return node.operands[1:] if self.kind == "scatter" and node is self.anchors[0] else node.operands
@@ -199,7 +208,7 @@ class Grouping:
             aligned = all(broadcast(position, operand.shape) == group.positions[operand] for operand in inside)
             # A gradient that forks goes on to reductions, which would each need their branch stored.
             forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
-            is_left = self._is_left_to_norm(group, node) or self._is_left_to_sums(group, node)
+            is_left = self._is_left_to_norm(group, node) or self._stays_bare(group, node)
             if not aligned or forks or is_left or not self.switches.use("epilogue"):
                 return False
         if lane := lanes.pop():
@@ -240,24 +249,23 @@ class Grouping:
 
     def _is_left_to_norm(self, group: Group, node: Node) -> bool:
         """Whether to leave a residual add to the next norm: cuBLAS wins large GEMMs, but only with no epilogue."""
-        gemm = group.anchors[0]
         is_residual = node.op == "aten.add.Tensor" and [each.shape for each in node.operands] == [node.shape] * 2
-        if group.kind != "matmul" or not is_residual:
-            return False
-        depth = gemm.operands[-1].shape[-2]
-        if depth < _DEEP_GEMM or depth * gemm.type.numel < _LARGE_GEMM:
+        if not (is_residual and group.is_bare and group.is_large_gemm):
             return False
         reader = node
         while self.users[reader] and kind_of(reader) == "pointwise" and (reader is node or len(reader.operands) <= 1):
             reader = self.users[reader][0]
-        is_bare = all(member is gemm or kind_of(member) == "view" for member in group.positions)
-        return is_bare and kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
+        return kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
-    def _is_left_to_sums(self, group: Group, node: Node) -> bool:
-        """Whether a norm's backward kernels should mask a GEMM's result. They read the mask's source anyway."""
-        is_bare = all(member in group.anchors or kind_of(member) == "view" for member in group.positions)
-        is_gradient = group.phase == BACKWARD and group.kind in ("matmul", "convolution")
-        return is_gradient and is_bare and node.op == "aten.where.self" and all(map(_widens, self.users[node]))
+    def _stays_bare(self, group: Group, node: Node) -> bool:
+        """Whether, in training, a GEMM's epilogue would move no fewer bytes than the kernels that come after it."""
+        if group.kind not in ("matmul", "convolution") or not group.is_bare:
+            return False
+        if group.phase != BACKWARD:
+            users = (user for member in group.positions for user in self.users[member])
+            return group.is_large_gemm and any(self.phase[user] == BACKWARD for user in users)
+        is_norms_mask = node.op == "aten.where.self" and all(map(_widens, self.users[node]))
+        return is_norms_mask or (group.is_large_gemm and _widens(node))
 
     def _defer(self, node: Node) -> None:
         """Leaves a node to be inlined into its readers, unless recomputing it would cost too much."""

@@ -85,16 +85,30 @@ _NORMAL_TAIL = (
 )
 
 
+_CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
+
+
 def gelu(x: Value, approximate: str) -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and cancels nothing.
-        return x / (1 + exp(x * (x * x * 0.044715 + 1) * (-2 * math.sqrt(2 / math.pi))))
+        return x / (1 + exp(x * (x * x * _CUBIC + 1) * -_STEEPNESS))
+    return x * _normal_cdf(x)
+
+
+def gelu_slope(x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        gate = sigmoid(x * (x * x * _CUBIC + 1) * _STEEPNESS)
+        return gate + x * (gate * (1 - gate)) * (x * x * (3 * _CUBIC * _STEEPNESS) + _STEEPNESS)
+    return _normal_cdf(x) + x * exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
+def _normal_cdf(x: Value) -> Value:
     if not x.is_half:
-        return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+        return 0.5 * (1 + erf(x * math.sqrt(0.5)))
     distance, exponent = absolute(x), x.like(_NORMAL_TAIL[0])
     for coefficient in _NORMAL_TAIL[1:]:
         exponent = exponent * distance + coefficient
     tail = apply("tl.exp2({0})", exponent)
-    return x * where(x > 0, 1 - tail, tail)
+    return where(x > 0, 1 - tail, tail)
 
 
 def sign(x: Value) -> Value:

@@ -128,7 +128,8 @@ def _triangle(padder: Padder, node: Node, args: Any) -> Padded:
 
 POINTWISE_RULES: dict[str, Rule] = {
     **each("_to_copy clone alias detach lift_fresh lift_fresh_copy copy fill.Tensor floor_divide", pointwise),
-    **each("hardswish hardsigmoid hardtanh leaky_relu elu softplus mish threshold gelu _prelu_kernel", pointwise),
+    **each("hardswish hardsigmoid hardtanh leaky_relu elu softplus mish threshold _prelu_kernel", pointwise),
+    **each("gelu gelu_backward", pointwise),
     **each("rsub.Tensor rsub.Scalar __lshift__.Scalar __rshift__.Scalar masked_fill.Tensor", pointwise),
     **each("complex polar _conj _conj_physical _neg_view", pointwise),
     **each("masked_fill.Scalar", _masked_fill),

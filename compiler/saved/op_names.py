@@ -4,7 +4,8 @@ _POINTWISE = """
     __lshift__ __rshift__ _conj_physical _prelu_kernel abs acos acosh add addcdiv addcmul angle asin asinh atan atan2
     atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil celu clamp
     clamp_max clamp_min complex conj_physical copysign cos cosh deg2rad digamma div elu eq erf erfc erfinv exp exp2
-    expm1 floor floor_divide fmax fmin fmod frac frexp gcd ge gelu glu gt hardshrink hardsigmoid hardswish hardtanh
+    expm1 floor floor_divide fmax fmin fmod frac frexp gcd ge gelu gelu_backward glu gt hardshrink hardsigmoid
+    hardswish hardtanh
     heaviside hypot i0 igamma igammac isinf isnan isneginf isposinf lcm ldexp le leaky_relu lerp lgamma log log10 log1p
     log2 log_sigmoid_forward logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill
     maximum minimum mish mul mvlgamma nan_to_num ne neg nextafter polar polygamma pow rad2deg reciprocal relu remainder

@@ -229,6 +229,7 @@ POINTWISE: dict[str, Lowering] = {
     "aten.sigmoid.default": arithmetic(fn.sigmoid, 6),
     "aten.silu.default": arithmetic(fn.silu, 6),
     "aten.gelu.default": arithmetic(fn.gelu, 2 * _CALL),
+    "aten.gelu_backward.default": arithmetic(lambda gradient, x, form: gradient * fn.gelu_slope(x, form), 3 * _CALL),
     "aten.mish.default": arithmetic(lambda x: x * fn.tanh(fn.log1p(fn.exp(x))), 3 * _CALL),
     "aten.elu.default": arithmetic(_elu, _CALL),
     "aten.softplus.default": arithmetic(_softplus, 2 * _CALL),

@@ -59,6 +59,7 @@ MATH = [f"x.{name}()" for name in _UNARY.split()] + _cases("""
     x.hypot(y); x.atan2(y)
     x.relu(); F.relu6(x); F.hardtanh(x); F.leaky_relu(x, 0.2); F.prelu(x, d[0]); F.threshold(x, 1, 5)
     F.silu(d); F.gelu(d); F.gelu(d, approximate="tanh"); F.mish(d); F.elu(x); F.selu(x); F.softplus(x, 2, 5)
+    torch.ops.aten.gelu_backward(x, d); torch.ops.aten.gelu_backward(x, d, approximate="tanh")
     F.hardsigmoid(x); F.hardswish(d); F.logsigmoid(d); F.glu(d); x.nan_to_num(0, 9, -9)
 """)
 MOVES = _cases("""
