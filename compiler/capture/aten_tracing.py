@@ -13,6 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 from compiler.capture.decompositions import decompositions, keeping_ops_whole, training_decompositions
 from compiler.capture.deferred_attention import deferring_attention
 from compiler.capture.fused_layers import SPELLED_OUT
+from compiler.capture.repeats import lower_repeats
 from compiler.capture.shape_env_private import oblivious_op
 from compiler.capture.tracing_private import Functionalized, Joint, SymbolicInputs, functionalize, trace_joint
 from compiler.capture.writing_ops import call_twin, objection, writing_overload
@@ -53,7 +54,12 @@ class _Interpreted(nn.Module):
 def lower(graph: fx.GraphModule, tensors: Sequence[Any], symbolic: SymbolicInputs | None = None) -> Functionalized:
     """Trace under the caller's autocast state."""
     with _tracing(tensors, symbolic), torch.no_grad():
-        return functionalize(_Interpreted(graph), tensors, decompositions(), symbolic)
+        copied = None if symbolic else lower_repeats(graph, tensors, _lower_parts)
+        return copied or functionalize(_Interpreted(graph), tensors, decompositions(), symbolic)
+
+
+def _lower_parts(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> Functionalized:
+    return functionalize(_Interpreted(graph), tensors, decompositions(), keeps_offsets=True)
 
 
 def lower_with_backward(

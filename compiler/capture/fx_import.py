@@ -179,7 +179,7 @@ class _Importer:
     def by_strides(self, op: str, args: dict[str, Any], traced: fx.Node) -> tuple[str, dict[str, Any]]:
         """These ops see memory, so they are tied to the layout that eager gives their base."""
         first = traced.all_input_nodes[0]
-        root = _alias_root(first)
+        root = alias_root(first)
         base, view = root.meta["val"], traced.meta["val"]
         if root.op == "placeholder" and args.get("storage_offset") is not None:
             raise UnsupportedGraphError(
@@ -221,7 +221,7 @@ class _Importer:
             return self.nodes[traced]
         if self.nodes[traced].result is None:
             return None
-        root = _alias_root(traced)
+        root = alias_root(traced)
         base, value = root.meta["val"], traced.meta["val"]
         is_viewable = root.op == "placeholder" or (traced_type(base).numel and is_dense(traced_type(base)))
         if root.op == "get_attr" or base.dtype != value.dtype or not is_viewable:
@@ -252,7 +252,7 @@ def _default(parameter: Any) -> Any:
     return value
 
 
-def _alias_root(node: fx.Node) -> fx.Node:
+def alias_root(node: fx.Node) -> fx.Node:
     """The tensor whose memory a chain of views shares."""
     while True:
         producer = node.all_input_nodes[0] if node.target is operator.getitem else node

@@ -20,7 +20,8 @@ from torch._functorch.aot_autograd import aot_export_joint_with_descriptors, aot
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import effects as _effects
 from torch._higher_order_ops.out_dtype import out_dtype
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compiler.capture.shape_env_private import Environment, size_oblivious
@@ -41,6 +42,8 @@ _RESIZING_GRADIENTS = [
 
 OUT_DTYPE: Any = out_dtype
 """Runs an op with a wider result than its operands."""
+LOG_USAGE: Any = torch._C._log_api_usage_once
+"""Dynamo puts it in the graph where a module is made."""
 set_frame_callback: Callable[[Any], Any] = _eval_frame.set_eval_frame
 """Turns Dynamo on for this thread, or off with None. Returns the callback that was set before."""
 
@@ -92,6 +95,7 @@ def functionalize(
     tensors: Sequence[torch.Tensor],
     decompositions: dict[Any, Any],
     symbolic: SymbolicInputs | None = None,
+    keeps_offsets: bool = False,
 ) -> Functionalized:
     """Trace `module` with AOTAutograd, as if no inputs overlapped."""
     seen: list[tuple[Any, Any]] = []
@@ -114,6 +118,10 @@ def functionalize(
 
     run_boxed._boxed_call = True  # type: ignore[attr-defined]
     with _fake_inputs(tensors, symbolic) as fakes:
+        for place, tensor in enumerate(tensors if keeps_offsets else ()):
+            if offset := tensor.storage_offset():
+                memory = fakes[place].new_empty(offset + TensorType.of(tensor).extent)
+                fakes[place] = memory.as_strided(tensor.shape, tensor.stride(), offset).detach()
         call = trace(module, fakes, keep, decompositions=decompositions, keep_inference_input_mutations=True)
     graph, facts = seen.pop()
     mutated = [index for index, info in enumerate(facts.input_info) if info.mutates_data or info.mutates_metadata]
@@ -124,6 +132,27 @@ def functionalize(
         and facts.grad_enabled_mutation is None
     )
     return Functionalized(graph, (lambda inputs, run: run(inputs)) if is_direct else call_wrapped, mutated)
+
+
+def fakes_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """As `functionalize` sees them: each at the start of a storage of its own."""
+    mode = FakeTensorMode()
+    return [
+        FakeTensor(mode, torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta"), each.device)
+        for each in tensors
+    ]
+
+
+def is_unwritten_fake(value: Any) -> bool:
+    """Whether one of Dynamo's values is a plain tensor, whose values it does not know and which no op wrote to."""
+    if type(value) is not FakeTensor or value.constant is not None or value.layout != torch.strided:
+        return False
+    return value.is_inference() or not value._version
+
+
+def lazy_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """Its Python is generated only if it is called."""
+    return _LazyGraphModule(root, graph)
 
 
 @dataclasses.dataclass(frozen=True)

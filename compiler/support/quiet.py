@@ -10,6 +10,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+# It prints nothing. Until its handler has seen a record and removed itself, torch formats every graph and guard for it.
+_TORCH_TRACE = "torch.__trace"
+
 
 class _ThisThread:
     """Matches the thread that created it, as a logging filter or as a warning filter's pattern."""
@@ -64,8 +67,9 @@ def without_warnings() -> Iterator[None]:
 @contextlib.contextmanager
 def _without_logging() -> Iterator[None]:
     """A handler holds the stream or the file that it was made with."""
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    handlers = {each for logger in loggers if isinstance(logger, logging.Logger) for each in logger.handlers}
+    known = [logging.root, *logging.root.manager.loggerDict.values()]
+    loggers = [each for each in known if isinstance(each, logging.Logger) and each.name != _TORCH_TRACE]
+    handlers = {each for logger in loggers for each in logger.handlers}
     thread = _ThisThread()
     for handler in handlers:
         handler.addFilter(thread)
