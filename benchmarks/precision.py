@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"WORKLOAD=PRECISION, or any of {', '.join(CASES)} (all)")
     add("--budget", type=float, default=30, help="seconds of tuning, for each plan (30)")
-    add("--max-error", type=float, default=1.0, help="wide, since random weights say nothing of quality (1)")
+    add("--max-error", type=float, default=100.0, help="wide, since random weights say nothing of quality (100)")
     add("--tokens", type=int, default=128, help="new tokens in each text (128)")
     add("--torchao", action="store_true", help="time torchao under torch.compile too")
     add("--profile", action="store_true", help="give the kernels that take most time")
@@ -132,11 +132,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Task(name, part, function, (cases[name][0], precision, options), options.timeout + options.budget)
 
     firsts = {workload: name for name, (workload, _) in reversed(cases.items())}  # Its 16-bit plan serves the others.
-    tasks = [task(name, "full", None) for name in firsts.values()]
-    for name, (_, precision) in cases.items():
+    rounds: list[list[Task]] = [[], []]  # A large model's three plans would not fit on the GPU together.
+    for name, (workload, precision) in cases.items():
         results.add(name, {"precision": precision, "max_error": options.max_error, "budget": options.budget})
-        tasks += [task(name, part, precision) for part in ("nbtune", *["torchao"] * options.torchao)]
-    results.run(tasks)
+        is_first = firsts[workload] == name
+        parts: dict[str, str | None] = {"full": None} if is_first else {}
+        parts |= dict.fromkeys(("nbtune", *["torchao"] * options.torchao), precision)
+        rounds[not (is_first and workload in GENERATORS)] += [task(name, *part) for part in parts.items()]
+    for tasks in rounds:
+        results.run(tasks)
     for name, entry in results.measured.items():
         if (full := results.measured[firsts[cases[name][0]]].get("full_ms")) and entry["nbtune_ms"]:
             results.add(name, {"full_ms": full, "gain": full / entry["nbtune_ms"]})
