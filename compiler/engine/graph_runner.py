@@ -19,9 +19,10 @@ from compiler.capture.known_masks import without_known_masks
 from compiler.engine.autograd_function import Differentiable
 from compiler.engine.narrowing import AIMS, narrow
 from compiler.engine.pipeline import compile_program, round_less
-from compiler.engine.program import Program
+from compiler.engine.program import Program, result_of
 from compiler.engine.settings import Settings
 from compiler.engine.training_program import TrainingProgram
+from compiler.engine.verifying import ModelCheck
 from compiler.ir.graph import InputOrder
 from compiler.ir.layout import overlap
 from compiler.runtime.lanes import make_room_for_check
@@ -57,6 +58,8 @@ class GraphRunner:
     verdict: Verdict
     _differentiated: list[int]
     _storages: tuple[list[int] | None, set[int]]
+    _results: Sequence[Any] = ()
+    """How the graph's outputs are made from a plan's, if that is neither padded nor for training."""
 
     def __init__(
         self,
@@ -126,11 +129,13 @@ class GraphRunner:
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         baselines: list[Baseline] = []
 
-        def run_eagerly() -> None:
+        def run_eagerly() -> ModelCheck | None:
             """Before anything else runs on inputs that may be bad, and before the plan needs its memory."""
             if not baselines:
                 self.settings.on_phase("eager")
                 baselines.append(self._baseline(tensors))
+            is_comparable = self._results and not (baselines[0].caveat or self.written or self.settings.precision)
+            return functools.partial(self._are_right, baselines[0], tensors) if is_comparable else None
 
         def capture(aim: float) -> Program:
             program = self._capture(tensors)
@@ -170,7 +175,7 @@ class GraphRunner:
         with torch.inference_mode(False), torch.no_grad():
             lowered = lower(self.graph, tensors)
         captured = replace(import_fx(lowered.graph, self.weights), keyed_inputs=self._keyed_inputs)
-        self.written, self._run = lowered.mutated, lowered.call
+        self.written, self._run, self._results = lowered.mutated, lowered.call, captured.results
         return Program(captured, list(tensors), self.settings)
 
     def _as_autograd_op(self, program: TrainingProgram, written: list[int], tensors: Sequence[Tensor]) -> Program:
@@ -196,6 +201,11 @@ class GraphRunner:
     def _judge(self, baseline: Baseline) -> Verdict:
         with self.modes():
             return baseline.judge(baseline.run(self.run_unchecked), self.program.max_error)
+
+    def _are_right(self, baseline: Baseline, tensors: Sequence[Tensor], outputs: list[Tensor]) -> bool:
+        """For the outputs of a plan that writes to no input."""
+        results = self._run(tensors, lambda inputs: [result_of(each, inputs, outputs) for each in self._results])
+        return baseline.judge([each for each in results if isinstance(each, Tensor)]).right
 
     @contextlib.contextmanager
     def _declining(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from compiler.engine.inputs import default_modes
 from compiler.engine.planning import LAUNCH_OPTIONS
 from compiler.engine.racing import Race
 from compiler.engine.settings import Fallback
-from compiler.engine.verifying import RoundsTooMuch, Verified, rounding_option
+from compiler.engine.verifying import ModelCheck, RoundsTooMuch, Verified, rounding_option
 from compiler.ir.device import target_device
 from compiler.ir.options import OPTIONS
 from compiler.kernels.candidate import Choices
@@ -27,7 +27,7 @@ from compiler.support.pacing import in_background
 if TYPE_CHECKING:
     from compiler.engine.program import Program
 
-Meanwhile = Callable[[], object]
+Meanwhile = Callable[[], ModelCheck | None]
 """Work for the time that the kernels take to build. It is done before any of them runs, also if planning fails."""
 
 
@@ -45,9 +45,9 @@ def pipeline(capture: Callable[[], Program], choices: Choices | None, meanwhile:
         picks = choose(plan, race.choices, machine)
         tell("build")
         race.start(builds := Builds(picks, machine))
-    meanwhile()
+    check = meanwhile()
     with default_modes(machine.torch_device):
-        verified = program.verifier.verify(plan, builds, race, choices.is_verified)
+        verified = program.verifier.verify(plan, builds, race, choices.is_verified, check)
         return _record(verified, program, disabled)
 
 

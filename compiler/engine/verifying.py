@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -31,6 +31,8 @@ from compiler.verify.checking import Expectation, run_poisoned
 
 KnownKernels = set[tuple[str, Candidate]]
 """Signatures, each with a candidate that needs no check."""
+ModelCheck = Callable[[list[Tensor]], bool]
+"""Whether a plan's outputs pass the whole model's check. If so, the plan needs no references of its own."""
 
 
 class RoundsTooMuch(Exception):
@@ -63,7 +65,9 @@ class Verifier:
         self._right_plans: set[int] = set()
         self._known: KnownKernels = set()
 
-    def verify(self, plan: Plan, builds: Builds, race: Race, is_known_right: bool) -> Verified:
+    def verify(
+        self, plan: Plan, builds: Builds, race: Race, is_known_right: bool, check: ModelCheck | None
+    ) -> Verified:
         """Raises `RoundsTooMuch`, or a `KernelError` if the plan as a whole is plainly wrong."""
         inputs, picks, settings = self._inputs, builds.picks, self._settings
         settings.on_phase("build")
@@ -73,15 +77,17 @@ class Verifier:
             self._right_plans.add(id(plan))
             self._known.update((spec.signature, pick) for spec, pick in picks.items())
         verified = Verified(plan, builds.machine, inputs.folder.fold(plan, inputs.tensors))
-        expectation = None
+        expect = functools.partial(_expect, self._graph, inputs.tensors, self._tf32, verified, "the plan as a whole")
         # A training plan has no reference: the library's attention, whose dropout its backward pass repeats, has no
         # wider form. Its kernels and the whole model are still checked.
-        if id(plan) not in self._right_plans and not inputs.trains:
-            expectation = _expect(self._graph, inputs.tensors, self._tf32, verified, "the plan as a whole")
+        is_open = id(plan) not in self._right_plans and not inputs.trains
+        expectation = expect() if is_open and not check else None
         if settings.target:
             verified.fallbacks += build_for_target(plan, target_device(settings.target), settings.strict)
         settings.on_phase("check")
         outputs = verify_kernels(verified, inputs.tensors, builds, self._known, settings.strict)
+        if is_open and check and not check(outputs):
+            expectation = expect()  # It tells a wrong plan from a wrong capture.
         near_miss = expectation and self._near_miss(expectation, outputs)
         if near_miss and (option := rounding_option(plan)):
             raise RoundsTooMuch(option, near_miss)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import nbtune
+from compiler.engine import verifying
+from compiler.frontend import controller_of
 from compiler.kernels import registry
 from compiler.lowering.ops.table import LOWERINGS
 from compiler.passes import projections
@@ -164,6 +166,13 @@ def test_a_wrong_fusion_turns_itself_off(device):
 def test_a_wrong_fusion_is_an_error_when_strict():
     with pytest.raises(KernelError, match=r"plan as a whole is wrong.*\n.*strict=True"):
         compiled(Projections(), "cpu", freeze=True, strict=True)
+
+
+def test_a_right_plan_needs_no_references_beside_the_models(monkeypatch):
+    graphs, expect = [], verifying.Expectation
+    monkeypatch.setattr(verifying, "Expectation", lambda graph, *rest: graphs.append(graph) or expect(graph, *rest))
+    _, fast, _ = compiled(Projections(), "cpu", freeze=True, strict=True)
+    assert graphs and controller_of(fast).programs[0].planner.graph not in graphs
 
 
 def test_a_fusion_that_raises_turns_itself_off(monkeypatch):
