@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from compiler.ir.graph import Node, TensorType
-from compiler.ir.layout import channels_last
+from compiler.ir.layout import channels_last, is_dense, memory_order
 from compiler.lowering.ops.windows import POOL_BACKWARD
 from compiler.passes.builder import Builder, Rewrite
 
@@ -56,7 +56,17 @@ def _as_gather(build: Builder, node: Node) -> Node | None:
     return build.make(POOL_BACKWARD, node.shape, node.dtype, gradient=node.source, indices=args["indices"], **geometry)
 
 
+def _scatter_over_all(build: Builder, node: Node) -> Node | None:
+    """A global pool restrides its result, and that view's gradient fills a flat tensor."""
+    values = node.args["src"]
+    view = replace(values.type, strides=tuple(node.args["stride"]))
+    if node.shape != (view.numel,) or not is_dense(view) or node.args["storage_offset"] or values.dtype != node.dtype:
+        return None
+    return build.reshape(build.permute(values, memory_order(view.strides)), node.shape)
+
+
 TRAINING_LAYOUT_REWRITES: dict[str, list[Rewrite]] = {
     "getitem": [_in_channels_last],
+    "aten.as_strided_scatter.default": [_scatter_over_all],
     _POOL_BACKWARD: [_as_gather, _in_channels_last],
 }

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from compiler.engine.bench import Bench, bench_machine
 from compiler.engine.choosing import defaults
+from compiler.frontend import controller_of
 from compiler.fusion.spec import KernelSpec
 from compiler.kernels import registry
 from compiler.kernels.candidate import ATEN
@@ -158,6 +159,16 @@ def test_an_images_gradient_is_a_forward_op_where_it_can_be(pair, device, name):
     assert [each.kind for each in specs if each.kind in ("matmul", "convolution")] == [kind] * bool(kind)
     masks = sorted(each.anchors[0].args["output_mask"] for each in specs if each.kind == "aten")
     assert masks == [[False, True, False], [True, False, False]][: 1 if kind else 2]
+
+
+def test_a_global_pool_in_channels_last_has_no_fallback(pair, device):
+    model = nn.Sequential(nn.PReLU(), nn.AdaptiveAvgPool2d(1)).to(device)
+    x = torch.randn(3, 4, 5, 8, device=device).permute(0, 3, 1, 2)
+    fast, twin = pair(model, x, executor=executor_for(device))
+    assert_same(backward_of(x), fast, twin)
+    [program] = controller_of(fast).programs
+    assert any("as_strided_scatter" in node.op for node in program.planner.graph.nodes)
+    assert not program.executable.fallbacks
 
 
 def test_without_the_option_the_library_gives_a_depthwise_convolutions_gradients(pair, device):
