@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from compiler.capture.fx_graphs import dtypes_in
 from compiler.capture.places import definition_of
 from compiler.engine.inputs import default_modes
+from compiler.engine.program import Program
 from compiler.engine.settings import Settings
 from compiler.frontend.controller import Controller
 from compiler.frontend.example import Example
@@ -129,7 +130,7 @@ def _save_range(controller: Controller, example: Example, largest: Example, file
         weights = tensors[: len(contents.places("weight", "state"))]
         description = json.loads(json.dumps(range_to_json(tracer.largest, branches)))
         device = _device_of(contents, tensors)
-        settings = in_aten(replace(controller.settings, freeze=True, target=None, on_phase=lambda phase: None))
+        settings = in_aten(_settings_of(controller, programs))
         for branch, read in zip(tracer.branches, Range.from_json(description).branches, strict=True):
             _try_out_branch(tracer, branch, read, weights, replace(settings, workspaces={}), device)
     description["tuning"] = _tuning_of_all(compilation.specializations.all).to_json()
@@ -250,7 +251,13 @@ def _settings(controller: Controller, found: Specialization) -> Settings:
         picks = in_use.picks
         return Choices(in_use.disabled, lambda spec: picks.get(spec.signature) or stored.pick(spec))
 
-    return replace(controller.settings, freeze=True, target=None, chooser=choose, on_phase=lambda phase: None)
+    return replace(_settings_of(controller, found.programs), chooser=choose)
+
+
+def _settings_of(controller: Controller, programs: Sequence[Program]) -> Settings:
+    """`max_error` excuses nothing where no layer is narrow."""
+    precision = controller.settings.precision if formats_in_use(programs) else None
+    return replace(controller.settings, freeze=True, target=None, precision=precision, on_phase=lambda phase: None)
 
 
 def _try_out(

@@ -18,6 +18,7 @@ from compiler.kernels.candidate import Candidate
 from compiler.narrow.distance import looks_like_noise
 from compiler.narrow.formats import Format
 from compiler.narrow.weights import NarrowWeight
+from compiler.saved.runner import FileRunner
 from tests.models.support import executor_for
 from tests.pipelines.language_models import decoder, prompts
 
@@ -249,6 +250,13 @@ def test_a_saved_model_stores_only_the_narrow_weights(device, untimed, tmp_path,
     assert error(loaded(x), fast(x)) < 0.2 * error(fast(x), model(x)) and loaded.report.triton_kernels
     x = data(90 if largest else rows, device)
     assert error(loaded(x), model(x)) < 0.3
+
+
+def test_a_file_with_no_narrow_layer_must_be_exact(tmp_path, monkeypatch):
+    fast, call = narrow(nn.LayerNorm(WIDTH).eval(), data(6), max_error=0.3), FileRunner.__call__
+    monkeypatch.setattr(FileRunner, "__call__", lambda *args: [1.01 * each for each in call(*args)])
+    with pytest.raises(nbtune.NbtuneError, match="differs from eager"):
+        fast.save(tmp_path / "net.nbt")
 
 
 def test_int4_rounds_to_the_nearest_code():
