@@ -91,8 +91,8 @@ def gain(baseline: Timing, rival: Timing, least: float = LEAST_GAIN) -> float | 
 
 
 def ratio_range(baseline: Timing, rival: Timing) -> tuple[float, float]:
-    ratios = [theirs / ours for theirs, ours in zip(baseline.samples, rival.samples, strict=False)]
-    return min(ratios), max(ratios)
+    """Over any two of their rounds, since those need not have taken turns."""
+    return min(baseline.samples) / max(rival.samples), max(baseline.samples) / min(rival.samples)
 
 
 @functools.cache
