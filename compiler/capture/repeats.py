@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.fx_import import alias_root
@@ -23,13 +24,14 @@ Trace = Callable[[fx.GraphModule, Sequence[Tensor]], Functionalized]
 """Lowers a graph, for inputs with the strides and offsets of those tensors."""
 
 _MOST_DISTINCT = 0.5  # The share of the calls. With more, their operands cost what is saved.
+_MOST_MISSES = 16  # A call that is traced by itself costs as much as a dozen in one graph.
 _LITERALS = {NoneType, EllipsisType, bool, int, float, complex, str}
 _LITERALS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _ORIGIN = ("stack_trace", "nn_module_stack")
 
 
 class _Entangled(Exception):
-    """A call depends on more than its arguments' metadata, or changes something."""
+    """The graph is to be traced as a whole, as when a call needs a constant's value or changes something."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class _Copier:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._graph, self._constants = trace, fx.Graph(), nn.Module()
         self._templates: dict[Hashable, _Template] = {}
+        self._misses = 0
 
     def run(self, graph: fx.Graph, tensors: Sequence[Tensor]) -> Functionalized | None:
         inputs = graph.find_nodes(op="placeholder")
@@ -96,6 +99,9 @@ class _Copier:
     def _copy(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         call = _call(node, values.__getitem__, _value)
         if call.key not in self._templates:  # Dynamo had other strides.
+            self._misses += 1
+            if self._misses > _MOST_MISSES:
+                raise _Entangled
             self._learn([replace(call, operands=list(map(_value, call.operands)))])
         template, origin = self._templates[call.key], {name: node.meta[name] for name in _ORIGIN if name in node.meta}
         copies = dict(zip(template.operands, call.operands, strict=True))
@@ -132,7 +138,7 @@ class _Copier:
             raise _Entangled
         ops: dict[str, list[fx.Node]] = {str(number): [] for number in range(len(calls))}
         for op in list(lowered.nodes)[len(operands) : -1]:
-            if op.meta.get("stack_trace") not in ops or isinstance(op.meta.get("val"), torch.types.py_sym_types):
+            if op.meta.get("stack_trace") not in ops or has_free_symbols(op.meta.get("val")):
                 raise _Entangled
             ops[op.meta["stack_trace"]].append(op)
         operands, outputs = dict(zip(inputs, operands, strict=True)), iter(outputs)

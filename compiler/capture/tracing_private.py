@@ -144,8 +144,8 @@ def fakes_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def is_unwritten_fake(value: Any) -> bool:
-    """Whether one of Dynamo's values is a plain tensor, whose values it does not know and which no op wrote to."""
-    if type(value) is not FakeTensor or value.constant is not None or value.layout != torch.strided:
+    """Whether one of Dynamo's values is a plain tensor that no op wrote to."""
+    if type(value) is not FakeTensor or value.layout != torch.strided:
         return False
     return value.is_inference() or not value._version
 

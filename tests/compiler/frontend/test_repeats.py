@@ -63,7 +63,7 @@ def stack(*acts):
         [lambda a, b: a * a, lambda a, b: a * a.sin()],
         [lambda a, b: (a > b) * 2, lambda a, b: (a > b) * 2.0],
         [lambda a, b: a.unfold(-1, 1, 1).sum(-1), lambda a, b: b.unfold(-1, 1, 1).sum(-1)],
-        [lambda a, b: a * torch.tensor([0.5] * 8), lambda a, b: a * torch.tensor([2.0] * 8)],
+        [lambda a, b: a * torch.tensor([0.5] * 8), lambda a, b: a * torch.tensor(2.0)],
         [lambda a, b: functional.scaled_dot_product_attention(a, b, b) * a.max(-1, keepdim=True)[0]],
     ],
     ids=["gate", "one operand twice", "types of numbers", "offsets", "constants", "several results"],
@@ -92,6 +92,11 @@ def test_a_call_that_dynamo_saw_with_other_metadata_is_traced_by_itself(traces, 
 def test_calls_that_change_something_are_traced_together(traces, act):
     check(stack(act), torch.randn(2, 4, 8))
     assert not traces
+
+
+def test_a_call_that_needs_a_constants_value_gets_it(traces):
+
+    check(stack(lambda a, b: a * torch.full(b.shape, torch.tensor(2.0))), torch.randn(2, 4, 8))
 
 
 def test_a_view_of_an_input_is_still_one(traces):
