@@ -143,9 +143,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             function, caches = f"benchmarks.pipeline:measure_{whose}", {"NBTUNE_CACHE_DIR": f"{folder}/cache"}
             return Task(_NAME, part, function, (part, options, Path(folder)), options.timeout + options.budget, caches)
 
-        for part in options.parts:
-            results.run([task(part, "ours")])
-        results.run([task(mode, "inductor") for mode in _MODES if options.inductor])
+        ours = [task(part, "ours") for part in options.parts]  # Each compiles in its turn, with the machine to itself.
+        results.run([*ours, *(task(mode, "inductor") for mode in _MODES if options.inductor)])
     entry = results.measured.get(_NAME, {})
     print(*(f"{key}: {value}" for key, value in entry.items()), f"Wrote {results.path}", sep="\n")
     return int(any(part in _PARTS for part in entry.get("failures", ())))
