@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ from compiler.narrow.formats import Format
 from compiler.passes.narrow_weights import MOST_ROWS
 
 RESHAPES = ("aten.view.default", "aten._unsafe_view.default", "aten.reshape.default")
-_CAST, _TRANSPOSE = "aten._to_copy.default", "aten.t.default"
+BMM = "aten.bmm.default"
+_CAST, _TRANSPOSE, _EXPAND = "aten._to_copy.default", "aten.t.default", "aten.expand.default"
 _LEAST_SIZE = 16
 _AFTER_NORM, _MOST_AFTER_NORM = ("getitem", _CAST, "aten.mul.Tensor", "aten.add.Tensor"), 8
 
@@ -48,15 +50,15 @@ class Layer:
 
     @property
     def rows(self) -> int:
-        return self.projections[0].node.shape[0]
+        return math.prod(self.projections[0].node.shape[:-1])
 
     @property
     def depth(self) -> int:
-        return self.projections[0].node.operands[-1].shape[0]
+        return self.projections[0].node.operands[-1].shape[-2]
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return tuple(each.node.shape[1] for each in self.projections)
+        return tuple(each.node.shape[-1] for each in self.projections)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,8 +77,8 @@ def find_layers(graph: Graph, weights: Container[int]) -> list[Layer]:
     """`weights` are the positions of the inputs that may be narrowed."""
     places = {node: place for place, node in enumerate(graph.inputs)}
     siblings: dict[Hashable, list[Projection]] = {}
-    for node in (node for node in graph.nodes if is_plain_projection(node)):
-        weight, is_transposed = node.operands[-1], False
+    for node in (node for node in graph.nodes if _is_plain_projection(node)):
+        weight, is_transposed = matrix_of(node), False
         while weight.op in (_TRANSPOSE, _CAST):
             weight, is_transposed = weight.source, is_transposed != (weight.op == _TRANSPOSE)
         is_float = weight.is_tensor and weight.dtype in (*HALVES, torch.float32)
@@ -87,10 +89,20 @@ def find_layers(graph: Graph, weights: Container[int]) -> list[Layer]:
     return [Layer(tuple(each)) for each in siblings.values()]
 
 
-def is_plain_projection(node: Node) -> bool:
-    if node.op not in PROJECTIONS or node.dtype not in (*HALVES, torch.float32) or node.shape[0] == 0:
+def matrix_of(projection: Node) -> Node:
+    """Where its input's rows lie apart, as a slice's do, torch broadcasts a linear layer's weight over a batch."""
+    right = projection.operands[-1]
+    while len(right.shape) > 2 and right.op in (*RESHAPES, _EXPAND) and right.source.shape[-2:] == right.shape[-2:]:
+        right = right.source
+    return right
+
+
+def _is_plain_projection(node: Node) -> bool:
+    if node.op not in (*PROJECTIONS, BMM) or node.dtype not in (*HALVES, torch.float32) or 0 in node.shape:
         return False
-    if not all(type(size) is int and size >= _LEAST_SIZE for size in node.operands[-1].shape):
+    if node.op == BMM and (len(matrix_of(node).shape) != 2 or any(type(size) is not int for size in node.shape)):
+        return False
+    if not all(type(size) is int and size >= _LEAST_SIZE for size in node.operands[-1].shape[-2:]):
         return False
     return len(node.operands) == 2 or (
         node.args["beta"] == node.args["alpha"] == 1 and node.source.shape == node.shape[1:]

@@ -13,7 +13,7 @@ from compiler.ir.graph import Graph, Node
 from compiler.ir.narrow_ops import NARROW, SCALED_MM, UNPACK_INT4
 from compiler.ir.options import Switches
 from compiler.narrow.formats import Format
-from compiler.narrow.layers import unviewed
+from compiler.narrow.layers import BMM, matrix_of, unviewed
 from compiler.narrow.weights import TINY
 from compiler.passes.builder import Builder
 
@@ -58,6 +58,10 @@ def _uncopied(node: Node) -> Node:
 
 
 def _project(projections: Mapping[Node, Narrowed], old: Node, build: Builder, node: Node) -> Node:
+    if node.op == BMM:
+        rows = build.reshape(node.source, (node.shape[0] * node.shape[1], node.source.shape[2]))
+        flat = build.make("aten.mm.default", (rows.shape[0], node.shape[2]), node.dtype, rows, matrix_of(node))
+        return build.reshape(_project(projections, old, build, flat), node.shape)
     (format, codes, scales, _), (*bias, left, right) = projections[old], node.operands
     if not format.narrows_activations:
         wide = _widened(build, projections[old], right)

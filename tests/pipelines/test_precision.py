@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from compiler.narrow.distance import looks_like_noise
 from compiler.narrow.formats import Format
 from compiler.narrow.weights import NarrowWeight
 from compiler.saved.runner import FileRunner
+from tests.compiler.engine.support import Formula
 from tests.models.support import executor_for
 from tests.pipelines.language_models import decoder, prompts
 
@@ -257,6 +259,19 @@ def test_a_file_with_no_narrow_layer_must_be_exact(tmp_path, monkeypatch):
     monkeypatch.setattr(FileRunner, "__call__", lambda *args: [1.01 * each for each in call(*args)])
     with pytest.raises(nbtune.NbtuneError, match="differs from eager"):
         fast.save(tmp_path / "net.nbt")
+
+
+@pytest.mark.parametrize(
+    ("precision", "shape", "name"), [("int8", (2, 3), "int8 weights"), ("float8", (2, 2, 41), "float8")]
+)
+def test_a_layer_whose_input_is_a_slice_is_narrowed_too(device, untimed, tmp_path, precision, shape, name):
+    layer = nn.Linear(WIDTH, WIDTH).eval().to(device)
+    x = data(math.prod(shape), device).view(*shape, WIDTH)
+    model = Formula(lambda self, x: self.layer(x[..., 1:, :]), layer=layer).eval()
+    fast = narrow(model, x, precision, max_error=0.1, executor=executor_for(device))
+    assert formats(fast) == {"layer": name} and 0 < error(fast(-x), model(-x)) < 0.1 and fast.report.triton_kernels
+    fast.save(path := tmp_path / "net.nbt")
+    assert path.stat().st_size < 2 * WIDTH**2 and error(nbtune.load(path, strict=True)(x), fast(x)) < 1e-3
 
 
 def test_int4_rounds_to_the_nearest_code():
