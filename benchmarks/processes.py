@@ -6,9 +6,11 @@ has left the one before it, and a timed step is taken by one process at a time w
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import pkgutil
+import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -163,6 +165,9 @@ def _serve(task: Task, connection: Connection) -> None:
     turns = Turns(connection)
     try:
         pkgutil.resolve_name(task.function)(task.argument, turns)
+        if torch := sys.modules.get("torch"):  # Those that come later may need the memory.
+            gc.collect()
+            torch.cuda.empty_cache()
     except Exception as error:
         traceback.print_exc()
         connection.send(_Failure(summarize(error)))
