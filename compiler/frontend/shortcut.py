@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor
 from compiler.engine.bucket_cache import MOST_ROUTES
 from compiler.frontend.dynamo.capture import Peek
 from compiler.frontend.graph_call import GraphCall, flags_of
-from compiler.frontend.reachable import Reachable
 from compiler.frontend.size_guards import Admitted, SizeGuards
 from compiler.frontend.sized_call import SizedCall
 from compiler.support.errors import OutdatedError
@@ -34,13 +33,13 @@ class Wiring:
     build: Callable[[Sequence[Tensor]], Any]
 
     @staticmethod
-    def of(peek: Peek[Any], from_arguments: set[int], given: Sequence[Tensor], known: Reachable) -> Wiring:
-        """Raises a `NotRebuildableError`. `known` is all that the model and the arguments reach."""
+    def of(peek: Peek[Any], from_arguments: set[int], given: Sequence[Tensor], known: Container[int]) -> Wiring:
+        """Raises a `NotRebuildableError`. `known` has the ids of the result's objects that outlast a call."""
         assert peek.outputs is not None
         positions = {id(each): place for place, each in enumerate(given)}
         if strays := [peek.tensors[place] for place in from_arguments if id(peek.tensors[place]) not in positions]:
             raise NotRebuildableError(type(strays[0]))
-        if old := [each for each in containers_in(peek.result) if each in known]:
+        if old := [each for each in containers_in(peek.result) if id(each) in known]:
             raise NotRebuildableError(type(old[0]))
         structure, leaves = flatten(peek.result)
         made = {id(each) for each in (*peek.outputs, *given)}

@@ -16,11 +16,10 @@ from compiler.frontend.dynamo.varying import Varying, has_attributes
 from compiler.frontend.graph_call import Record
 from compiler.frontend.graph_compiler import NOT_FROZEN, GraphCompiler
 from compiler.frontend.ledger import RunEagerly, this_thread
-from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import STALE, Shortcut, SizedShortcut, Wiring
 from compiler.frontend.sized_call import SizedCall
 from compiler.support.errors import OutdatedError
-from compiler.support.structure import NotRebuildableError, builder, flatten, has_numbers
+from compiler.support.structure import NotRebuildableError, builder, containers_in, flatten, has_numbers
 
 _REFOLD_COST = 8  # Folding the weights again costs about as much as freezing saves in that many calls.
 _MOST_LOSS = 14 * _REFOLD_COST
@@ -141,7 +140,9 @@ class TracedCall:
             if peek.graph.trace.reads_grad_mode and not is_modal:
                 self._is_modal = True
                 return None
-            known, arguments = Reachable(forward, args, kwargs), peek.graph.trace.arguments
+            # What a second call returns too is the model's or the caller's. That is far quicker than to walk the model.
+            again = (self.capture.match(forward, args, kwargs) or peek) if containers_in(peek.result) else peek
+            known, arguments = set(map(id, containers_in(again.result))), peek.graph.trace.arguments
             if not isinstance(sized := peek.graph, SizedCall):
                 return Shortcut(sized, Wiring.of(peek, arguments, given, known), peek.tensors, is_modal)
             if has_numbers(flatten(peek.result)[0]):  # They may be computed from a call's sizes.

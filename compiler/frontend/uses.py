@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dis
+import functools
+import itertools
 import sys
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 from compiler.frontend.ledger import this_thread
 from compiler.support.source_files import is_installed
 
-_LOAD_METHOD, _LOAD_ATTRIBUTE = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
+_DESCRIPTIONS = ("config", "device", "dtype", "shape", "training")
 
 
 class Uses:
@@ -22,13 +24,13 @@ class Uses:
 def may_edit(frame: FrameType, is_generating: bool = False) -> bool:
     """For a frame that asks a compiled object for a module or a tensor.
 
-    While a job or `generate()` runs, it does not if it is a library's, or if it only calls what it asks for.
+    While a job or `generate()` runs, it does not if it is a library's, or if it only calls or describes what it gets.
     """
     if (run := this_thread.run) is not None:
         run.has_looked = True
     elif not is_generating:
         return True
-    if _loads_to_call(frame):
+    if frame.f_lasti in _harmless_loads(frame.f_code):
         return False
     packages = (
         (str(each.f_globals.get("__name__")).partition(".")[0], each) for each, _ in traceback.walk_stack(frame)
@@ -37,6 +39,18 @@ def may_edit(frame: FrameType, is_generating: bool = False) -> bool:
     return not is_installed(asking.f_code.co_filename)
 
 
-def _loads_to_call(frame: FrameType) -> bool:
-    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-    return opcode == _LOAD_METHOD if sys.version_info < (3, 12) else opcode == _LOAD_ATTRIBUTE and bool(argument & 1)
+@functools.lru_cache(maxsize=1024)
+def _harmless_loads(code: CodeType) -> set[int]:
+    """The offsets of the instructions that load an attribute only to call it, or to read its description."""
+    pairs = itertools.pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    return {
+        load.offset
+        for load, use in pairs
+        if _loads_to_call(load) or (load.opname == use.opname == "LOAD_ATTR" and use.argval in _DESCRIPTIONS)
+    }
+
+
+def _loads_to_call(load: dis.Instruction) -> bool:
+    return load.opname == "LOAD_METHOD" or (
+        sys.version_info >= (3, 12) and load.opname == "LOAD_ATTR" and bool((load.arg or 0) & 1)
+    )

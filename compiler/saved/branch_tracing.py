@@ -51,7 +51,7 @@ class TracedBranch:
         if flatten(peek.result)[0] != flatten(self.whole.peek.result)[0]:
             raise ReturnsSizeError
         arguments = {place for place, _ in self.whole.wiring.arguments}
-        wiring = Wiring.of(peek, arguments, given, Reachable(forward, args, kwargs))
+        wiring = Wiring.of(peek, arguments, given, Reachable(forward, args, kwargs).objects)
         return replace(self.model, peek=_boxed(peek), call=(forward, args, kwargs), given=given, wiring=wiring)
 
 

@@ -152,7 +152,7 @@ def trace_whole(
         require(not trace.conversions, "its first call converts one of its attributes, and has yet to be made")
         require(not trace.wraps_results, "it returns a tensor subclass")
         require(not trace.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
-        wiring = Wiring.of(peek, trace.arguments - _sizes_in(trace), given, Reachable(forward, args, kwargs))
+        wiring = Wiring.of(peek, trace.arguments - _sizes_in(trace), given, Reachable(forward, args, kwargs).objects)
     except NotRebuildableError as error:
         raise InvalidError(f"it takes or returns {error}") from error
     require(kept.order is not None, "it reads a NumPy array, or an argument that is not a plain tensor")

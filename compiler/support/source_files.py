@@ -1,8 +1,11 @@
 """Classifies and shortens source paths: a notebook cell, a library's file or the user's own. Imports no torch."""
 
+import functools
 import os
 import re
+import sys
 import sysconfig
+from pathlib import Path
 
 # An absolute path may hold spaces. One before a slash begins the next path, as does a drive's colon.
 _FOLDERS = r"(?<!\S)(?:(?:[A-Za-z]:\\|/(?=\S))(?:[^:\s]| (?!/))*|\S*)"
@@ -16,7 +19,19 @@ def is_cell(file: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    return bool(re.search(_PACKAGES, file))
+    return bool(re.search(_PACKAGES, file)) or file.startswith(_installed_elsewhere(*sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _installed_elsewhere(*folders: str) -> tuple[str, ...]:
+    """The packages that `pip install --target` put in a folder of any name."""
+    others = (Path(each).absolute() for each in folders if not re.search(_PACKAGES, os.path.join(each, "")))
+    return tuple(
+        os.path.join(folder, name, "")
+        for folder in others
+        for record in folder.glob("*.dist-info/RECORD")
+        for name in set(re.findall(r"^(\w+)/", record.read_text("utf-8"), re.MULTILINE))
+    )
 
 
 def is_standard_library(file: str) -> bool:
@@ -26,7 +41,7 @@ def is_standard_library(file: str) -> bool:
 def short_name(file: str) -> str:
     if is_cell(file):
         return "cell"
-    return re.split(_PACKAGES, file)[-1] if is_installed(file) else os.path.basename(file)
+    return re.split(_PACKAGES, file)[-1] if re.search(_PACKAGES, file) else os.path.basename(file)
 
 
 def with_short_paths(text: object) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import json
 import pickle
 import threading
@@ -118,6 +119,41 @@ def test_a_frozen_job_takes_in_edits_and_folds_only_after_those(monkeypatch):
         fast.halve_weights()
         assert_close(call(fast), call(original))
         assert folds
+
+
+LIBRARY = """
+class Pipeline:
+    def __init__(self, net):
+        self.net = net
+
+    def __call__(self, x):
+        return self.net(x.to(next(self.net.parameters()).dtype))
+"""
+
+
+class Describer:
+    def __init__(self, net):
+        self.net, net.dtype = net, torch.float32
+
+    def __call__(self, x):
+        return x if self.net.training else self.net(x.to(self.net.dtype))
+
+
+def test_a_frozen_job_does_not_fold_again_for_a_library_in_any_folder_or_for_a_dtype(monkeypatch, tmp_path):
+    for name, text in {
+        "vendored/__init__.py": LIBRARY,
+        "vendored-1.dist-info/RECORD": "vendored/__init__.py,,",
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    folds, refresh, x = [], Program.refresh, torch.randn(2, 8)
+    monkeypatch.setattr(Program, "refresh", lambda *args: folds.append(1) or refresh(*args))
+    for kind in (importlib.import_module("vendored").Pipeline, Describer):
+        fast = nbtune.compile(original := kind(block()), freeze=True, strict=True)
+        fast(x), fast(x), folds.clear()
+        assert_close(fast(x), original(x))
+        assert not folds and fast.report.calls == {"compiled": 3, "eager": 0}
 
 
 def test_an_example_is_run_only_if_that_changes_nothing():

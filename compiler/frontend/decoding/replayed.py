@@ -79,7 +79,7 @@ class Replayed:
             raise Refused("It changes Python objects, as a hook that collects activations does.")
         found.record.first_call = [peek.graph.runner]
         self._follow_narrow_weights(peek.graph.runner, peek.tensors)
-        return Bound(peek.graph, Wiring.of(peek, peek.graph.trace.arguments, args, Reachable()), peek.tensors, forward)
+        return Bound(peek.graph, Wiring.of(peek, peek.graph.trace.arguments, args, ()), peek.tensors, forward)
 
     def _follow_narrow_weights(self, runner: GraphRunner, tensors: Sequence[Tensor]) -> None:
         if (narrow := runner.program.narrow_inputs) is None:

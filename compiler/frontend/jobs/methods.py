@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from compiler.frontend.jobs.holdings import held_modules
+from compiler.frontend.ledger import this_thread
 from compiler.frontend.uses import may_edit
 
 if TYPE_CHECKING:
@@ -40,8 +41,12 @@ def as_job(original: Any, job: Job) -> Any:
 
     def get(self: Any, name: str) -> Any:
         value = cls.__getattribute__(self, name)
-        if name in vars(original) and any(held_modules({name: value})) and may_edit(sys._getframe(1)):
-            job.refresh()
+        if name in vars(original):
+            frame, run = sys._getframe(1), this_thread.run
+            # A library asks for its scheduler between any two steps, while the GPU waits.
+            is_settled = run is not None and run.has_called and not may_edit(frame)
+            if not is_settled and any(held_modules({name: value})) and may_edit(frame):
+                job.refresh()
         return value
 
     members: dict[str, Any] = {
