@@ -20,6 +20,7 @@ from compiler.lowering.ops.table import LOWERINGS, kind_of, row_dims
 from compiler.lowering.value import TRITON_TYPES, Axis, Value, constant, typed, walk, where
 
 _MOST_PER_THREAD = 128
+_FULL_WARP = 32 * _MOST_PER_THREAD  # Of 16-bit elements.
 _LONG_ROW, _SECTOR_BYTES = 256, 32
 _VECTOR = 8  # Elements of 16 bits in the widest access.
 _RANKED_TOGETHER = 8  # They share one read of the row that they are compared with.
@@ -61,9 +62,19 @@ class Rows(Variant):
                 misfit += 1.5 * max(0.0, math.log2(together / rows)) if rows_are_adjacent else 0
                 ideal = min(16, max(1, tile // 256 if tile <= 1024 else 4 if tile <= 4096 else tile // 1024))
                 ideal = min(16, rows, ceil_div(tile, 128)) if selects else ideal  # Within a warp it needs no barrier.
+                if rows_are_adjacent and columns >= length and programs >= 2 * self.device.processors:
+                    ideal = min(ideal, self._fewest_warps(tile))
                 for warps in {ideal, min(16, ideal * 2), max(1, ideal // 2)}:
                     cost = (LAUNCH_US + self.memory_us) * (1 + 0.04 * (misfit + 0.8 * (warps != ideal)))
                     yield cost, {"rows": rows, "columns": columns, "warps": warps}
+
+    def _fewest_warps(self, tile: int) -> int:
+        """Across adjacent rows each sum is shuffled between threads, so a thread should hold all that it can."""
+        numel = self.spec.anchors[-1].source.type.numel
+        if any(each.numel == numel for each in self.spec.outputs) or tile < _FULL_WARP:
+            return 16
+        loaded = sum(node.dtype.itemsize for node in self.spec.graph.inputs if 2 * node.type.numel > numel)
+        return next_power_of_two(tile * max(loaded, 2) // (2 * _FULL_WARP) + 1) // 2
 
     def objection(self, knobs: Knobs) -> str | None:
         return self.tile_objection(knobs["rows"] * knobs["columns"], knobs["warps"], _MOST_PER_THREAD)
