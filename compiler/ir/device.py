@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -49,7 +50,7 @@ class Device:
     def is_gpu(self) -> bool:
         return self.arch != "cpu"
 
-    @property
+    @functools.cached_property
     def capability(self) -> int:
         """NVIDIA's compute capability times ten, or 0 for other devices."""
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
@@ -59,7 +60,7 @@ class Device:
         """Whether Triton's `dot` uses tensor cores. On Turing it does not."""
         return self.capability >= 80 or self.arch.startswith("gfx")
 
-    @property
+    @functools.cached_property
     def speed(self) -> Speed:
         if self.arch.startswith("gfx"):
             return _AMD_SPEED
