@@ -94,6 +94,7 @@ def measure_ours(job: Job, turns: Turns) -> None:
     ours = paint(fast)
     figures = {"first_seconds": turns.clock() - began}
     background.wait()
+    turns.enter(Step.TUNE)
     figures["seconds"] = _seconds(lambda: paint(fast), options)
     figures |= {"peak_mb": torch.cuda.max_memory_reserved() / _MB} if options.device != "cpu" else {}
     report, theirs = fast.report, paint(pipe)
@@ -106,7 +107,8 @@ def measure_ours(job: Job, turns: Turns) -> None:
     details |= {"modules": list(map(asdict, report.modules)), "fallbacks": list(map(asdict, report.fallbacks))}
     figures["pixel_gap"] = float(abs(ours - theirs).mean())
     turns.record(**{f"{part}_{name}": value for name, value in (figures | details).items()})
-    turns.record(eager_seconds=_seconds(lambda: paint(pipe), options))
+    if part == options.parts[-1]:
+        turns.record(eager_seconds=_seconds(lambda: paint(pipe), options))
 
 
 def measure_inductor(job: Job, turns: Turns) -> None:

@@ -19,7 +19,6 @@ from benchmarks.profiling import kernel_times
 from benchmarks.results import Results, add_run_options, provenance, short_name
 from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
-from compiler.capture.tracing_private import on_compile_end
 from compiler.frontend import controller_of
 from compiler.ir.device import describe
 from compiler.support.errors import UsageError
@@ -99,7 +98,6 @@ def measure_torchao(job: Job, turns: Turns) -> None:
         config = ao.Int8WeightOnlyConfig()
     ao.quantize_(subject.model, config)
     subject.release_memory()
-    on_compile_end(lambda event: turns.enter(Step.TUNE))
     options = STATIC_CACHE if isinstance(subject, Writer) else {}
     model = subject.model if options else torch.compile(subject.model, mode="reduce-overhead")
     _call(subject, model, **options)
