@@ -85,6 +85,10 @@ def measure_ours(job: Job, turns: Turns) -> None:
     """The first picture includes `compile` and, if it is tuned, the search."""
     part, options, folder = job
     pipe, paint = _painting(options)
+
+    def record(**figures: Any) -> None:
+        turns.record(**{f"{part}_{name}": value for name, value in figures.items()})
+
     turns.enter(Step.TIME)
     began = turns.clock()
     if part == "tuned":
@@ -92,21 +96,15 @@ def measure_ours(job: Job, turns: Turns) -> None:
     else:
         fast = nbtune.compile(pipe, freeze=True)
     ours = paint(fast)
-    figures = {"first_seconds": turns.clock() - began}
+    record(first_seconds=turns.clock() - began, phase_seconds=fast.report.phase_seconds)
     background.wait()
-    turns.enter(Step.TUNE)
-    figures["seconds"] = _seconds(lambda: paint(fast), options)
-    figures |= {"peak_mb": torch.cuda.max_memory_reserved() / _MB} if options.device != "cpu" else {}
-    report, theirs = fast.report, paint(pipe)
-    details = {
-        "phase_seconds": report.phase_seconds,
-        "calls": report.calls,
-        "notes": report.notes,
-        "trials": report.trials,
-    }
-    details |= {"modules": list(map(asdict, report.modules)), "fallbacks": list(map(asdict, report.fallbacks))}
-    figures["pixel_gap"] = float(abs(ours - theirs).mean())
-    turns.record(**{f"{part}_{name}": value for name, value in (figures | details).items()})
+    record(seconds=_seconds(lambda: paint(fast), options))
+    if options.device != "cpu":
+        record(peak_mb=torch.cuda.max_memory_reserved() / _MB)
+    report = fast.report
+    record(calls=report.calls, notes=report.notes, trials=report.trials)
+    record(modules=list(map(asdict, report.modules)), fallbacks=list(map(asdict, report.fallbacks)))
+    record(pixel_gap=float(abs(ours - paint(pipe)).mean()))
     if part == options.parts[-1]:
         turns.record(eager_seconds=_seconds(lambda: paint(pipe), options))
 

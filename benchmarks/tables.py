@@ -111,6 +111,14 @@ _TRAINING_MEMORY = {
         "Compiling the step": "nbtune_compiling",
     }.items()
 }
+_PRECISION = {
+    "Precision": _field("precision", "{}"),
+    "16 bits": _field("full_ms", "{:.4g}"),
+    "Narrow": _field("nbtune_ms", "{:.4g}"),
+    "Gain": _field("gain", "{:.2f}x"),
+    "Error": _field("error", "{:.2g}"),
+}
+_TORCHAO = {"torchao": _field("torchao_ms", "{:.4g}"), "Over torchao": _ratio("torchao_ms", "nbtune_ms")}
 _QUALITY = {
     "Narrow layers": Column(lambda entry: f"{entry['narrow_layers']} of {entry['layers']}", "{}"),
     "Error on the example": _field("example_error", "{:.3f}"),
@@ -157,6 +165,8 @@ TABLES = {
     "sizes": Table("h100-sizes.json", _SIZES),
     "training": Table("h100-training.json", _TRAINING),
     "training-memory": Table("h100-training.json", _TRAINING_MEMORY),
+    "precision": Table("h100-precision.json", _PRECISION, ("sd3-dit-1024px", "vit-b-b32", "qwen3-0.6b-4k")),
+    "precision-generation": Table("h100-precision.json", _PRECISION | _TORCHAO, ("llama-8b-8bit", "llama-8b-int4")),
     "quality": Table("quality.json", _QUALITY),
     "generation": Table("h100-generation.json", _GENERATION),
     "generation-untuned": Table("h100-generation.json", _GENERATION_UNTUNED, ("llama-1b-b32", "whisper-base")),
