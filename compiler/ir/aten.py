@@ -53,6 +53,7 @@ def _max_pool_backward(gradient: torch.Tensor, indices: torch.Tensor, size: list
     return image.unflatten(2, size).to(gradient.dtype)
 
 
+_CONVOLUTIONS = ("aten.convolution.default", "aten.convolution_backward.default")
 _EFFICIENT_BACKWARD = "aten._scaled_dot_product_efficient_attention_backward.default"
 OWN_OPS: dict[str, Callable[..., Any]] = {
     "getitem": operator.getitem,
@@ -107,11 +108,25 @@ def call(op: str, args: dict[str, Any]) -> Any:
     if op == _EFFICIENT_BACKWARD and args["philox_seed"].is_cuda and not torch.cuda.is_current_stream_capturing():
         # A CUDA graph's forward pass leaves them on the GPU, and outside one they are read by the host.
         args = args | {name: args[name].cpu() for name in ("philox_seed", "philox_offset")}
+    if op in _CONVOLUTIONS and _overhangs_on_cpu(args):
+        wide = call(op, {name: arg.float() if torch.is_tensor(arg) else arg for name, arg in args.items()})
+        return (
+            wide.bfloat16() if torch.is_tensor(wide) else [None if each is None else each.bfloat16() for each in wide]
+        )
     if draws_are_private() and op_draws(overload(op), args):
         return draw_privately(overload(op), args)
     positional = [args[parameter.name] for parameter in parameters(op) if not parameter.kwarg_only]
     keywords = {parameter.name: args[parameter.name] for parameter in parameters(op) if parameter.kwarg_only}
     return overload(op)(*positional, **keywords)
+
+
+def _overhangs_on_cpu(args: dict[str, Any]) -> bool:
+    """Where a bfloat16 filter is larger than its volume, oneDNN reads unwritten memory."""
+    volume, weight = args["input"], args["weight"]
+    if not (volume.dim() == 5 and volume.is_cpu and volume.dtype == torch.bfloat16):
+        return False
+    sides = zip(volume.shape[2:], weight.shape[2:], args["dilation"] * 3, strict=False)
+    return any((taps - 1) * gap >= size for size, taps, gap in sides)
 
 
 def run_graph(

@@ -1,10 +1,11 @@
-"""Faults of Triton and ptxas that the generated kernels must stay clear of."""
+"""Faults of Triton, ptxas and the libraries that a plan must stay clear of."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from compiler.build.triton_private import compile_request
+from compiler.ir.aten import call, parameters
 from compiler.ir.device import TARGETS
 from compiler.kernels import registry
 from compiler.kernels.candidate import Candidate, Choices
@@ -67,3 +68,15 @@ def test_heads_in_two_pieces_are_right(case):
         chooser=lambda key, device: Choices(pick=lambda spec: flash(*knobs)),
     )
     assert list(compiled.executable.picks.values()) == [flash(*knobs)]
+
+
+def test_a_bfloat16_filter_that_is_larger_than_its_volume_on_the_cpu():
+    op, last = "aten.convolution_backward.default", torch.channels_last_3d
+    tensors = [torch.randn(shape).bfloat16() for shape in ((3, 24, 2, 3, 2), (3, 3, 1, 3, 1), (24, 3, 2, 3, 2))]
+    rest = None, [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1, [False, True, False]
+    wanted = torch.ops.aten.convolution_backward(*(each.double() for each in tensors), *rest)[1]
+    values = [*(torch.empty_like(each, memory_format=last).copy_(each) for each in tensors), *rest]
+    for size in range(20):
+        torch.full((1 << size,), 1e9)
+        got = call(op, dict(zip((each.name for each in parameters(op)), values, strict=True)))[1]
+        torch.testing.assert_close(got, wanted.bfloat16())
