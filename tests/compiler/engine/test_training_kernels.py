@@ -139,3 +139,35 @@ def test_a_residual_blocks_gradient_is_stored_once_and_in_16_bits(pair, monkeypa
     specs = [each.spec for each in executable_of(fast).plan.steps if each.phase == "backward"]
     assert all(each.dtype == x.dtype for spec in specs for each in spec.outputs if each.numel == x.numel())
     assert max(sum(each.type.numel == x.numel() for each in spec.graph.inputs) for spec in specs) <= 4
+
+
+def labels_of(fast, phase):
+    return [step.spec.label for step in executable_of(fast).plan.steps if step.phase == phase]
+
+
+def test_a_norms_gradient_makes_its_own_relu_mask(pair, device, monkeypatch):
+    monkeypatch.setattr("compiler.passes.rematerialization._WORTH_A_PASS", 0)
+    layers = nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 16)
+    model, x = nn.Sequential(*layers).to(device), torch.randn(80, 8, device=device)
+    fast, twin = pair(model, x, executor=executor_for(device))
+    assert_same(backward_of(x), fast, twin, atol=1e-4)
+    masks = [label for label in labels_of(fast, "backward") if "where" in label]
+    assert masks and all("normalize" in label for label in masks)
+    half, _ = pair(twin.half(), x.half(), executor=executor_for(device))
+    assert not any("mm" in label and "where" in label for label in labels_of(half, "backward"))
+
+
+def test_a_large_gemm_whose_result_is_kept_has_no_epilogue(pair, device, monkeypatch):
+    monkeypatch.setattr("compiler.fusion.groups._LARGE_GEMM", 0)
+    model = nn.Sequential(nn.Linear(512, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()).to(device)
+    fast, twin = pair(model, x := torch.randn(16, 512, device=device), executor=executor_for(device))
+    assert_same(backward_of(x), fast, twin)
+    assert labels_of(fast, "run") == ["addmm", "gelu", "addmm + gelu"]
+
+
+def test_both_passes_read_one_copy_of_a_head_of_unaligned_width(pair, device):
+    model = nn.Sequential(nn.PReLU(), nn.Linear(16, 67, bias=False)).to(device)
+    fast, twin = pair(model, x := torch.randn(8, 16, device=device), executor=executor_for(device))
+    assert_same(backward_of(x), fast, twin)
+    copies = [step.spec.outputs[0].shape for step in executable_of(fast).plan.steps if step.spec.label == "copy"]
+    assert (67, 16) not in copies and (16, 67) not in copies
