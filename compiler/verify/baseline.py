@@ -172,7 +172,8 @@ class Baseline:
         gradients = with_room(count, len(ours))
         problem = gradients.problem and f"in a gradient, {gradients.problem}"
         verdicts.append(dataclasses.replace(gradients, problem=problem))
-        return max(verdicts, key=lambda verdict: (not verdict.right, verdict.error))
+        # A running mean that should be zero is all rounding, in eager too. Its error would say nothing of the model.
+        return max(verdicts, key=lambda verdict: (not verdict.right, verdict.eager_error < 1, verdict.error))
 
     @functools.cached_property
     def _sensitivities(self) -> list[float]:

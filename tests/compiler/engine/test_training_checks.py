@@ -90,3 +90,13 @@ def test_tf32_is_turned_off_where_it_rounds_and_the_library_does_not(monkeypatch
     model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(16, 3, 64, 64, device="cuda")
     report = nbtune.compile(model, x, strict=True).report
     assert report.mode == "gpu" and report.triton_kernels and not report.fallbacks
+
+
+def test_a_mean_that_is_only_rounding_does_not_set_the_reported_error():
+    def graph(x):
+        return x.sin(), (x - x.mean(0)).mean(0).detach()
+
+    baseline = Baseline(graph, Trial([torch.randn(15, 64)], (), (0,)), {torch.float32})
+    baseline.compute_reference()
+    verdict = baseline.judge(baseline.run(lambda tensors: graph(*tensors)))
+    assert verdict.right and 0 < verdict.error < 1e-6
