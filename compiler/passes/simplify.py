@@ -88,7 +88,8 @@ def _pin_layouts(graph: Graph, device: str) -> Graph:
     for node in graph.nodes:
         has_parts = isinstance(node.result, tuple) and not is_random(node) and "attention" not in node.op
         may_be_rewritten = node.op in _TRAINING_REWRITES or has_parts
-        if may_be_rewritten or not refusal(node, device):
+        sees_memory = "as_strided" in node.op  # Its rewrite may not apply, and then its base's layout matters.
+        if (may_be_rewritten and not sees_memory) or not refusal(node, device):
             copies[node] = node.with_operands(copies.__getitem__)
         else:
             copies[node] = node.with_operands(lambda operand: pinned(operand, operand.type.strides))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import nbtune
 from compiler.engine.bench import Bench, bench_machine
 from compiler.engine.choosing import defaults
 from compiler.frontend import controller_of
@@ -177,3 +178,16 @@ def test_without_the_option_the_library_gives_a_depthwise_convolutions_gradients
     fast, twin = pair(model, x, executor=executor_for(device), disable=frozenset({"convolution_backward"}))
     assert_same(backward_of(x), fast, twin)
     assert not any(each.spec.kind == "filter_gradient" for each in executable_of(fast).kernels())
+
+
+def test_a_scatter_by_strides_that_is_no_gradient_keeps_its_bases_layout(device):
+    norm = nn.BatchNorm2d(8).eval().to(device)
+
+    def scattered(x):
+        return torch.as_strided_scatter(norm(x), x.new_full((5, 3), 7.0), (5, 3), (9, 2)) * 2
+
+    x = torch.randn(2, 4, 4, 8, device=device).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        fast = nbtune.compile(scattered, x, strict=True, executor=executor_for(device))
+        torch.testing.assert_close(fast(-x), scattered(-x))
+    assert fast.report.triton_kernels and not fast.report.calls["eager"]
