@@ -130,15 +130,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return Task(name, part, function, (cases[name][0], precision, options), options.timeout + options.budget)
 
     firsts = {workload: name for name, (workload, _) in reversed(cases.items())}  # Its 16-bit plan serves the others.
-    rounds: list[list[Task]] = [[], []]  # A large model's three plans would not fit on the GPU together.
+    early, late = list[Task](), list[Task]()  # A large model's three plans would not fit on the GPU together.
     for name, (workload, precision) in cases.items():
         results.add(name, {"precision": precision, "max_error": options.max_error, "budget": options.budget})
         is_first = firsts[workload] == name
         parts: dict[str, str | None] = {"full": None} if is_first else {}
         parts |= dict.fromkeys(("nbtune", *["torchao"] * options.torchao), precision)
-        rounds[not (is_first and workload in GENERATORS)] += [task(name, *part) for part in parts.items()]
-    for tasks in rounds:
-        results.run(tasks)
+        tasks = early if is_first and workload in GENERATORS else late
+        tasks += [task(name, *part) for part in parts.items()]
+    results.run(early)
+    results.run(late)
     for name, entry in results.measured.items():
         if (full := results.measured[firsts[cases[name][0]]].get("full_ms")) and entry["nbtune_ms"]:
             results.add(name, {"full_ms": full, "gain": full / entry["nbtune_ms"]})

@@ -47,7 +47,7 @@ class Compiled:
         executor = "interpreter" if device == "cpu" else "auto"
         captured = import_fx(self._traced.graph, weights)
         options = Settings(strict=True, executor=executor, **settings)
-        self.program = compile_program(lambda: Program(captured, inputs, options))
+        self.program = compile_program(Program(captured, inputs, options))
         self.executable = self.program.executable
 
     def __call__(self, *inputs):

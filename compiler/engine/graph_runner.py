@@ -146,7 +146,7 @@ class GraphRunner:
 
         with self._declining():
             for aim in (*AIMS, 0.0):
-                self.program = compile_program(functools.partial(capture, aim), run_eagerly)
+                self.program = compile_program(capture(aim), run_eagerly)
                 self.settings.on_phase("check")
                 self.verdict = self._judge(baselines[0])
                 if self.verdict.right or not self.program.narrow_inputs:

@@ -31,9 +31,8 @@ Meanwhile = Callable[[], ModelCheck | None]
 """Work for the time that the kernels take to build. It is done before any of them runs, also if planning fails."""
 
 
-def pipeline(capture: Callable[[], Program], choices: Choices | None, meanwhile: Meanwhile) -> Executable:
-    """Without `choices`, the config's are used. The tuner runs it again with others, on the program that it has."""
-    program = capture()
+def pipeline(program: Program, choices: Choices | None, meanwhile: Meanwhile) -> Executable:
+    """Without `choices`, the config's are used. The tuner runs it again with others."""
     choices, tell = choices or program.stored_choices, program.settings.on_phase
     disabled = choices.disabled | program.settings.disable
     machine = program.machine.with_options(disabled)
@@ -51,11 +50,11 @@ def pipeline(capture: Callable[[], Program], choices: Choices | None, meanwhile:
         return _record(verified, program, disabled)
 
 
-def compile_program(capture: Callable[[], Program], meanwhile: Meanwhile = lambda: None) -> Program:
+def compile_program(program: Program, meanwhile: Meanwhile = lambda: None) -> Program:
     """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""
-    program, once = capture(), functools.cache(meanwhile)
+    once = functools.cache(meanwhile)
     try:
-        executable = compile_accurately(lambda: program, None, once)
+        executable = compile_accurately(program, None, once)
     except Exception as error:
         if not once.cache_info().misses:  # Planning failed before its turn.
             once()
@@ -68,14 +67,13 @@ def compile_program(capture: Callable[[], Program], meanwhile: Meanwhile = lambd
 
 
 def compile_accurately(
-    capture: Callable[[], Program], choices: Choices | None = None, meanwhile: Meanwhile = lambda: None
+    program: Program, choices: Choices | None = None, meanwhile: Meanwhile = lambda: None
 ) -> Executable:
     """With the options off that round too much for this graph."""
     try:
-        return pipeline(capture, choices, meanwhile)
+        return pipeline(program, choices, meanwhile)
     except RoundsTooMuch as miss:
         option, problem = miss.args
-    program = capture()
     return _without(option, problem, program, choices or program.stored_choices)
 
 
@@ -91,7 +89,7 @@ def round_less(program: Program, problem: str) -> bool:
 
 
 def _without(option: str, problem: str, program: Program, choices: Choices) -> Executable:
-    executable = compile_accurately(lambda: program, replace(choices, disabled=choices.disabled | {option}))
+    executable = compile_accurately(program, replace(choices, disabled=choices.disabled | {option}))
     executable.notes.append(f"{option} is off, since with it {problem}.")
     return executable
 
@@ -104,7 +102,7 @@ def _without_faulty(program: Program, error: Exception) -> Executable | None:
         suspects = sorted(OPTIONS.keys() - choices.disabled - LAUNCH_OPTIONS)
     for names in (*([name] for name in suspects), suspects):
         with contextlib.suppress(Exception):
-            executable = compile_accurately(lambda: program, Choices(choices.disabled | set(names), choices.pick))
+            executable = compile_accurately(program, Choices(choices.disabled | set(names), choices.pick))
             reason = f"this fusion was turned off after a fault: {summarize(error)}"
             executable.fallbacks.append(Fallback("failed", ", ".join(names), "", reason))
             return executable

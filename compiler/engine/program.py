@@ -115,7 +115,7 @@ class Program:
     def assemble(self, choices: Choices) -> Executable:
         """Another way to run the same graph, built and checked but not yet in use."""
         self.inputs.require_weights()
-        return compile_accurately(lambda: self, choices)
+        return compile_accurately(self, choices)
 
     def workspace_for_new_plan(self) -> Workspace:
         """A rival of the plan in use gets its own, so that it leaves nothing behind if it loses."""

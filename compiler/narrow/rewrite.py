@@ -16,6 +16,7 @@ from compiler.narrow.formats import Format
 from compiler.narrow.layers import BMM, matrix_of, unviewed
 from compiler.narrow.weights import TINY
 from compiler.passes.builder import Builder
+from compiler.passes.gemm import as_one_gemm
 
 _NEVER_GROW = ("aten.gelu.default", "aten.relu.default", "aten.silu.default")
 _COPIES = ("aten.clone.default", "aten.alias.default", "aten.detach.default")
@@ -59,8 +60,7 @@ def _uncopied(node: Node) -> Node:
 
 def _project(projections: Mapping[Node, Narrowed], old: Node, build: Builder, node: Node) -> Node:
     if node.op == BMM:
-        rows = build.reshape(node.source, (node.shape[0] * node.shape[1], node.source.shape[2]))
-        flat = build.make("aten.mm.default", (rows.shape[0], node.shape[2]), node.dtype, rows, matrix_of(node))
+        flat = as_one_gemm(build, node, matrix_of(node))
         return build.reshape(_project(projections, old, build, flat), node.shape)
     (format, codes, scales, _), (*bias, left, right) = projections[old], node.operands
     if not format.narrows_activations:

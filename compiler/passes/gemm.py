@@ -23,16 +23,18 @@ def _general_addmm(build: Builder, node: Node) -> Node | None:
 
 def _bmm_with_shared_weight(build: Builder, node: Node) -> Node | None:
     """`matmul` broadcasts a weight when its other operand's rows lie apart. One GEMM reads it only once."""
-    left, right = node.source, node.args["mat2"]
+    right = node.args["mat2"]
     if right.op != "aten.expand.default" or not (node.type.numel and node.shape[1] < _FEW_ROWS) or len(node.args) > 2:
         return None
     if right.source.shape not in (right.shape[1:], (1, *right.shape[1:])):
         return None
-    rows = build.reshape(left, (math.prod(left.shape[:2]), left.shape[2]))
-    weight = build.reshape(right.source, right.shape[1:])
-    return build.reshape(
-        build.make("aten.mm.default", (rows.shape[0], node.shape[2]), node.dtype, rows, weight), node.shape
-    )
+    return build.reshape(as_one_gemm(build, node, build.reshape(right.source, right.shape[1:])), node.shape)
+
+
+def as_one_gemm(build: Builder, bmm: Node, weight: Node) -> Node:
+    """With the rows of the whole batch, for a `bmm` whose right operand is that matrix, broadcast."""
+    rows = build.reshape(bmm.source, (math.prod(bmm.shape[:2]), bmm.source.shape[2]))
+    return build.make("aten.mm.default", (rows.shape[0], bmm.shape[2]), bmm.dtype, rows, weight)
 
 
 def _spell_out_geometry(build: Builder, node: Node) -> Node | None:

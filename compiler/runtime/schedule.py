@@ -38,14 +38,13 @@ def make_schedule(plan: Plan, placed: Collection[int], in_parallel: bool) -> Sch
     """`placed` are the buffers that lie in the arena."""
     steps = plan.call_steps
     reads = _dependencies(steps)
-    serial = _arrange(plan, reads, set(), placed)
     if not in_parallel:
-        return serial
+        return _arrange(plan, reads, set(), placed)
     movable, path = {number for number, step in enumerate(steps) if _may_move(step)}, _longest_path(steps, reads)
     if steps and steps[0].phase == "backward":
         # Nothing waits for a weight's gradient, so it fills the gaps between the kernels that go on to earlier layers.
         return _arrange(plan, reads, movable - _with_sources(reads, path), placed, is_trailing=True)
-    branches = movable - path
+    serial, branches = _arrange(plan, reads, set(), placed), movable - path
     for wanted in (branches, {number for number in branches if steps[number].phase == "prepare"}):
         if aside := _with_company(reads, wanted):
             schedule = _arrange(plan, reads, aside, placed)

@@ -5,12 +5,11 @@ _POINTWISE = """
     atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil celu clamp
     clamp_max clamp_min complex conj_physical copysign cos cosh deg2rad digamma div elu eq erf erfc erfinv exp exp2
     expm1 floor floor_divide fmax fmin fmod frac frexp gcd ge gelu gelu_backward glu gt hardshrink hardsigmoid
-    hardswish hardtanh
-    heaviside hypot i0 igamma igammac isinf isnan isneginf isposinf lcm ldexp le leaky_relu lerp lgamma log log10 log1p
-    log2 log_sigmoid_forward logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill
-    maximum minimum mish mul mvlgamma nan_to_num ne neg nextafter polar polygamma pow rad2deg reciprocal relu remainder
-    round rrelu_with_noise_functional rsqrt rsub sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink
-    special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
+    hardswish hardtanh heaviside hypot i0 igamma igammac isinf isnan isneginf isposinf lcm ldexp le leaky_relu lerp
+    lgamma log log10 log1p log2 log_sigmoid_forward logaddexp logaddexp2 logical_and logical_not logical_or logical_xor
+    logit lt masked_fill maximum minimum mish mul mvlgamma nan_to_num ne neg nextafter polar polygamma pow rad2deg
+    reciprocal relu remainder round rrelu_with_noise_functional rsqrt rsub sgn sigmoid sign signbit silu sin sinc sinh
+    softplus softshrink special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
     special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_entr special_erfcx
     special_hermite_polynomial_h special_hermite_polynomial_he special_i0e special_i1 special_i1e
     special_laguerre_polynomial_l special_legendre_polynomial_p special_log_ndtr special_modified_bessel_i0

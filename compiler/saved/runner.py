@@ -49,16 +49,12 @@ class FileRunner:
         self._first = len(contents.places("weight", "state"))
         count = self._first + len(contents.places("argument"))
         self._plain = _plain_outputs(contents)
-
-        def capture() -> Program:
-            if padding:
-                program: Program = PaddedProgram(padding, tensors[:count], settings)
-            else:
-                program = Program(captured_of(contents, tensors[count:]), tensors[:count], settings)
-            program.inputs.folder = folder or program.inputs.folder
-            return program
-
-        self.program = compile_program(capture)
+        if padding:
+            program: Program = PaddedProgram(padding, tensors[:count], settings)
+        else:
+            program = Program(captured_of(contents, tensors[count:]), tensors[:count], settings)
+        program.inputs.folder = folder or program.inputs.folder
+        self.program = compile_program(program)
         self._weights = tensors[: self._first]
         self._written = [place - self._first for place, _ in contents.mutations if place >= self._first]
         viewed = {each.source for each in contents.results if each.of_input and each.view}
