@@ -83,7 +83,7 @@ def test_stop_keeps_the_best_kernels_and_the_explorer_goes_on_from_them(kernel, 
     kernel.run(IS_RIGHT + EXPLORE)
 
     assert "Stopped." in kernel.click("pane.survey", stop_at=lambda text: "Timed 1 of" in text)
-    assert kernel.workers()
-    assert "Alone it takes" in kernel.click("pane.time")
+    assert not kernel.workers()
+    assert "Alone it takes" in kernel.click("pane.time") and kernel.workers()
     assert "The model now uses it" in kernel.click("pane.keep")
     kernel.run(f"{IS_RIGHT}assert other.knobs in [each.knobs for each in model_compiled.report.kernels]")

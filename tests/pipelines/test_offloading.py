@@ -19,8 +19,14 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 class Moving(ModelHook):
+    """Like accelerate's, it brings the weights in at a run's first call."""
+
+    has_moved = False
+
     def pre_forward(self, module, *args, **kwargs):
-        move(module)
+        if not self.has_moved:
+            move(module)
+        self.has_moved = True
         return args, kwargs
 
 

@@ -215,6 +215,9 @@ def test_formats_that_need_a_gpu(name, tmp_path):
 def test_a_product_of_int8_as_torchao_writes_it_for_a_gpu(device, rows):
     from torch._higher_order_ops.out_dtype import out_dtype
 
+    if device == "cuda" and rows <= 16:
+        pytest.skip("eager refuses so few rows on a GPU")
+
     def product(a, b):
         return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b) * 2
 

@@ -113,5 +113,5 @@ def test_inductors_kernels_are_kernels_and_its_file_is_not_shown(device):
     compiled(x)
     profile = nbtune.profile(compiled, x)
     assert_sums(profile)
-    assert "_fused_" in profile.kernels[0].kernel and profile.kernels[0].launches == 1
+    assert [("_fused_" in row.kernel, row.launches) for row in profile.kernels if row.launches] == [(True, 1)]
     assert set(profile.sources) <= {__file__} and not any("has changed" in note for note in profile.notes)
