@@ -16,7 +16,6 @@ from autotune.backend.options import Options, parse_options
 from autotune.backend.specializing import specialize, specialize_in_buckets, trace_with_symbols, tune
 from autotune.backend.telling import tell_eager
 from compiler.engine.background import background
-from compiler.engine.graph_runner import BadInputs
 from compiler.engine.padded_runner import SizedGraph
 from compiler.frontend.dispatch import CHECKPOINTED, OBSERVED
 from compiler.frontend.dynamo.varying import NotGeneral
@@ -27,7 +26,7 @@ from compiler.frontend.ledger import BAD_INPUTS, CAPTURING, Ledger
 from compiler.frontend.recompile_policy import RecompilePolicy
 from compiler.frontend.specialization import Specialization
 from compiler.runtime.cuda_graph import is_capturing
-from compiler.support.errors import summarize
+from compiler.support.errors import BadInputs, summarize
 from compiler.support.torch_private import has_saved_tensor_hooks, is_observed
 
 _MAX_COMPILES = 256  # For one shape. More than any model has like layers, so its weights must be new at each call.

@@ -27,7 +27,7 @@ from compiler.ir.graph import InputOrder
 from compiler.ir.layout import overlap
 from compiler.runtime.lanes import make_room_for_check
 from compiler.support.autocast import autocasting, current_autocast
-from compiler.support.errors import KernelError, NbtuneError, UnsupportedGraphError, summarize
+from compiler.support.errors import BadInputs, KernelError, NbtuneError, UnsupportedGraphError, summarize
 from compiler.support.stack import with_stack_room
 from compiler.support.tensors import storage_address
 from compiler.verify.accuracy import Verdict
@@ -42,10 +42,6 @@ class Declined(Exception):
     def __init__(self, kind: Literal["unsupported", "failed"], reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
-
-
-class BadInputs(Exception):
-    """Torch's own kernels refuse the inputs, so there is nothing to check against. The cause is their error."""
 
 
 class GraphRunner:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -21,14 +20,14 @@ from compiler.ir.device import target_device
 from compiler.ir.options import OPTIONS
 from compiler.kernels.candidate import Choices
 from compiler.support.draws import private_draws
-from compiler.support.errors import summarize
+from compiler.support.errors import BadInputs, summarize
 from compiler.support.pacing import in_background
 
 if TYPE_CHECKING:
     from compiler.engine.program import Program
 
 Meanwhile = Callable[[], ModelCheck | None]
-"""Work for the time that the kernels take to build. It is done before any of them runs, also if planning fails."""
+"""Work for the time that the kernels take to build, done before any of them runs. A second call must cost nothing."""
 
 
 def pipeline(program: Program, choices: Choices | None, meanwhile: Meanwhile) -> Executable:
@@ -52,14 +51,13 @@ def pipeline(program: Program, choices: Choices | None, meanwhile: Meanwhile) ->
 
 def compile_program(program: Program, meanwhile: Meanwhile = lambda: None) -> Program:
     """If the plan as a whole is wrong or cannot be made, a fusion is at fault: find it and turn it off."""
-    once = functools.cache(meanwhile)
     try:
-        executable = compile_accurately(program, None, once)
+        executable = compile_accurately(program, None, meanwhile)
+    except (BadInputs, torch.OutOfMemoryError):
+        raise
     except Exception as error:
-        if not once.cache_info().misses:  # Planning failed before its turn.
-            once()
-        is_plans_fault = once.cache_info().currsize and not isinstance(error, torch.OutOfMemoryError)
-        if not is_plans_fault or program.settings.strict or not (found := _without_faulty(program, error)):
+        meanwhile()  # Planning may have failed before its turn.
+        if program.settings.strict or not (found := _without_faulty(program, error)):
             raise
         executable = found
     program.install(executable)

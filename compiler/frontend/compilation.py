@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiler.engine.graph_runner import BadInputs
 from compiler.engine.settings import Fallback, Settings
 from compiler.frontend.dynamo.capture import Forward
 from compiler.frontend.dynamo.effects import find_effects
@@ -37,7 +36,7 @@ from compiler.frontend.spellings import Spellings
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.uses import Uses
 from compiler.frontend.validation import check_ready, error_of, rejection
-from compiler.support.errors import UsageError
+from compiler.support.errors import BadInputs, UsageError
 from compiler.support.lock import compile_lock, compile_lock_if_free
 from compiler.support.quiet import silently
 from compiler.support.structure import NotRebuildableError, flatten

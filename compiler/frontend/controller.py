@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.graph_runner import Declined, GraphRunner
 from compiler.engine.narrowing import Narrowing
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, PlanSummary, Settings
@@ -25,6 +25,7 @@ from compiler.frontend.ledger import own_calls
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.traced_call import TracedCall
 from compiler.support.draws import private_draws
+from compiler.support.errors import BadInputs
 from compiler.support.lock import compile_lock
 from compiler.support.quiet import silently
 from compiler.support.torch_private import has_global_hooks, has_hooks

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from compiler.capture.places import first_line
-from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.graph_runner import Declined, GraphRunner
 from compiler.engine.recompute import Recomputation
 from compiler.engine.settings import Fallback, Settings
 from compiler.engine.step_calls import StepCalls
@@ -25,7 +25,7 @@ from compiler.frontend.reachable import Reachable
 from compiler.frontend.uses import Uses
 from compiler.frontend.watch import Objects, Watch
 from compiler.runtime.lanes import make_room_for_eager
-from compiler.support.errors import NbtuneError, OutdatedError
+from compiler.support.errors import BadInputs, NbtuneError, OutdatedError
 from compiler.support.torch_private import final_grad_mode, has_saved_tensor_hooks
 
 _OVERLAPS = "A call ran eagerly because it writes to a tensor that overlaps another input."

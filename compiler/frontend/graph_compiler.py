@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from compiler.capture.fx_graphs import output_values, structure_of
 from compiler.capture.places import definition_of, first_line
 from compiler.capture.symbolic import is_symbolic
-from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner
+from compiler.engine.graph_runner import Declined, GraphRunner
 from compiler.engine.padded_runner import SizedGraph
 from compiler.engine.settings import Fallback, Settings
 from compiler.engine.step_calls import StepCalls
@@ -32,7 +32,7 @@ from compiler.ir.graph import InputOrder, TensorType
 from compiler.ir.layout import densified
 from compiler.ir.sizes import symbols_in
 from compiler.support.autocast import current_autocast
-from compiler.support.errors import summarize
+from compiler.support.errors import BadInputs, summarize
 from compiler.support.lock import compile_lock
 from compiler.support.structure import flatten
 from compiler.support.tensors import is_plain_tensor

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from compiler.engine.graph_runner import BadInputs
 from compiler.frontend.kinds import label_of
 from compiler.runtime.lanes import make_room_for_eager
+from compiler.support.errors import BadInputs
 from compiler.support.event import Event
 
 BUSY = "Another thread was compiling."

@@ -11,9 +11,8 @@ from torch import Tensor
 from compiler.engine.bucket_jobs import start_builds
 from compiler.engine.buckets import Bucket
 from compiler.engine.covering import covering, cut_to
-from compiler.engine.graph_runner import BadInputs
 from compiler.frontend.sized_call import SizedCall
-from compiler.support.errors import UsageError
+from compiler.support.errors import BadInputs, UsageError
 from compiler.support.structure import builder, flatten, without_floats
 
 _MOST_BUCKETS = 8  # Finer ones follow in the background, for the sizes that calls really have.

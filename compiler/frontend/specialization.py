@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from compiler.capture.places import definition_of
-from compiler.engine.graph_runner import BadInputs, Declined, GraphRunner, failure
+from compiler.engine.graph_runner import Declined, GraphRunner, failure
 from compiler.engine.padded_runner import PaddedRunner
 from compiler.engine.program import Program
 from compiler.engine.settings import Fallback, PlanSummary, Settings
@@ -20,7 +20,7 @@ from compiler.frontend.graph_call import Record
 from compiler.frontend.kinds import Facts, label_of
 from compiler.frontend.ledger import BAD_INPUTS, RunEagerly
 from compiler.frontend.sized_call import SizedCall
-from compiler.support.errors import summarize
+from compiler.support.errors import BadInputs, summarize
 from compiler.support.structure import flatten
 from compiler.verify.accuracy import Verdict
 

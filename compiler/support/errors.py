@@ -29,6 +29,10 @@ class UnsupportedGraphError(NbtuneError):
     """A captured graph holds something that a plan cannot express."""
 
 
+class BadInputs(Exception):
+    """Torch's own kernels refuse the inputs, so there is nothing to check against. The cause is their error."""
+
+
 class OutdatedError(Exception):
     """A weight has another shape, dtype or device than a graph was traced with."""
 

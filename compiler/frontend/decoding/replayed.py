@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compiler.engine.graph_runner import BadInputs, GraphRunner
+from compiler.engine.graph_runner import GraphRunner
 from compiler.engine.settings import Settings
 from compiler.frontend.compilation import Compilation
 from compiler.frontend.dynamo.varying import Varying
@@ -25,7 +25,7 @@ from compiler.frontend.uses import Uses
 from compiler.frontend.watch import Objects, Watch
 from compiler.runtime.cuda_graph import CudaGraph
 from compiler.runtime.watching import current_watcher
-from compiler.support.errors import summarize
+from compiler.support.errors import BadInputs, summarize
 from compiler.support.lock import compile_lock_if_free
 
 

@@ -42,10 +42,9 @@ def as_job(original: Any, job: Job) -> Any:
     def get(self: Any, name: str) -> Any:
         value = cls.__getattribute__(self, name)
         if name in vars(original):
-            frame, run = sys._getframe(1), this_thread.run
-            # A library asks for its scheduler between any two steps, while the GPU waits.
-            is_settled = run is not None and run.has_called and not may_edit(frame)
-            if not is_settled and any(held_modules({name: value})) and may_edit(frame):
+            frame, run, held = sys._getframe(1), this_thread.run, held_modules({name: value})
+            # A library asks for its scheduler between any two steps, while the GPU waits. Its frame tells sooner.
+            if (may_edit(frame) and any(held)) if run and run.has_called else (any(held) and may_edit(frame)):
                 job.refresh()
         return value
 
