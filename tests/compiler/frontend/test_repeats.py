@@ -63,14 +63,13 @@ def stack(*acts):
         [lambda a, b: a * a, lambda a, b: a * a.sin()],
         [lambda a, b: (a > b) * 2, lambda a, b: (a > b) * 2.0],
         [lambda a, b: a.unfold(-1, 1, 1).sum(-1), lambda a, b: b.unfold(-1, 1, 1).sum(-1)],
-        [lambda a, b: a * torch.tensor([0.5] * 8), lambda a, b: a * torch.tensor(2.0)],
+        [lambda a, b: a * torch.tensor([0.5] * 8, device=a.device), lambda a, b: a * torch.tensor(2.0)],
         [lambda a, b: functional.scaled_dot_product_attention(a, b, b) * a.max(-1, keepdim=True)[0]],
     ],
     ids=["gate", "one operand twice", "types of numbers", "offsets", "constants", "several results"],
 )
 def test_like_layers_are_lowered_by_one_trace(traces, device, acts):
-    with torch.device(device):
-        check(stack(*acts), torch.randn(2, 4, 8))
+    check(stack(*acts).to(device), torch.randn(2, 4, 8, device=device))
     assert traces == [1]
 
 
