@@ -138,7 +138,9 @@ class FlashTma(Flash):
 
     def crowding(self, block_m: int, block_n: int, warps: int) -> float:
         # Several programs of 64 by 64 fit on an SM, and one's softmax hides behind another's products.
-        return super().crowding(block_m, block_n, warps) * (1 if block_m == 64 and block_n <= 64 else 1.1)
+        crowding = super().crowding(block_m, block_n, warps) * (1 if block_m == 64 and block_n <= 64 else 1.1)
+        # TMA is slow on rows that end within a sector, so more queries had better share each load.
+        return crowding * (1.7 if block_m == 64 and self.spec.sizes["k"] % 16 else 1)
 
     def step_us(self, block_m: int) -> float:
         return 0.04 * block_m / 64

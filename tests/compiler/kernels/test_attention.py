@@ -248,3 +248,10 @@ def test_very_long_masked_float32(device):
 def test_the_library_is_an_early_candidate_where_nothing_is_masked():
     [spec] = attention_specs(plan_of(attend, heads("cpu", queries=2048, keys=2048, size=64, counts=(8, 8, 8))))
     assert {"aten", "flash_tma"} <= {each.variant for each in registry.suggestions(spec, gpu_for("cpu"))[:3]}
+
+
+@pytest.mark.parametrize(("size", "block_m"), [(64, 64), (40, 128)])
+def test_heads_that_end_within_a_sector_share_each_load_among_more_queries(size, block_m):
+    [spec] = attention_specs(plan_of(attend, heads("cpu", queries=8192, keys=8192, size=size, counts=(8, 8, 8))))
+    best = next(each for each in registry.suggestions(spec, gpu_for("cpu")) if each.variant == "flash_tma")
+    assert best.knobs["block_m"] == block_m
