@@ -129,7 +129,8 @@ def _counting_uses(controller: Controller) -> dict[str, Any]:
 
 
 def _holds_tensors(name: str, value: Any) -> bool:
-    return name != "forward" and "_hooks" not in name and bool(Reachable(value).tensors)
+    is_for_calls = name in ("forward", "_old_forward") or "_hooks" in name  # accelerate's hooks read the second.
+    return not is_for_calls and bool(Reachable(value).tensors)
 
 
 def within_data_parallel(model: DistributedDataParallel, controller: Controller) -> nn.Module:

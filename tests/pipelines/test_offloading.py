@@ -55,12 +55,13 @@ def test_a_hook_that_is_put_back_after_each_run_stays_outside_the_graph(order, d
     hooked = net if order == "a job" else fast
     for _ in range(3):
         add_hook_to_module(remove_hook_from_module(hooked), Moving())
-        assert_close(fast(x), wanted)
+        for _ in range(6):
+            assert_close(fast(x), wanted)
         storage = weakref.ref(net[0].weight.untyped_storage())
         move(net)
         gc.collect()
         assert storage() is None
-    assert fast.report.calls == {"compiled": 3, "eager": 0} and not fast.report.fallbacks and all(launches)
+    assert fast.report.calls == {"compiled": 18, "eager": 0} and not fast.report.fallbacks and all(launches)
     assert [event.kind for event in fast.report.events] == ["compiled"]
 
 
