@@ -18,6 +18,7 @@ from autotune.job_session import JobSession
 from autotune.measure.speedup import BRIEF_SECONDS, QUICK_GRACE, Comparison
 from autotune.report import reporting
 from autotune.report.job_report import JobReport
+from autotune.report.live import LiveReport
 from autotune.report.progress import Publisher, listening, publishing
 from autotune.report.report import Report
 from autotune.search.stored import graph_in_use
@@ -120,7 +121,7 @@ class Session:
     def _attach(self, controller: Controller, is_waiting: bool = False) -> None:
         self._is_waiting = is_waiting
         self._controller = weakref.proxy(controller)  # A cycle would keep GPU memory until the next collection.
-        self.report = controller.report = reporting.LiveReport(controller, self._chooser)
+        self.report = controller.report = LiveReport(controller, self._chooser)
         from compiler.saved.saving import save
 
         controller.save = save

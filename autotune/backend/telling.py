@@ -7,8 +7,8 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from autotune.report.live import CountingReport
 from autotune.report.report import Report
-from autotune.report.reporting import CountingReport
 
 if TYPE_CHECKING:
     from compiler.frontend.ledger import Ledger

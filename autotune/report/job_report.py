@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.report.report import Report, merged_kernels
@@ -35,10 +35,6 @@ class JobReport(Report):
         if name == "notes":  # The search adds its own to this list.
             value[:] = [*(note for note in value if note not in self._told), *self._notes_of_parts()]
         return value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is a plain report."""
-        return Report, tuple(getattr(self, item.name) for item in fields(self))
 
     def of(self, name: str) -> Report:
         """That of one module, by its name in `modules`."""

@@ -23,7 +23,8 @@ from compiler.support.units import byte_size, counted, figure
 if TYPE_CHECKING:
     from optuna import Study
 
-ConfigMatch = Literal["exact", "partial", "other_device", "none"]
+    from autotune.config.chooser import Match
+
 Mode = Literal["gpu", "cpu", "interpreter", "eager", "pending"]
 """What a call runs: generated kernels, the plan on ATen, the interpreter, the original model, or nothing yet."""
 
@@ -126,7 +127,7 @@ class Report:
     """One row for each kind of GPU, if the search ran on a cluster."""
     interrupted: bool = False
     config: str | None = None
-    config_match: ConfigMatch = "none"
+    config_match: Match = "none"
     save_error: str | None = None
     """Why the results could not be written to the config."""
     compile_seconds: float = 0.0
@@ -181,6 +182,10 @@ class Report:
         for heading, rows in self._sections().items():
             lines += [f"  {'' if index else heading:<10}{row}" for index, row in enumerate(rows)]
         return "\n".join(lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of any subclass is a plain report: a snapshot that holds no model."""
+        return Report, tuple(getattr(self, item.name) for item in fields(self))
 
     def _repr_html_(self) -> str:
         return str(find_view("card")(self))
