@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from autotune.config.entries import DeviceKey, GraphEntry, KernelEntry
+from autotune.config.entries import DeviceKey, GraphEntry, KernelEntry, graph_family
 from autotune.config.errors import printable
 from autotune.config.nearest import NearestIndex, device_distance
 from autotune.config.store import ConfigStore
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from compiler.fusion.spec import KernelSpec
 
 Match = Literal["exact", "partial", "other_device", "none"]
+
+_OPTION_SEEDS = 3
 
 
 class StoredChooser:
@@ -95,18 +97,18 @@ class StoredChooser:
         distinct = dict.fromkeys(candidate for _, candidate in sorted(ranked))
         return [candidate for candidate in distinct if registry.objection(spec, candidate, device) is None][:limit]
 
-    def option_seeds(self, graph_key: str, device: Device, limit: int = 3) -> list[frozenset[str]]:
+    def option_seeds(self, graph_key: str, device: Device) -> list[frozenset[str]]:
         """The sets of disabled options that won for this graph on other devices or at other shapes."""
         sets = (entry.disabled.intersection(OPTIONS) for _, entry in self._related_graphs(graph_key, device))
-        return list(dict.fromkeys(sets))[:limit]
+        return list(dict.fromkeys(sets))[:_OPTION_SEEDS]
 
     def _graph_as_stored(self, graph_key: str, device: Device) -> GraphEntry | None:
         section = self.store.config.sections.get(DeviceKey.of(device))
         return next(iter(section.graphs.get(graph_key, self.store.skip)), None) if section else None
 
     def _related_graphs(self, graph_key: str, device: Device) -> list[tuple[DeviceKey, GraphEntry]]:
-        """This graph's entries on any device or at other shapes (keys that differ after the dash), nearest first."""
-        here, family = DeviceKey.of(device), graph_key.rpartition("-")[0]
+        """This graph's entries on any device or at other shapes, nearest first."""
+        here, family = DeviceKey.of(device), graph_family(graph_key)
         related: list[tuple[DeviceKey, GraphEntry]] = []
         sections = self.store.config.sections
         for there in sorted(sections, key=lambda there: (device_distance(here, there), there)):

@@ -50,6 +50,11 @@ def library_versions() -> str:
     return ", ".join(found)
 
 
+def graph_family(key: str) -> str:
+    """The part of a graph's key that stays the same at other shapes. Empty if the key has no dash."""
+    return key.rpartition("-")[0]
+
+
 def fastest(timings: Iterable[Timing]) -> tuple[Timing, ...]:
     """The best few, each candidate once, fastest first."""
     by_candidate: dict[Candidate, Timing] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from autotune.config.entries import graph_family
 from autotune.config.errors import printable
 from autotune.config.store import default_path
 
@@ -22,10 +23,12 @@ def mismatch(chooser: StoredChooser, programs: Sequence[Program], frozen: bool) 
     tables = [section.graphs for section in store.config.sections.values()]
 
     def labels(families: set[str] | None) -> list[str]:
-        stored = ((table, key) for table in tables for key in table.raw if families is None or _family(key) in families)
+        stored = (
+            (table, key) for table in tables for key in table.raw if families is None or graph_family(key) in families
+        )
         return list(dict.fromkeys(entry.label for table, key in stored for entry in table.get(key)))
 
-    same = labels({*map(_family, keys)})
+    same = labels({*map(graph_family, keys)})
     if not same and labels({program.planner.family(not frozen) for program in programs}):
         how = "without freeze=True (--freeze). Leave that out" if frozen else "with freeze=True (--freeze). Add that"
         return f"{printable(store.path.name)} has no plan for this model as it is: it was tuned {how}, or tune again."
@@ -38,10 +41,6 @@ def mismatch(chooser: StoredChooser, programs: Sequence[Program], frozen: bool) 
     else:
         why = "it holds no tuned model"
     return f"Nothing in {printable(store.path.name)} was used: {why}. Tune with this config to add this model."
-
-
-def _family(key: str) -> str:
-    return key.rpartition("-")[0]
 
 
 def _listed(labels: list[str]) -> str:

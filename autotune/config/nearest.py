@@ -26,7 +26,9 @@ _SAME_VENDOR = 1.5
 _OTHER_HARDWARE = 4.0
 _OTHER_FAMILY = 3.0
 _OTHER_DTYPE = 3.0
+
 _PER_GROUP = 8
+_MOST_NEIGHBOURS = 16
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ class NearestIndex:
         self._complain = complain
         self._groups: dict[tuple[DeviceKey, str], dict[tuple[str, ...], _Group]] = {}
 
-    def neighbours(self, spec: KernelSpec, here: DeviceKey, limit: int = 16) -> list[Neighbour]:
+    def neighbours(self, spec: KernelSpec, here: DeviceKey) -> list[Neighbour]:
         """Nearest first. The kernel's own entries, of any device and template version, are among them."""
         return heapq.nsmallest(
-            limit,
+            _MOST_NEIGHBOURS,
             self._shortlist(spec, here),
             key=lambda found: (found.distance, found.device, found.entry.signature, -found.entry.version),
         )

@@ -13,7 +13,6 @@ from typing import Any
 
 from autotune.search.budget import Budget
 from autotune.search.kernel_study import KernelStudy
-from autotune.search.stake import stake_us
 from autotune.workers import Outcome, Worker
 from compiler.fusion.spec import KernelSpec
 from compiler.kernels.candidate import Candidate
@@ -26,6 +25,8 @@ _FIRST_COSTS = {"pointwise": 0.2, "reduction": 0.3}  # Seconds to build, until m
 _SURVEY = 4  # Defaults that wait for the worker. They are built already, so they fill its idle time.
 _POLL_SECONDS = 0.1
 _LEAST_TRIALS = 4
+_UNTIMED = 3.0  # A default's usual distance from the floor.
+_DOUBT = 0.03  # The floor is an estimate, so a kernel that seems to be on it keeps a little at stake.
 
 
 @dataclass(eq=False)
@@ -49,10 +50,17 @@ class TunedKernel:
         return (self.seconds + _FIRST_COSTS.get(self.spec.kind, 1.0)) / (self.trials + 1)
 
     @property
+    def stake_us(self) -> float:
+        """How much of one call's time tuning this kernel could still save."""
+        best = self.study.best_us
+        time = _UNTIMED * self.floor_us if best is None else best
+        return self.count * max(time - self.floor_us, _DOUBT * time)
+
+    @property
     def claim(self) -> float:
         """Scheduling priority: the time that tuning could still save, for each second spent on this kernel."""
         seconds = self.seconds + self.cost * (len(self.study.pending) + 1)
-        return stake_us(self.floor_us, self.study.best_us, self.count) / seconds
+        return self.stake_us / seconds
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +86,7 @@ class KernelSearch:
         depth: int = 4,
     ) -> None:
         """`capacity` builds run at once, and the worker holds `depth` trials."""
-        # A default's trial gains nothing, so a few trials go to a few kernels.
+        # A kernel's first trial only times its default, so a small budget of trials goes to few kernels.
         most = max(1, int(min(budget.trials_left / _LEAST_TRIALS, len(kernels))))
         self._kernels = sorted(kernels, key=lambda kernel: -kernel.claim)[:most]
         self._worker = worker

@@ -23,20 +23,15 @@ if TYPE_CHECKING:
     from compiler.fusion.spec import KernelSpec
 
 _START_SECONDS = 120.0
+_SETUP_SECONDS = 60.0
 
 
 class LocalWorker:
     """A `Worker` whose process starts at once, as importing torch is slow, and uses no GPU until the first trial."""
 
-    def __init__(
-        self,
-        timer: str = "autotune.workers.timer:KernelTimer",
-        setup_seconds: float = 60.0,
-        trial_seconds: float = 10.0,
-    ) -> None:
+    def __init__(self, timer: str = "autotune.workers.timer:KernelTimer", trial_seconds: float = 10.0) -> None:
         self.device = "cuda"
         self._timer = timer
-        self._setup_seconds = setup_seconds
         self._trial_seconds = trial_seconds
         self._lock = threading.Lock()
         self._closed = False
@@ -74,7 +69,7 @@ class LocalWorker:
             child.close()
 
     def _time(self, spec: KernelSpec, candidate: Candidate) -> Outcome:
-        answer = self._call("prepare", {"spec": spec.to_json(), "device": self.device}, self._setup_seconds)
+        answer = self._call("prepare", {"spec": spec.to_json(), "device": self.device}, _SETUP_SECONDS)
         if "error" in answer:
             return Outcome(reason=answer["error"], untestable=True)
         # From here on, a hang or a crash is the candidate's.
