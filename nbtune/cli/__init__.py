@@ -1,5 +1,6 @@
-"""The `nbtune` command: `tune` (which loads an `example`), `run`, `config` and `doctor`, all printing through `output`.
+"""The `nbtune` command: `tune` (which loads an `example`), `run`, `config`, `doctor` and `demo`.
 
+`options` has the options that commands share, and `output` prints their text safely.
 Each command imports what it needs, so that `--help` and `doctor` work without torch.
 """
 

@@ -36,12 +36,13 @@ class Loaded(NamedTuple):
 
 
 def find_largest(text: str, file: Path) -> str:
-    """The name of a function in the example's file. That file may be named again."""
+    """The function that `--up-to` names, as FUNCTION or as FILE.py:FUNCTION with the example's own file."""
     if text.isidentifier():
         return text
-    if not text.rpartition(":")[2].isidentifier() or not text.rpartition(":")[0] or find_example(text)[0] != file:
+    name, _, function = text.rpartition(":")
+    if not name or not function.isidentifier() or find_example(text)[0] != file:
         raise UsageError(f"--up-to is {text!r}. Name a function in {file.name} that returns the largest inputs.")
-    return text.rpartition(":")[2]
+    return function
 
 
 def load_example(file: Path, function_name: str, largest_name: str | None) -> Loaded:

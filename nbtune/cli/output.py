@@ -1,4 +1,4 @@
-"""All that the commands print goes through here, as text: never as markup or terminal escapes."""
+"""The commands' exit statuses, and their printing: as plain text, never as markup or terminal escapes."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,7 @@ from compiler.support.errors import escaped
 
 FAILED = 2
 """The exit status of an error. 1 is for an answer of no: files that differ, or a broken installation."""
+INTERRUPTED = 130
 
 _WIDEST_COLUMN = 60
 

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 
 from compiler.support.errors import UsageError, escaped
-from nbtune.cli.options import MaxErrorOption, PrecisionOption
+from nbtune.cli.options import ExecutorOption, FreezeOption, MaxErrorOption, PrecisionOption, StrictOption
+from nbtune.cli.output import INTERRUPTED
 
-_INTERRUPTED = 130
 _NO_MODULE = "nbtune: the script called no module that has weights, so nothing was compiled."
 
 
@@ -33,9 +33,9 @@ def run(
     config: Annotated[
         Path | None, typer.Option("--config", "-c", help="The file to read, and to write after a search.")
     ] = None,
-    freeze: Annotated[bool, typer.Option("--freeze", help="Compute once what depends only on the weights.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="A kernel that fails is an error.")] = False,
-    executor: Annotated[str, typer.Option(metavar="NAME", help="auto, or interpreter for CPU tensors.")] = "auto",
+    freeze: FreezeOption = False,
+    strict: StrictOption = False,
+    executor: ExecutorOption = "auto",
     precision: PrecisionOption = None,
     max_error: MaxErrorOption = None,
 ) -> None:
@@ -68,7 +68,7 @@ def _run_script(job: Any, script: str, arguments: list[str]) -> Any:
         pass
     except BaseException as error:
         sys.excepthook(type(error), error.with_traceback(own := _from_script(error, script)), own)
-        status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     if os.getpid() == process:
         job.on_ended()
         sys.stdout.flush()

@@ -9,10 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from nbtune.cli.example import find_example, find_largest, load_example
-from nbtune.cli.options import MaxErrorOption, PrecisionOption
-from nbtune.cli.output import FAILED, complain, say
-
-_INTERRUPTED = 130
+from nbtune.cli.options import ExecutorOption, FreezeOption, MaxErrorOption, PrecisionOption, StrictOption
+from nbtune.cli.output import FAILED, INTERRUPTED, complain, say
 
 
 def tune(
@@ -24,9 +22,9 @@ def tune(
     ] = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="How long to search: 60, 90s or 2m.")] = "60s",
     trials: Annotated[int | None, typer.Option(metavar="N", help="The most trials to time.")] = None,
-    freeze: Annotated[bool, typer.Option("--freeze", help="Compute once what depends only on the weights.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="A kernel that fails is an error.")] = False,
-    executor: Annotated[str, typer.Option(metavar="NAME", help="auto, or interpreter for CPU tensors.")] = "auto",
+    freeze: FreezeOption = False,
+    strict: StrictOption = False,
+    executor: ExecutorOption = "auto",
     target: Annotated[str | None, typer.Option(metavar="ARCH", help="Also build for this GPU, such as sm90.")] = None,
     disable: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Fusions to leave off, with commas or repeated.")
@@ -85,4 +83,4 @@ def tune(
         complain("error", "The results were not saved.")  # A warning has already said why.
         raise typer.Exit(FAILED)
     if report.interrupted:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
