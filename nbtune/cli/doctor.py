@@ -23,7 +23,7 @@ from nbtune.cli.output import columns, say
 _SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
 _OPTIONAL = {
     "ipython": "the notebook magics",
-    "ipywidgets": "live progress in a notebook",
+    "ipywidgets": "report.explore()",
     "jupyterlab": "opening notebooks",
     "ray": "tuning on a cluster's GPUs",
     "torchvision": "the demo's ResNet-18",

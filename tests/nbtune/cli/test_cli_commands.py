@@ -72,6 +72,12 @@ def test_doctor_knows_the_supported_versions(monkeypatch, version, status):
     assert doctor._required("torch").status == status
 
 
+def test_doctor_says_that_only_the_explorer_needs_ipywidgets(run, monkeypatch):
+    installed = doctor.metadata.version
+    monkeypatch.setattr(doctor.metadata, "version", lambda name: installed("absent" if name == "ipywidgets" else name))
+    assert "needed only for report.explore()" in line_about("ipywidgets", run("doctor").out)
+
+
 def test_doctor_works_without_torch():
     result = run_without_torch("doctor")
     assert (result.returncode, result.stderr) == (1, "")
