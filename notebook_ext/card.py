@@ -38,7 +38,7 @@ def render_page(report: Report) -> str:
 
 
 def _render(report: Report, most_rows: int) -> str:
-    kernels = sorted(report.kernels, key=lambda kernel: -kernel.count * (kernel.time_us or 0))[:most_rows]
+    kernels = report.kernels[:most_rows]
     rows = list(zip(kernels, _sources(kernels, most_rows * _SOURCE_A_ROW), strict=True))
     events = notable(report.events)
     shown = {"kernels": rows, "events": events, "precision": _precision(report)}

@@ -108,6 +108,7 @@ class Report:
     compiled_bytes: int | None = None
     """The same, with what a CUDA graph keeps between calls. None in training."""
     kernels: list[KernelReport] = field(default_factory=list)
+    """The weightiest first."""
     fallbacks: list[Fallback] = field(default_factory=list)
     plans: list[PlanSummary] = field(default_factory=list)
     """Each kind of call that is compiled, the example's among them."""
@@ -139,9 +140,9 @@ class Report:
     studies: dict[str, Study] = field(default_factory=dict)
     """Optuna's studies, by kernel signature and by `model-<graph key>`."""
     modules: list[ModuleReport] = field(default_factory=list)
-    """Those of a job."""
+    """A job's modules."""
     outside_ms: float | None = None
-    """What a job's run spends outside them."""
+    """What a job's run spends outside its modules."""
 
     @property
     def trials(self) -> int:
