@@ -1,7 +1,8 @@
 """Timing, the search and the tuned-config file.
 
 `api` has `compile` and `autotune`. Each runs a `session`, which compiles with the choices in `config`, may improve on
-them by `tuning`, and fills in a `report`. That runs a `search`, whose trials go to `workers` here or to a `fleet`.
+them by a `search`, and fills in a `report` with the times from `measure`. The search's trials go to `workers` here or
+to a `fleet`. A `job_session` joins the sessions of a job's modules, and `interrupts` makes stopping safe.
 `profiling`, `comparing`, `exploring` and `backend` serve the other public calls.
 """
 

@@ -133,7 +133,7 @@ def new_job(
     config: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Job:
-    """For a cell or a script. `search` has the arguments that only `autotune` takes, and is empty for no search."""
+    """The job of a cell or a script. `search` has the arguments that only `autotune` takes, or none for no search."""
     from compiler.frontend.jobs.job import Job
 
     if search:
@@ -175,7 +175,7 @@ def example_of(inputs: Any, kwargs: object) -> Example | None:
 
 
 def largest_of(up_to: Any, example: Example | None, kwargs: Mapping[str, Any] | None) -> Example | None:
-    """It shares the example's `kwargs`, except those that it gives itself."""
+    """The call that `up_to` describes. It takes the example's `kwargs`, except those that it gives itself."""
     if (largest := example_of(up_to, None)) is None:
         return None
     args, own = largest

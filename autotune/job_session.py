@@ -43,7 +43,7 @@ class _Member:
     part: Part
     session: Session
     steps: Comparison | None = None
-    """Of one decoding step."""
+    """The times of one decoding step, eager and compiled."""
 
 
 class JobSession:
@@ -200,7 +200,7 @@ class _Parts:
 
 class _JobSubject(Subject):
     def compare(self, seconds: float, grace: float = 0.0) -> None:
-        """One call of each module, which is what a round of the search costs."""
+        """Time one call of each module and add them up, which is what a round of the search costs."""
         members: list[_Member] = self.controller.members  # type: ignore[attr-defined]
         found = [each.session.compare(seconds / len(members), grace) for each in members]
         if timed := [each for each in found if each]:

@@ -88,13 +88,13 @@ class Session:
         return JobSession(job, JobReport(name, job.settings.freeze), chooser, self._tuning, attach)
 
     def compare(self, seconds: float, grace: float) -> Comparison | None:
-        """For a job's search."""
+        """Time this module against eager, as part of a job's search."""
         (subject := self._subject(Publisher())).compare(seconds, grace)
         self._comparison = subject.comparison or self._comparison
         return self._comparison
 
     def conclude(self, default_us: Mapping[str, float], is_searched: bool) -> None:
-        """After a job's search."""
+        """Bring this module's report up to date after a job's search, and go back to eager if that is faster."""
         if self.report.mode != "pending":
             reporting.add_plan(self.report, self._controller, self._chooser, default_us)
             self._judge(is_searched)
@@ -113,7 +113,7 @@ class Session:
         return fast
 
     def _adopt(self, controller: Controller) -> None:
-        """One that a job has just made."""
+        """Take over a controller that a job has just made, giving it this session's chooser."""
         settings = replace(controller.settings, chooser=self._chooser, on_phase=self._on_phase)
         controller.settings = controller.compilation.settings = settings
         self._attach(controller, is_waiting=True)

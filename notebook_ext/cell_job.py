@@ -31,7 +31,7 @@ class CellJob:
 
     @contextlib.contextmanager
     def running(self, subject: tuple[str, Any] | None = None) -> Iterator[None]:
-        """`subject` is the object whose call it is, after its name in the cell."""
+        """One run of the job. `subject` is the name and the value of the object that is called, if any."""
         with self.job.running() as run:
             yield
         if run.has_called:
@@ -44,7 +44,7 @@ class CellJob:
         return self._steps[function].compiled
 
     def result(self) -> tuple[str, Any]:
-        """What to bind, after the name that it is known by."""
+        """The name that the cell knows the job's main object by, and that object's compiled form."""
         name, subject = self._subject or ("", None)
         if subject is not None and not isinstance(subject, nn.Module):
             return name, as_job(subject, self.job)
@@ -80,7 +80,7 @@ def holder_of(callee: Any, has_tensors: bool) -> Any:
 
 
 def may_run_models(callee: Any, has_tensors: bool) -> bool:
-    """Such as `train(model, loader)` or `main()`."""
+    """Whether it is a function of the user's, called without tensors, such as `train(model, loader)` or `main()`."""
     return inspect.isfunction(callee) and not has_tensors and _is_users(callee.__code__)
 
 

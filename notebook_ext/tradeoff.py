@@ -5,7 +5,7 @@ from notebook_ext.charts import ACCENT, MUTED, chart, data_uri
 
 
 def tradeoff_chart(report: PrecisionReport) -> str:
-    """Where nothing was timed, it shows the weights' bytes."""
+    """The chart as a data URI. Unless every set was timed, it shows the weights' bytes in place of time."""
     is_timed = all(each.ms is not None for each in report.tried)
     points = [(each.error, (each.ms or 0.0) if is_timed else each.nbytes / 1e6) for each in report.tried]
     with chart(4.6, 2.4) as figure:

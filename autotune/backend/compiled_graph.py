@@ -101,7 +101,7 @@ class CompiledGraph:
         return self._run(found or self._meet_exact(key, inputs, tensors, weights), inputs, tensors, arguments)
 
     def _run(self, found: Specialization | str, inputs: Sequence[Any], given: Any, arguments: Sequence[Any]) -> Any:
-        """A string is the reason why the call runs eagerly."""
+        """Run the call on `found`, or eagerly if that is a string, which gives the reason."""
         if isinstance(found, str):
             return self._call_eagerly(found, inputs)
         return found.call(lambda *_: self._traced.graph.forward(*inputs), given, {}, arguments)
@@ -126,7 +126,7 @@ class CompiledGraph:
         return None
 
     def _meet_general(self, inputs: Sequence[Any], weights: Sequence[Any]) -> Specialization | str | None:
-        """None if the call is left to a plan for its exact shape."""
+        """Compile in buckets for a new call, or say why it runs eagerly. None leaves it to a plan for its shape."""
         traced = self._traced
         if is_capturing():
             return CAPTURING

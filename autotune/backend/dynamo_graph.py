@@ -42,7 +42,7 @@ class DynamoGraph:
         self.has_symbols = is_symbolic(graph) and all(map(_is_plain, tensors)) and _has_free_symbols(graph)
         self._floats = [place for place in self.scalars if isinstance(inputs[place], Tensor)]
         self.symbols_vary = not is_all_dynamic()
-        """Whether each was marked, or seen to vary. Otherwise one is padded only once it does."""
+        """Whether each symbol was marked dynamic or seen to vary. If not, a size is padded only once it varies."""
         modules = traced_modules()
         self.where = first_line(graph)
         self.name = type(modules[0]).__name__ if modules else f"The graph from {self.where}"

@@ -12,7 +12,7 @@ from compiler.frontend.dynamo.trace import GraphBreak
 
 
 def traced_modules() -> list[nn.Module]:
-    """Those that the frame has used, the outermost first. Only while Dynamo is calling the backend."""
+    """The modules that the frame has used, the outermost first. Only while Dynamo is calling the backend."""
     tracked = InstructionTranslator.current_tx().output.side_effects.keepalive
     return [value for value in tracked if isinstance(value, nn.Module)]
 

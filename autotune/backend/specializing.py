@@ -65,7 +65,7 @@ def specialize(
 
 
 def trace_with_symbols(traced: DynamoGraph, inputs: Sequence[Any]) -> SizedGraph:
-    """One for all sizes and all sets of weights. May raise `NotGeneral`, with the reason."""
+    """Capture one graph for all sizes and all sets of weights. May raise `NotGeneral`, with the reason."""
     try:
         _refuse_unsupported(traced.graph, inputs)
         with compile_lock:
@@ -77,7 +77,7 @@ def trace_with_symbols(traced: DynamoGraph, inputs: Sequence[Any]) -> SizedGraph
 def specialize_in_buckets(
     traced: DynamoGraph, sized: SizedGraph, inputs: Sequence[Any], options: Options, ledger: Ledger
 ) -> Specialization:
-    """With a plan for this call, and called with all the graph's inputs. May raise `BadInputs` or `NotGeneral`."""
+    """Compile this call's bucket. The result takes all the graph's inputs. May raise `BadInputs` or `NotGeneral`."""
     began, chooser = time.perf_counter(), StoredChooser(options.store)
     record, sized = _record(traced, options, chooser, ledger), copy.copy(sized)  # It keeps the folded weights.
     values = sized.symbols.read(tensors := sized.boxed(inputs))
@@ -142,7 +142,7 @@ def _arguments(held: list[int], tensors: Sequence[Tensor]) -> dict[int, Tensor]:
 
 
 def _of_arguments(function: Callable[..., Any], held: list[int], tensors: Sequence[Tensor]) -> Callable[..., Any]:
-    """With the weights in its closure, where the rest of nbtune takes them for a model's own."""
+    """`function` of its arguments alone. The weights are in its closure, where they count as a model's own."""
     weights, count = {place: tensors[place] for place in held}, len(tensors)
 
     def graph(arguments: dict[int, Tensor]) -> Any:

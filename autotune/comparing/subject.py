@@ -70,7 +70,7 @@ class Subject:
         return self._repeats.copy.rewinding(functools.partial(model, *self.args, **self.kwargs))
 
     def judge(self, model: Callable[..., Any]) -> Verdict:
-        """At once, since a CUDA graph's next call overwrites its outputs."""
+        """Call `model` and check its answer at once, since a CUDA graph's next call overwrites its outputs."""
         return self._baseline.judge(self._baseline.run(lambda tensors: self._answers(model)))
 
     def _answers(self, model: Callable[..., Any]) -> Sequence[Tensor]:
@@ -89,5 +89,5 @@ def _comparable(tensor: Tensor) -> Tensor:
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """Parts of the model may have been through `torch.compile`."""
+    """Context manager that runs eagerly even those parts of the model that have been through `torch.compile`."""
     return torch.compiler.set_stance("force_eager")

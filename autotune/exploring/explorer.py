@@ -37,7 +37,7 @@ _ENTRY_SECONDS = 0.1
 
 
 class Explorer:
-    """Holds no weights, since a notebook holds its widgets for good."""
+    """The state behind the widgets. It refers to the model weakly, since a notebook keeps its widgets for good."""
 
     def __init__(self, controller: Controller, chooser: StoredChooser, report: Report) -> None:
         if not report.kernels:
@@ -54,7 +54,7 @@ class Explorer:
         self._controller: Callable[[], Controller | None] = weakref.ref(controller)
         self._chooser = chooser
         self.views: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Those that show it."""
+        """The widgets that show this explorer."""
         self._bench = Bench(str(controller.torch_device))
         with self._plans() as plans:
             self.times_kernels = any(each.program.device.is_gpu for each in plans)
@@ -76,7 +76,7 @@ class Explorer:
 
     def attempt(self, change: Change) -> Attempt:
         """Build it, check it and time it against the plan in use, which stays in use."""
-        self._prove(change, again=True)
+        self._verify_in_worker(change, again=True)
         with self._plans() as plans:
             rivals, runs = _assemble(plans, change), self._model.programs
             before = [program.executable for program in runs]
@@ -89,7 +89,7 @@ class Explorer:
         """Check the whole model with it, use it from now on, and write it to the config. After an error, none of it."""
         if not self.times_plans:
             raise UsageError("A config holds only what was timed, and the interpreter is not. Leave out `executor`.")
-        self._prove(change, again=False)
+        self._verify_in_worker(change, again=False)
         report, controller = self.report, self._model
         on_disk = ConfigStore.open(self._chooser.store.path)  # Others may have written to it since.
         with self._plans() as plans:
@@ -116,7 +116,7 @@ class Explorer:
         self._bench.close()
 
     def retire(self) -> None:
-        """Another model has taken its model's name."""
+        """Let go of the model, when a newly compiled one takes its variable."""
         self._controller = lambda: None
         self.close()
 
@@ -130,7 +130,7 @@ class Explorer:
 
     @contextmanager
     def _plans(self) -> Iterator[list[Plans]]:
-        """A model that runs eagerly, for want of a faster plan, is compiled again meanwhile."""
+        """Context manager that gives each graph's `Plans`. A model that went back to eager is compiled meanwhile."""
         controller = self._model
         if (mode := controller.compilation.mode_left) is not None:
             raise UsageError(f"The model has left the {mode} mode that it was compiled in. Call .{mode}() on it first.")
@@ -177,8 +177,8 @@ class Explorer:
                     "Compile the model with that config, and explore that."
                 )
 
-    def _prove(self, change: Change, again: bool) -> None:
-        """An unproven kernel could end this process's CUDA context, so the worker runs it first."""
+    def _verify_in_worker(self, change: Change, again: bool) -> None:
+        """Run the change's kernels in the worker first, since a faulty one could end this process's CUDA context."""
         for signature, candidate in change.picks.items():
             kernel = self.kernels[signature]
             wanted = [each for each in dict.fromkeys([kernel.current, candidate]) if again or each not in kernel.times]

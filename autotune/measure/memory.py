@@ -21,7 +21,7 @@ METHOD = "Peak memory is the most that a call holds at once beside weights and i
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device, kept: int = 0) -> int | None:
-    """Of a warm call. None under the user's own profiler, which ours would end."""
+    """The peak of a warm call, plus `kept`. None under the user's own profiler, which ours would end."""
     if is_profiling():
         return None
     return max(itertools.accumulate(allocations(call, device), initial=0)) + kept
@@ -34,7 +34,7 @@ def kept_bytes(programs: Collection[Program]) -> int:
 
 
 def compiled_bytes(programs: Collection[Program]) -> int | None:
-    """What the plans foresee, for where no call is measured. None for training, whose passes keep tensors."""
+    """A call's peak as estimated from the plans. None for training, whose passes keep tensors."""
     if not programs or any(program.inputs.trains for program in programs):
         return None
     plans = [program.executable.plan for program in programs if program.executable.uses_graph]

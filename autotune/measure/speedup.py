@@ -46,7 +46,7 @@ class Comparison:
 
     @property
     def favours_eager(self) -> bool:
-        """A gain that a busy machine keeps from being proved is not reported, but is not thrown away either."""
+        """Whether there is neither a proven gain nor a likely one, which a busy machine may keep from being proved."""
         return self.speedup is None and self.eager.ms < _LIKELY_GAIN * self.compiled.ms
 
 

@@ -91,7 +91,7 @@ def gain(baseline: Timing, rival: Timing, least: float = LEAST_GAIN) -> float | 
 
 
 def ratio_range(baseline: Timing, rival: Timing) -> tuple[float, float]:
-    """Over any two of their rounds, since those need not have taken turns."""
+    """The least and greatest speed-up over any pair of rounds, since the two need not have taken turns."""
     return min(baseline.samples) / max(rival.samples), max(baseline.samples) / min(rival.samples)
 
 

@@ -115,14 +115,14 @@ def _idle_times(stretches: list[Stretch], kernels: list[Kernel]) -> list[float]:
 def _by_step(call: TracedCall, stepwise: TracedCall) -> list[Stretch]:
     """Attribute a CUDA graph's kernels to steps, by matching their names and order with the stepwise trace's."""
     steps = [replace(stretch, kernels=[]) for stretch in stepwise.stretches]
-    homes: dict[tuple[str, str], deque[Stretch]] = defaultdict(deque)
+    launchers: dict[tuple[str, str], deque[Stretch]] = defaultdict(deque)
     for step, stretch in zip(steps, stepwise.stretches, strict=True):
         for kernel in stretch.kernels:
-            homes[_IN_GRAPH if stretch.is_step else stretch.name, kernel.name].append(step)
+            launchers[_IN_GRAPH if stretch.is_step else stretch.name, kernel.name].append(step)
     for stretch in call.stretches:
         strays: list[Kernel] = []
         for kernel in stretch.kernels:
-            waiting = homes[_IN_GRAPH if kernel.in_graph else stretch.name, kernel.name]
+            waiting = launchers[_IN_GRAPH if kernel.in_graph else stretch.name, kernel.name]
             (waiting.popleft().kernels if waiting else strays).append(kernel)
         if strays:  # Such as the copies into and out of the graph.
             steps.append(replace(stretch, kernels=strays, allocated=0))

@@ -32,7 +32,7 @@ from compiler.support.structure import tensors_in
 
 _TIMING_SECONDS = 2.0
 _TRACED_CALLS = 3  # The first pays for the profiler's own start.
-_SLOW_MS = 300  # Beside such a call, that is nothing.
+_SLOW_MS = 300  # A slower call is traced once, since beside it the profiler's start is negligible.
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _NOT_COMPILED = "The model is not compiled for these inputs yet, so this is its eager original."

@@ -54,7 +54,7 @@ class ModulePaths:
         return (*path, *within.split(".")) if within else path
 
     def shares_of(self, optimizer: Optimizer) -> Shares:
-        """Of its parameters' elements, among the modules that have run."""
+        """Each known module's share of the elements that the optimiser updates."""
         sizes = {
             id(each): each.numel() for group in optimizer.param_groups for each in group["params"] if each.requires_grad
         }

@@ -75,13 +75,13 @@ class Profile:
 
     @property
     def phases(self) -> str:
-        """For a training step, in words."""
+        """A training step's backward and optimiser times, in words. Empty for other calls."""
         times = {"the backward pass": self.backward_ms, "the optimiser": self.optimizer_ms}
         return " and ".join(f"{duration(ms)} in {name}" for name, ms in times.items() if ms)
 
     @property
     def setup(self) -> str:
-        """In words, where it is worth any."""
+        """A sentence on `setup_ms`. Empty if that is negligible."""
         words = f"The code before the call ran once, for {duration(self.setup_ms)}, and is left out."
         return f"{words} To profile it too, add --once." if self.setup_ms >= _NOTABLE_SETUP_MS else ""
 

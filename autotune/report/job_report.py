@@ -37,7 +37,7 @@ class JobReport(Report):
         return value
 
     def of(self, name: str) -> Report:
-        """That of one module, by its name in `modules`."""
+        """The report of one module, by its name in `modules`."""
         if (found := dict(self.reports).get(name)) is None:
             raise UsageError(f"The job has no module {name!r}. It has: {', '.join(dict(self.reports)) or 'none yet'}.")
         return found
@@ -51,7 +51,7 @@ class JobReport(Report):
             report.retire()
 
     def add_up(self) -> None:
-        """All but the times."""
+        """Combine the modules' reports into this one, except for the calls' times, which `JobSession` adds."""
         reports = [each for _, each in self.reports if each.mode != "pending"]
         if not reports:
             return

@@ -7,22 +7,22 @@ from typing import Any
 
 from compiler.support.errors import UsageError
 
-_homes: dict[str, str] = {}
+_views: dict[str, str] = {}
 
 
-def offer_views(homes: Mapping[str, str]) -> None:
+def offer_views(views: Mapping[str, str]) -> None:
     """Register views by name, each as `MODULE:FUNCTION`, which is imported at first use."""
-    _homes.update(homes)
+    _views.update(views)
 
 
 def has_view(name: str) -> bool:
-    if not _homes:  # The user came by `from autotune import autotune`, and `nbtune` has offered none.
+    if not _views:  # The user came by `from autotune import autotune`, and `nbtune` has offered none.
         for entry in metadata.entry_points(group="nbtune.views"):
             entry.load()()
-    return name in _homes
+    return name in _views
 
 
 def find_view(name: str) -> Any:
     if not has_view(name):
         raise UsageError("nbtune is not installed, so its views were not found. Use the calls of `import nbtune`.")
-    return pkgutil.resolve_name(_homes[name])
+    return pkgutil.resolve_name(_views[name])

@@ -47,7 +47,7 @@ class Pane:
         raise NotImplementedError
 
     def _on_click(self, button: widgets.Button, message: str, action: Callable[[Say], str]) -> None:
-        """The second half of a double click arrives after the first has done its work."""
+        """Run `action` on a click, unless the button is disabled by then, as it may be after a double click."""
         button.on_click(lambda _: None if button.disabled else self._act(message, action))
 
     def _time(self, say: Say) -> str:

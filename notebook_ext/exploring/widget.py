@@ -39,7 +39,7 @@ class ExplorerWidget(widgets.VBox):
         return f"The explorer of {self.explorer.report.model}, which needs a running notebook with ipywidgets."
 
     def _ipython_display_(self, **options: object) -> None:
-        """With words that a reopened notebook shows in place of Jupyter's "model not found"."""
+        """Display the widget, and a hint that a reopened notebook shows in place of Jupyter's "model not found"."""
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         display({"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}, raw=True)
         display({"text/plain": "", "text/html": part("closed")}, raw=True)

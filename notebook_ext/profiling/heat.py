@@ -65,7 +65,7 @@ def _text(profile: Profile, file: str) -> list[str]:
 
 
 def _slowest(profile: Profile) -> list[LineRow]:
-    """The user's lines also by what they call. Most of a library's callers are wrappers, which say nothing."""
+    """The slowest lines. Only the user's also rank by what they call, since a library's are mostly wrappers."""
     rows = [row for row in profile.lines if row.file]
     callers = sorted((row for row in rows if not is_installed(row.file)), key=lambda row: -row.total_ms)
     return callers[:_MOST_LINES] + [row for row in rows[:_MOST_LINES] if row.ms >= _LEAST_SHARE * profile.ms]
