@@ -25,6 +25,7 @@ from compiler.frontend.dynamo.trace import Assumptions, GraphBreak, Trace
 from compiler.frontend.dynamo.varying import NotGeneral, Varying
 from compiler.frontend.ledger import BUSY, CAPTURING, recompiling, this_thread
 from compiler.frontend.libraries import is_triton_launch
+from compiler.runtime.cuda_graph import is_capturing
 from compiler.support.lock import compile_lock_if_free
 from compiler.support.structure import flatten
 
@@ -190,7 +191,7 @@ class DynamoCapture(Generic[Graph]):
             this_thread.outcome.obstacle = reason
             return dynamo.SKIP_WITH_CALLEES
         with compile_lock_if_free() as is_held:  # If not, a later call compiles.
-            if not is_held or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            if not is_held or is_capturing():
                 this_thread.outcome.obstacle = CAPTURING if is_held else BUSY
                 return dynamo.SKIP_WITH_CALLEES
             if self._counts[id(code)] >= MAX_VERSIONS:

@@ -19,7 +19,8 @@ from torch._guards import TracingContext
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.places import users_line
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.rules_private import Rules, callee, hooked, leave_to_python, method_name
+from compiler.frontend.dynamo.hooks_private import callee, hooked, leave_to_python, method_name
+from compiler.frontend.dynamo.rules_private import Rules
 from compiler.support.autocast import autocasting, current_autocast
 from compiler.support.draws import Drawing, private_draws
 from compiler.support.quiet import without_warnings

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from compiler.capture.fx_graphs import example_value
 from compiler.capture.symbols_private import expression_of
 
 _MOST_TERMS = 100  # Strided convolutions and one round of windows need up to 50. At 400, an op takes a second.
@@ -19,8 +20,7 @@ _MOST_TERMS = 100  # Strided convolutions and one round of windows need up to 50
 
 def overgrown_size(graph: fx.Graph) -> tuple[str, int] | None:
     """If the last op's result has one: the source of the tensor that is most to blame, and its dimension."""
-    last = next(iter(reversed(graph.nodes)), None)
-    value = None if last is None else last.meta.get("example_value")
+    value = example_value(next(iter(reversed(graph.nodes)), None))
     for size in value.shape if isinstance(value, Tensor) and not value.is_nested else [value]:
         if isinstance(size, torch.SymInt):
             terms = list(sympy.preorder_traversal(expression_of(size)))

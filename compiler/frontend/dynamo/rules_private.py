@@ -4,39 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import operator
 import os
 import random
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, NoReturn
-from unittest import mock
 
 import numpy
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import variables
-from torch._dynamo.exc import RestartAnalysis, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
-from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, VariableTracker, misc, user_defined
+from torch._dynamo.variables import ConstantVariable, misc, user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
 from compiler.capture.fx_graphs import example_value
 from compiler.capture.origins import is_users
 from compiler.capture.writing_ops import objection, writing_overload
-from compiler.frontend.dynamo import leaves, logs, loops_private
-from compiler.frontend.dynamo.caches import MISS, cached_result
+from compiler.frontend.dynamo import leaves, loops_private
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.trace import OWN_BREAK, GraphBreak, Trace
+from compiler.frontend.dynamo.hooks_private import (
+    MISS,
+    Hook,
+    as_variable,
+    callee,
+    hooked,
+    is_within_except,
+    leave_to_python,
+    method_name,
+)
+from compiler.frontend.dynamo.logs_private import Logs
+from compiler.frontend.dynamo.real_calls_private import call_cached, call_pure_method, set_up
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.libraries import is_pure_method, is_triton_kernel, is_triton_launch, set_up_test
 from compiler.support.source_files import is_installed
-from compiler.support.writes import no_effects
 
 OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 """Dynamo sets up an optimiser's state for real while it traces, and changes its options."""
@@ -51,23 +55,6 @@ _AUTOGRAD_STATE = frozenset(
 _TENSOR_STATE = ("requires_grad", "grad_fn", "grad", "is_leaf", "needs_input_grad")
 _LEAF = "An activation is made to require a gradient, and autograd must see that."
 _FUSED_LAYERS = (nn.MultiheadAttention.forward.__code__, nn.TransformerEncoderLayer.forward.__code__)
-
-
-def leave_to_python(what: str, reason: str) -> NoReturn:
-    unimplemented(gb_type=OWN_BREAK + what, context="", explanation=reason, hints=[])
-    raise AssertionError
-
-
-def callee(variable: Any) -> Any:
-    """The real function behind one of Dynamo's variables, if it has one."""
-    found = next((found for name in ("fn", "value") if callable(found := getattr(variable, name, None))), None)
-    return found.__func__ if isinstance(found, MethodType) else found
-
-
-def method_name(variable: Any) -> str | None:
-    """That of a tensor's method, if this is one."""
-    is_method = isinstance(getattr(variable, "obj", None), variables.TensorVariable)
-    return getattr(variable, "name", None) or getattr(variable, "method_name", None) if is_method else None
 
 
 class Rules:
@@ -91,6 +78,7 @@ class Rules:
         fast_paths: bool = True,
     ) -> None:
         self.trace = Trace()
+        self._logs = Logs(self.trace, self.defers_logs, self.defers_warnings)
         self._tells_compiling, self._traces_numpy, self._fast_paths = tells_compiling, traces_numpy, fast_paths
         self._trains = not any_grad_mode and torch.is_grad_enabled()
         self._any_grad_mode = any_grad_mode and torch.is_grad_enabled()
@@ -103,15 +91,15 @@ class Rules:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Dynamo's own lock is held, so no other thread traces meanwhile."""
-        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+        hooks: list[Hook] = [
             (InstructionTranslatorBase, "step", self.step),
             (InstructionTranslatorBase, "call_function", self.call),
             (InstructionTranslatorBase, "maybe_has_backedge", self.is_held_by_loop),
             (VariableBuilder, "__call__", self.wrap),
             (SubgraphTracer, "create_node", self.add_node),
             (OutputGraph, "compile_subgraph", self.finish),
-            (WrapperUserFunctionVariable, "call_function", self._call_wrapper),
-            (misc.LoggingLoggerVariable, "call_method", self._log),
+            (WrapperUserFunctionVariable, "call_function", functools.partial(call_cached, self.trace.assumptions)),
+            (misc.LoggingLoggerVariable, "call_method", self._logs.call_method),
             (misc.RandomVariable, "call_method", _refuse_python_random),
             (user_defined, "call_random_fn", _refuse_python_random),
         ]
@@ -141,11 +129,11 @@ class Rules:
         if (
             function is not None
             and is_pure_method(function)
-            and (result := self._call_pure_method(tx, fn, args, kwargs))
+            and (result := call_pure_method(self.trace.assumptions, tx, fn, args, kwargs))
         ):
             return tx.push(result)
         if (is_done := set_up_test(function)) and len(args) == 1:
-            _set_up(tx, function, args[0], is_done)
+            set_up(tx, function, args[0], is_done)
         if method_name(fn) in ("register_hook", "retain_grad"):
             leave_to_python(
                 "Gradient hook",
@@ -156,7 +144,7 @@ class Rules:
         if torch.is_grad_enabled() and _is_reentrant_checkpoint(fn, kwargs):
             leave_to_python("Reentrant checkpoint", "It has its own rules for gradients. Pass use_reentrant=False.")
         answer = self.answer(tx, function, args, kwargs)
-        return original(tx, fn, args, kwargs) if answer is MISS else tx.push(_known(tx, answer))
+        return original(tx, fn, args, kwargs) if answer is MISS else tx.push(as_variable(tx, answer))
 
     def is_held_by_loop(self, original: Callable[..., Any], tx: Any) -> bool:
         """Whether a graph break here leaves the whole frame to Python."""
@@ -178,16 +166,8 @@ class Rules:
             _refuse_python_random()
         if function is torch.backends.mha.get_fastpath_enabled and not self._fast_paths and tx.f_code in _FUSED_LAYERS:
             return False
-        if function is warnings.warn and self.defers_warnings and (warning := _warning(tx, args, kwargs)):
-            self.trace.warnings.append(warning)
-            return None
-        if any(function is each for each in logs.ROOT_FUNCTIONS) and (logging.root.handlers or self.defers_logs):
-            answer = self._logger_answer(tx, logging.root, function.__name__, args, kwargs)
-            if answer is not MISS and not logging.root.handlers:
-                self.trace.logs.insert(0, logging.basicConfig)
+        if (answer := self._logs.answer(tx, function, args, kwargs)) is not MISS:
             return answer
-        if function is logging.getLogger and not kwargs:
-            return function(*map(_cache_key, args))
         if function is os.getenv and args and args[0].is_python_constant():
             self._assume_variable(args[0].as_python_constant())
         is_arithmetic = isinstance(function, numpy.ufunc) or function is numpy.prod
@@ -257,7 +237,7 @@ class Rules:
             guards -= type(guards)(each for each in guards if each.create_fn is GuardBuilder.GLOBAL_STATE)
         result = original(output, *args, **kwargs)
         if self._has_skipped_leaf and self.trace.graph and leaves.would_show(self.trace.graph.graph):
-            self.trace.breaks.append(GraphBreak(f"{OWN_BREAK}requires_grad_\nExplanation: {_LEAF}", []))
+            self.trace.breaks.append(GraphBreak.own("requires_grad_", _LEAF, []))
         return result
 
     def _skips_leaf(self, tx: Any, tensor: Any, flags: list[Any]) -> bool:
@@ -299,72 +279,6 @@ class Rules:
                 if isinstance(member, FunctionType) and member in self._functions and not _is_plumbing(member.__code__):
                     assumptions.add_attribute(kind, name)
 
-    def _call_wrapper(self, original: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        """A cached function's result is the one in its cache. Dynamo would compute another."""
-        wrapper = variable.wrapper_obj
-        if not hasattr(wrapper, "cache_info") or str(wrapper.__module__).partition(".")[0] == "torch":
-            return original(variable, tx, args, kwargs)
-        given = [_cache_key(each) for each in (*variable.self_args(), *args)]
-        call = functools.partial(wrapper, *given, **{name: _cache_key(each) for name, each in kwargs.items()})
-        if (result := cached_result(call, wrapper.__wrapped__)) is MISS:
-            before = Changes(tx.output).objects
-            original(variable, tx, args, kwargs)  # Only to learn that it changes nothing.
-            with contextlib.suppress(Exception), no_effects():
-                result = call() if len(Changes(tx.output).objects) == len(before) else MISS
-        if result is MISS:
-            leave_to_python(
-                "Cached function", "Its first call has effects, or draws random numbers. Call it once beforehand."
-            )
-        self.trace.assumptions.add_test(lambda: call() is result, "The result of a cached function changed.")
-        return _known(tx, result)
-
-    def _call_pure_method(self, tx: Any, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Called for real, and its result kept. None leaves it to Dynamo."""
-        method, books = method.realize(), tx.output.side_effects
-        if isinstance(bound := getattr(method, "value", None), MethodType) and method.source:
-            owner, source = bound.__self__, AttrSource(method.source, "__self__")
-        elif getattr(getattr(method, "obj", None), "source", None):
-            owner, source = method.obj.value, method.obj.source
-        else:
-            return None
-        if owner in books and books.is_modified(books[owner]):
-            return None
-        keywords = {name: _cache_key(each) for name, each in kwargs.items()}
-        if (result := callee(method)(owner, *map(_cache_key, args), **keywords)) is owner:
-            return None
-        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
-        attributes, before = vars(owner), dict(vars(owner))
-        self.trace.assumptions.add_test(lambda: attributes == before, f"A {type(owner).__name__} changed.")
-        return _known(tx, result)
-
-    def _log(self, original: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        """A message that is logged only once is logged now."""
-        method = getattr(variable.value, name, None)
-        if method is not None and hasattr(method, "cache_info") and not kwargs:
-            method(*map(_cache_key, args))
-            return ConstantVariable.create(None)
-        answer = self._logger_answer(tx, variable.value, name, args, kwargs)
-        return original(variable, tx, name, args, kwargs) if answer is MISS else ConstantVariable.create(answer)
-
-    def _logger_answer(self, tx: Any, logger: logging.Logger, name: str, args: Any, kwargs: Any) -> Any:
-        """A message that no one would see, or that holds only constants, needs no graph break. Else `MISS`."""
-        level = logs.LEVELS.get(name)
-        if name in ("log", "isEnabledFor") and args and args[0].is_python_constant():
-            level, args = args[0].as_python_constant(), args[1:]
-        if type(level) is not int:
-            return MISS
-        is_enabled = logger.isEnabledFor(level)
-        if name == "isEnabledFor" or not is_enabled:
-            self.trace.assumptions.add_test(
-                lambda: logger.isEnabledFor(level) == is_enabled, "A logger's level changed."
-            )
-            return is_enabled if name == "isEnabledFor" else None
-        if kwargs or not (self.defers_logs and args and logs.is_standard(logger, name) and all(map(_is_literal, args))):
-            return MISS
-        values = [each.as_python_constant() for each in args]
-        self.trace.logs.append(logs.emitter(logger, level, values, tx.f_code, tx.lineno))
-        return None
-
 
 class FragmentRules(Rules):
     """With `resumes_loops`, a graph break within a loop over layers ends the graph, and not the tracing."""
@@ -402,50 +316,6 @@ class FragmentRules(Rules):
         return result
 
 
-def _set_up(tx: Any, function: Callable[[Any], None], module: Any, is_done: Callable[[Any], bool]) -> None:
-    """Do it for real, as a cache is filled. What was traced so far saw the module as it was, so start over."""
-    if module.source and isinstance(real := getattr(module.realize(), "value", None), nn.Module) and not is_done(real):
-        function(real)
-        if is_done(real):
-            tx.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="one-time set-up")
-
-
-def _is_literal(variable: Any) -> bool:
-    """Whether it would be printed alike in every call."""
-    if not variable.is_python_constant():
-        return False
-    return ConstantVariable.is_literal(value := variable.as_python_constant()) or isinstance(
-        value, torch.dtype | torch.device
-    )
-
-
-@contextlib.contextmanager
-def hooked(hooks: Iterable[tuple[Any, str, Callable[..., Any]]]) -> Iterator[None]:
-    """Puts each hook round its owner's attribute of that name. A hook is given the original first."""
-    with contextlib.ExitStack() as stack:
-        for owner, name, hook in hooks:
-            stack.enter_context(mock.patch.object(owner, name, _around(hook, getattr(owner, name))))
-        yield
-
-
-def _around(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: hook(original, *args, **kwargs)
-
-
-def _warning(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], None] | None:
-    """What issues it, from the line that it stands on."""
-    given = dict(zip(("message", "category"), args, strict=False)) | kwargs
-    try:
-        message = given["message"].as_python_constant()
-        category = given["category"].as_python_constant() if "category" in given else UserWarning
-    except (KeyError, NotImplementedError):
-        return None
-    place = tx.f_code.co_filename, tx.lineno, tx.f_globals.get("__name__")
-    registry = tx.f_globals.setdefault("__warningregistry__", {})
-    return functools.partial(warnings.warn_explicit, message, category or UserWarning, *place, registry)
-
-
 def _is_reentrant_checkpoint(fn: Any, kwargs: dict[str, Any]) -> bool:
     if not type(fn.realize()).__name__.startswith("Checkpoint"):
         return False
@@ -467,38 +337,7 @@ def _refuse_python_random(*args: Any, **kwargs: Any) -> NoReturn:
     leave_to_python("Python's random numbers", "Python draws its random numbers anew in each call. Use torch.rand.")
 
 
-def _known(tx: Any, value: Any) -> VariableTracker:
-    """A real value, which is the same object in every call."""
-    if ConstantVariable.is_literal(value) and not isinstance(value, list | set):
-        return VariableTracker.build(tx, value)
-    return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global_by_id("known", value)))
-
-
-def _cache_key(variable: Any) -> Any:
-    if variable.is_python_constant():
-        return variable.as_python_constant()
-    if isinstance(variable, variables.UserDefinedObjectVariable) and variable.source:
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-        return variable.value
-    leave_to_python(
-        "Cached function", "Its cache is keyed on a value that is not known until the call. Remove the cache."
-    )
-
-
 def _is_plumbing(code: Any) -> bool:
     """Torch's machinery for calling modules and for `no_grad`, which has no say in a result."""
     module = torch.nn.modules.module.__file__
     return code.co_filename in (module, torch.autograd.grad_mode.__file__, torch.autograd.function.__file__)
-
-
-def is_within_except(tx: Any) -> bool:
-    while tx is not None:
-        entry = tx.current_instruction.exn_tab_entry
-        while entry is not None and is_users(tx.f_code.co_filename):
-            start = tx.indexof[entry.target]
-            handler = [each.opname for each in tx.instructions[start : start + 12]]
-            if handler[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in handler:
-                return True
-            entry = entry.target.exn_tab_entry
-        tx = getattr(tx, "parent", None)
-    return False

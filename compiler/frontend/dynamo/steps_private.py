@@ -16,7 +16,6 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import variables
-from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -31,14 +30,16 @@ from compiler.capture.ancestry import memory_of, writes
 from compiler.capture.deferred import Deferred, Kind, marker, outlives, take_deferred
 from compiler.capture.fx_graphs import example_value, output_values
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.rules_private import (
+from compiler.frontend.dynamo.hooks_private import (
+    Hook,
     callee,
     hooked,
     is_within_except,
     leave_to_python,
     method_name,
+    start_over,
 )
-from compiler.frontend.dynamo.trace import OWN_BREAK, GraphBreak, Trace
+from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.support.optimizers_private import has_gradient_hooks, has_step_hooks, is_torchs_own, scaler_tensors
 from compiler.support.tensors import is_plain_tensor, storage_address
 
@@ -88,7 +89,7 @@ class StepRules:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+        hooks: list[Hook] = [
             (InstructionTranslatorBase, "step", self._step),
             (InstructionTranslatorBase, "call_function", self._call),
             (SubgraphTracer, "create_node", self._add_node),
@@ -100,7 +101,7 @@ class StepRules:
         if trace.graph is None:
             return
         if loss is not None and outlives(loss, output_values(trace.graph)):
-            trace.breaks.insert(0, GraphBreak(f"{OWN_BREAK}{_WHAT}\nExplanation: {_OUTLIVES}", self._where))
+            trace.breaks.insert(0, GraphBreak.own(_WHAT, _OUTLIVES, self._where))
             trace.is_refused = True
         elif deferred := take_deferred(trace.graph, self._known):
             trace.deferred, trace.changed, trace.only_fills = deferred, [*trace.changed, deferred], False
@@ -180,10 +181,9 @@ class StepRules:
             return _DISABLED.get(name)
         if name != "scale" or len(args) != 1 or not isinstance(loss := args[0].realize(), variables.TensorVariable):
             return None
-        if not scaler_tensors(scaler):  # Made for real, as a cache is filled. What was traced so far saw none.
+        if not scaler_tensors(scaler):  # Made for real, as a cache is filled.
             scaler._lazy_init_scale_growth_tracker(example_value(loss.as_proxy().node).device)
-            tx.speculation_log.clear()
-            raise RestartAnalysis(restart_reason="one-time set-up")
+            start_over(tx)
         return _scaled
 
     def _backward(self, tx: Any, loss: Any, has_arguments: bool) -> Any:

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from compiler.capture.ones import LAYOUT_QUERIES, minds_ones
 from compiler.capture.shape_env_private import oblivious_op, size_oblivious
 from compiler.frontend.dynamo.growth_private import overgrown_size
-from compiler.frontend.dynamo.rules_private import callee, hooked, method_name
+from compiler.frontend.dynamo.hooks_private import Hook, callee, hooked, method_name
 from compiler.frontend.dynamo.trace import Trace
 from compiler.frontend.dynamo.varying import NotGeneral, Varying
 
@@ -56,7 +56,7 @@ class SymbolRules:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+        hooks: list[Hook] = [
             (builder, "_automatic_dynamic", self._choose_dims),
             (builder.VariableBuilder, "__call__", self._wrap_number),
             (lazy.LazyConstantVariable, "create", self._defer_number),

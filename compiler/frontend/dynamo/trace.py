@@ -24,6 +24,11 @@ class GraphBreak:
     is_crash: bool = False
     """The message is that of a fault inside Dynamo, and not about the model."""
 
+    @staticmethod
+    def own(what: str, reason: str, stack: Sequence[traceback.FrameSummary]) -> GraphBreak:
+        """One that our rules find once Dynamo is done, worded as Dynamo words those that they raise."""
+        return GraphBreak(f"{OWN_BREAK}{what}\nExplanation: {reason}", stack)
+
 
 class Assumptions:
     """Guards that Dynamo lacks: on definitions, environment variables and caches."""

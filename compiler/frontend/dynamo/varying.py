@@ -36,7 +36,7 @@ class Varying:
     dims: Mapping[int, frozenset[int]] = field(default_factory=dict)
     """By a tensor's position in the call: the dimensions that were seen to vary."""
     has_floats: bool = False
-    """Whether a float among the arguments was."""
+    """Whether a float among the arguments was seen to vary."""
     is_broad: bool = False
     """Whether to make the arguments' other dimensions symbolic too, which spares a trace when they vary later."""
     is_steady: bool = False
@@ -73,10 +73,6 @@ def marked_dims(tensor: Tensor) -> frozenset[int]:
     return frozenset(dim % tensor.dim() for name in _DYNAMIC for dim in vars(tensor).get(name, ()))
 
 
-def marks_of(tensor: Tensor) -> dict[str, object]:
-    return {name: value for name, value in vars(tensor).items() if name.startswith(_MARKS)}
-
-
 def has_attributes(tensor: Tensor) -> bool:
-    """Other than such marks."""
+    """Other than the marks that Dynamo puts on tensors."""
     return any(not name.startswith(_MARKS) for name in vars(tensor))
