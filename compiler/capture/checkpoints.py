@@ -1,11 +1,10 @@
 """Honours `torch.utils.checkpoint`, which the tracer only leaves tags for."""
 
-import operator
-
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compiler.capture.fx_graphs import producer_of
 from compiler.capture.fx_import import recall
 
 _RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
@@ -44,13 +43,12 @@ def _is_backward(node: fx.Node) -> bool:
 
 
 def _region(node: fx.Node) -> int | None:
-    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return producer.meta.get("ac_graph_id")
+    return producer_of(node).meta.get("ac_graph_id")
 
 
 def _is_inner(node: fx.Node) -> bool:
     """What a checkpoint returns is kept, and so is a random draw."""
-    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
+    producer = producer_of(node)
     if _is_backward(node) or producer.op != "call_function" or producer.meta.get("recompute") not in _RECOMPUTED:
         return False
     is_random = torch.Tag.nondeterministic_seeded in getattr(producer.target, "tags", ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,16 @@ from compiler.support.torch_private import pytree, sets_grad_mode
 def example_value(node: Any) -> Any:
     """The fake tensor that Dynamo computed for a node. A constant stands for itself."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def traced_value(node: Any) -> Any:
+    """The same for a node of a graph that was traced to ATen ops."""
+    return node.meta["val"] if isinstance(node, fx.Node) else node
+
+
+def producer_of(node: fx.Node) -> fx.Node:
+    """The op that makes it: the node itself, unless it picks one of several results."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
 def output_values(graph: fx.GraphModule) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compiler.capture.fx_graphs import producer_of
 from compiler.capture.origins import origin_of
 from compiler.capture.symbols_private import SYMBOLIC, Translator, hint_of
 from compiler.ir.aten import OWN_OPS, parameters
@@ -255,7 +256,7 @@ def _default(parameter: Any) -> Any:
 def alias_root(node: fx.Node) -> fx.Node:
     """The tensor whose memory a chain of views shares."""
     while True:
-        producer = node.all_input_nodes[0] if node.target is operator.getitem else node
+        producer = producer_of(node)
         if not getattr(producer.target, "is_view", False):
             return node
         node = producer.all_input_nodes[0]

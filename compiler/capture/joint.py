@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from compiler.capture.checkpoints import recompute_checkpointed
+from compiler.capture.fx_graphs import traced_value
 from compiler.capture.fx_import import Captured, Result, import_fx, traced_type
 from compiler.capture.symbols_private import Translator
 from compiler.capture.tracing_private import Joint
@@ -49,11 +50,13 @@ def import_joint(
     recompute_checkpointed(traced)
     values = list(cast(Sequence[Any], traced.output_node().args[0]))
     count = len(values) - len(tensors)
-    made = [place for place in range(count) if isinstance(_fake(values[place]), Tensor) and place not in joint.views]
+    made = [
+        place for place in range(count) if isinstance(traced_value(values[place]), Tensor) and place not in joint.views
+    ]
     wanted = [place for place in range(len(tensors)) if values[count + place] is not None]
     inputs = [node.meta.get("val") for node in traced.find_nodes(op="placeholder")] if translate else tensors
     with traced.inserting_before(traced.output_node()):
-        ends = [_own_copy(values[place], _fake(values[place]), bool(translate)) for place in made]
+        ends = [_own_copy(values[place], traced_value(values[place]), bool(translate)) for place in made]
         ends += [_own_copy(values[count + place], inputs[place], bool(translate)) for place in wanted]
     returned = range(len(joint.updated) + joint.count)
     results = [_result(joint, values, made, place, translate or Translator()) for place in returned]
@@ -105,10 +108,6 @@ def with_narrow_gradients(joint: TrainingGraph) -> TrainingGraph:
     return replace(joint, captured=replace(joint.captured, graph=narrowed))
 
 
-def _fake(value: Any) -> Any:
-    return value.meta["val"] if isinstance(value, fx.Node) else value
-
-
 def _device(node: Node, tensors: Sequence[Tensor]) -> torch.device:
     return next(
         (each.device for each in tensors if each.device.type == node.type.device), torch.device(node.type.device)
@@ -126,7 +125,7 @@ def _own_copy(node: fx.Node, like: Tensor, is_symbolic: bool) -> fx.Node:
 
 def _result(joint: Joint, values: list[Any], made: list[int], place: int, translate: Translator) -> Any:
     if place not in joint.views:
-        return Result(made.index(place), False, None) if place in made else translate(_fake(values[place]))
+        return Result(made.index(place), False, None) if place in made else translate(traced_value(values[place]))
     of_input, source, _ = joint.views[place]
     base = joint.graph.graph.find_nodes(op="placeholder")[source] if of_input else values[source]
     whole, view = base.meta["val"], values[place].meta["val"]

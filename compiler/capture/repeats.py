@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from compiler.capture.fx_graphs import example_value
+from compiler.capture.fx_graphs import example_value, traced_value
 from compiler.capture.fx_import import alias_root
 from compiler.capture.tracing_private import LOG_USAGE, Functionalized, fakes_like, is_unwritten_fake, lazy_module
 
@@ -97,12 +97,12 @@ class _Copier:
         return Functionalized(lazy_module(self._constants, self._graph), lambda inputs, run: run(inputs), [])
 
     def _copy(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        call = _call(node, values.__getitem__, _value)
+        call = _call(node, values.__getitem__, traced_value)
         if call.key not in self._templates:  # Dynamo had other strides.
             self._misses += 1
             if self._misses > _MOST_MISSES:
                 raise _Entangled
-            self._learn([replace(call, operands=list(map(_value, call.operands)))])
+            self._learn([replace(call, operands=list(map(traced_value, call.operands)))])
         template, origin = self._templates[call.key], {name: node.meta[name] for name in _ORIGIN if name in node.meta}
         copies = dict(zip(template.operands, call.operands, strict=True))
         for op in template.ops:
@@ -163,10 +163,6 @@ def _picks(node: fx.Node) -> bool:
     """Whether it takes one of a call's several results."""
     is_item = node.target is operator.getitem and type(node.args[1]) is int
     return is_item and isinstance(node.args[0], fx.Node) and isinstance(example_value(node.args[0]), tuple | list)
-
-
-def _value(node: Any) -> Any:
-    return node.meta["val"] if isinstance(node, fx.Node) else node
 
 
 def _call(node: fx.Node, operand_of: Callable[[fx.Node], Any], tensor_of: Callable[[Any], Any]) -> _Call:
