@@ -27,12 +27,12 @@ from compiler.frontend.kinds import Facts, difference, facts_of
 from compiler.frontend.ledger import BAD_INPUTS, BUSY, Ledger, one_compilation, own_calls
 from compiler.frontend.libraries import offloading_of, within_hook
 from compiler.frontend.parameters import parameters_of
-from compiler.frontend.ranges import Call, calls_with_ones, check_range
+from compiler.frontend.ranges import calls_with_ones, check_range
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.specialization import Specialization
 from compiler.frontend.specializations import Specializations
 from compiler.frontend.specializing import specialize
-from compiler.frontend.spellings import Spellings
+from compiler.frontend.spellings import Arguments, Spellings
 from compiler.frontend.traced_call import TracedCall
 from compiler.frontend.uses import Uses
 from compiler.frontend.validation import check_ready, error_of, rejection
@@ -81,7 +81,7 @@ class Compilation:
         self.example: Example | None = None
         self.example_key: Hashable = None
         self._example_training = False
-        self.largest: Call | None = None
+        self.largest: Arguments | None = None
         """`up_to`, until the example is compiled."""
         self.largest_example: Example | None = None
         """A copy of `up_to` from then on, which a saved model's range is traced from."""
@@ -151,7 +151,7 @@ class Compilation:
         return known.static.get(key) or known.find_general(family, self.forward, args, kwargs, tensors, key)
 
     def family_of(self, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool) -> Family:
-        return self.specializations.family_of(args, kwargs, self.owner is not None and self.owner.training, trains)
+        return self.specializations.family_of(args, kwargs, self._is_in_train_mode, trains)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compile for this example now, with no effect. If that cannot be done, the first call compiles."""
@@ -219,6 +219,11 @@ class Compilation:
             self.ledger.compiled(reason + _GENERAL * general, found.inputs, time.perf_counter() - began)
             self._adopt(example, key, found)
             return result
+
+    @property
+    def _is_in_train_mode(self) -> bool:
+        """`key` spells this out, since every call pays for it."""
+        return self.owner is not None and self.owner.training
 
     def _specialize(
         self, example: Example, for_any_grad_mode: bool, family: Family | None = None
@@ -294,9 +299,9 @@ class Compilation:
         self.ledger.compiled(reason, found.inputs, time.perf_counter() - began)
 
     def _facts_of(self, example: Example) -> Facts:
-        names, training = parameters_of(self.forward).positional, self.owner is not None and self.owner.training
+        names = parameters_of(self.forward).positional
         with example.modes():
-            return facts_of(example.args, example.kwargs, names, training, example.trains)
+            return facts_of(example.args, example.kwargs, names, self._is_in_train_mode, example.trains)
 
     def _key_of(self, example: Example) -> Hashable:
         return self.key(example.args, example.kwargs, example.trains)[0]
@@ -344,6 +349,6 @@ class Compilation:
             if any(root.training for root in roots):
                 self.notes[_TRAINING if example.trains else TRAIN_MODE] = None
             self.example, self.example_key, self.breaks, self.torch_device = example, key, [], found.torch_device
-            self._example_training = self.owner is not None and self.owner.training
+            self._example_training = self._is_in_train_mode
         self._prepare_range(example)
         self.on_prepared()

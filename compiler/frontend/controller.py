@@ -40,7 +40,7 @@ class Controller:
         self.compilation = Compilation(model, settings, whole)
         self.dispatcher, self.ledger = Dispatcher(self.compilation), self.compilation.ledger
         self.compiled: Callable[..., Any] = model
-        """What the user calls. `compile_model` sets it."""
+        """What the user calls. `drop_in` sets it."""
         self.job: Any = None
         """That of its module's other methods."""
         self.report: Any = None

@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType, new_class
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +20,7 @@ from compiler.frontend.controller import Controller
 from compiler.frontend.jobs.methods import beside_own, methods_of
 from compiler.frontend.libraries import overrides_for, with_hook
 from compiler.frontend.reachable import Reachable
+from compiler.frontend.subclassing import sharing_state, subclass_with
 from compiler.frontend.uses import may_edit
 from compiler.support.torch_private import MODULE_STORES, call_module
 
@@ -41,8 +42,7 @@ def drop_in(controller: Controller, job: Job | None = None) -> Any:
 
 def module_for(controller: Controller, job: Job | None) -> nn.Module:
     """An instance of a subclass that shares the model's `__dict__`, so that `generate()` and its kin reach us."""
-    fast: Any = object.__new__(_subclass(controller, job))
-    object.__setattr__(fast, "__dict__", vars(controller.model))
+    fast = sharing_state(_subclass(controller, job), controller.model)
     for name in ("report", "refresh"):
         if hasattr(controller.model, name):
             controller.compilation.notes[_HIDDEN.format(name)] = None
@@ -98,7 +98,7 @@ def _subclass(controller: Controller, job: Job | None) -> type:
     members |= overrides
     if cls.__call__ is nn.Module.__call__:
         members["__call__"] = call_module
-    return new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members))
+    return subclass_with(cls, members)
 
 
 def _counting_uses(controller: Controller) -> dict[str, Any]:
@@ -139,9 +139,7 @@ def within_data_parallel(model: DistributedDataParallel, controller: Controller)
     members = {name: vars(type(inner))[name] for name in ("report", "refresh")}
     members |= {"__module__": cls.__module__, "module": property(lambda self: inner), "save": _save}
     members |= {"__reduce_ex__": lambda self, protocol: (operator.itemgetter(0), ((model,),)), CONTROLLER: controller}
-    fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
-    object.__setattr__(fast, "__dict__", vars(model))
-    return fast
+    return sharing_state(subclass_with(cls, members), model)
 
 
 def _save(self: Any, path: str | os.PathLike[str]) -> None:

@@ -62,13 +62,13 @@ class Family:
             return Varying(floats, may_be_whole=self.may_be_whole)
         return Varying(
             floats,
-            dict(self._dims),
-            self._has_floats,
-            bool(self._dims),
-            self._streak > 1,
-            self.is_promised,
-            self.may_be_whole,
-            self._fixed,
+            dims=dict(self._dims),
+            has_floats=self._has_floats,
+            is_broad=bool(self._dims),
+            is_steady=self._streak > 1,
+            is_promised=self.is_promised,
+            may_be_whole=self.may_be_whole,
+            fixed=self._fixed,
         )
 
     def add(self, found: Specialization, is_partly_rigid: bool) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from compiler.capture.places import first_line
 from compiler.engine.graph_runner import Declined, GraphRunner
@@ -81,6 +81,9 @@ class Record:
     def add_fallback(self, fallback: Fallback) -> None:
         if fallback not in self.fallbacks:
             self.fallbacks.append(fallback)
+
+    def add_declined(self, graph: fx.GraphModule, declined: Declined) -> None:
+        self.add_fallback(Fallback(declined.kind, "graph", first_line(graph), str(declined)))
 
     def add_note(self, note: str | None) -> None:
         if note and note not in self.notes:
@@ -222,7 +225,7 @@ class GraphCall:
         except BadInputs:
             return False
         except Declined as declined:
-            self._record.add_fallback(Fallback(declined.kind, "graph", first_line(self.graph), str(declined)))
+            self._record.add_declined(self.graph, declined)
             self.runner = None
         return self.runner is not None
 

@@ -221,7 +221,7 @@ class GraphCompiler:
                     self._record.compiled.append(self._shared[key])
                 runner = self._shared[key]
         except Declined as declined:
-            self._record.add_fallback(Fallback(declined.kind, "graph", first_line(trace.graph), str(declined)))
+            self._record.add_declined(trace.graph, declined)
             return None
         self._record.add_note(runner.caveat)
         return runner

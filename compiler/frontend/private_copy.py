@@ -105,9 +105,8 @@ class PrivateCopy:
         own: Any
         if isinstance(value, FunctionType):
             named = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            cells = [
-                cell for name, cell in named if id(cell) in self._to_copy and name != "__class__"
-            ]  # For `super()`.
+            # `super()` needs the original `__class__`.
+            cells = [cell for name, cell in named if id(cell) in self._to_copy and name != "__class__"]
             unfilled = [cell for cell in cells if id(cell) not in self._copies]
             self._copies |= {id(cell): CellType() for cell in unfilled}
             closure = tuple(self._copies.get(id(cell), cell) for cell in value.__closure__ or ())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -12,15 +11,14 @@ from compiler.engine.bucket_jobs import start_builds
 from compiler.engine.buckets import Bucket
 from compiler.engine.covering import covering, cut_to
 from compiler.frontend.sized_call import SizedCall
+from compiler.frontend.spellings import Arguments
 from compiler.support.errors import BadInputs, UsageError
 from compiler.support.structure import builder, flatten, without_floats
 
 _MOST_BUCKETS = 8  # Finer ones follow in the background, for the sizes that calls really have.
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-
-def check_range(example: Call, largest: Call) -> None:
+def check_range(example: Arguments, largest: Arguments) -> None:
     (own, small), (other, large) = flatten(example), flatten(largest)
     kinds = [[(each.dim(), each.dtype, each.device) for each in tensors] for tensors in (small, large)]
     if without_floats(own) != without_floats(other) or kinds[0] != kinds[1]:
@@ -31,7 +29,7 @@ def check_range(example: Call, largest: Call) -> None:
             raise UsageError(f"up_to has a smaller tensor than the example: {sizes}. Give the largest call.")
 
 
-def calls_with_ones(example: Call, largest: Call) -> Iterator[Call]:
+def calls_with_ones(example: Arguments, largest: Arguments) -> Iterator[Arguments]:
     """The largest call, cut to 1 along each set of its varying sizes. Models often take another way there."""
     structure, large = flatten(largest)
     spans = [

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from compiler.capture.places import first_line
 from compiler.engine.background import background
 from compiler.engine.bucket_cache import BucketCache, Entry, Wish
 from compiler.engine.bucket_jobs import BucketJob, Built
@@ -20,7 +19,7 @@ from compiler.engine.buckets import Bucket
 from compiler.engine.graph_runner import SHORT_OF_MEMORY, Declined, GraphRunner
 from compiler.engine.padded_program import Padding
 from compiler.engine.padded_runner import PaddedRunner, SizedGraph
-from compiler.engine.settings import Fallback, RaceAllowance, Settings
+from compiler.engine.settings import RaceAllowance, Settings
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.ledger import BUSY, CAPTURING, this_thread
 from compiler.ir.serialization import types_label
@@ -133,7 +132,7 @@ class SizedCall:
             settings = replace(self.settings, allowance=RaceAllowance())
             runner = PaddedRunner(self.sized, padding, self.trace.converted(tensors), settings)
         except Declined as declined:
-            self._record.add_fallback(Fallback(declined.kind, "graph", first_line(self.sized.graph), str(declined)))
+            self._record.add_declined(self.sized.graph, declined)
             self.cache.refuse(bucket)
             if str(declined) != SHORT_OF_MEMORY:  # The padding may be at fault.
                 self.cache.keep_exact(bucket.padded)
@@ -191,11 +190,8 @@ class SizedCall:
                 self._tell(found, " It was built in the background.", built.seconds + time.perf_counter() - began)
 
     def _add(self, bucket: Bucket, runner: PaddedRunner, is_promised: bool) -> GraphCall:
-        call, cost_us, record = (
-            self.template.with_runner(runner),
-            self.sized.ladder.cost_us(bucket.values),
-            self._record,
-        )
+        call, record = self.template.with_runner(runner), self._record
+        cost_us = self.sized.ladder.cost_us(bucket.values)
         dropped = self.cache.add(Entry(bucket, call, runner.padding.serves, cost_us, is_promised))
         record.add_note(runner.caveat)
         record.compiled = [*(each for each in record.compiled if not dropped or each is not dropped.runner), runner]

@@ -110,7 +110,13 @@ class TracedCall:
         record = self._record
         record.first_call, record.compiled, record.buckets = [], [], {}
         self.compiler = GraphCompiler(forward, record, self._trains, self._varying.is_steady)
-        rules = functools.partial(Rules, not is_literal, not is_literal, not self._trains, not record.settings.freeze)
+        rules = functools.partial(
+            Rules,
+            tells_compiling=not is_literal,
+            traces_numpy=not is_literal,
+            any_grad_mode=not self._trains,
+            fast_paths=not record.settings.freeze,
+        )
         defers = "whole_step" not in record.settings.disable
         self.capture = DynamoCapture(self.compiler, rules, self._trains, self._varying, defers)
         self._shortcuts: dict[Hashable, Shortcut | SizedShortcut | None] = {}

@@ -16,13 +16,13 @@ _DESCRIPTIONS = ("config", "device", "dtype", "shape", "training")
 
 
 class Uses:
-    """Counts those times."""
+    """Counts the occasions on which a frozen model may have been edited unseen. Each one ends its `Watch`."""
 
     count = 0
 
 
 def may_edit(frame: FrameType, is_generating: bool = False) -> bool:
-    """For a frame that asks a compiled object for a module or a tensor.
+    """Whether a frame that asks a compiled object for a module or a tensor may edit it.
 
     While a job or `generate()` runs, it does not if it is a library's, or if it only calls or describes what it gets.
     """

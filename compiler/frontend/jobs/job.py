@@ -82,9 +82,8 @@ class Job:
             try:
                 yield run
             finally:
-                if (
-                    run.has_looked and not run.has_called
-                ):  # It may have edited weights unseen, as fusing an adapter does.
+                # It may have edited weights unseen, as fusing an adapter does.
+                if run.has_looked and not run.has_called:
                     self.refresh()
         run.stop_watching()
 

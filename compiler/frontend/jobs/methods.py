@@ -9,7 +9,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Generator
-from types import FunctionType, new_class
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import nn
 
 from compiler.frontend.jobs.holdings import held_modules
 from compiler.frontend.ledger import this_thread
+from compiler.frontend.subclassing import sharing_state, subclass_with
 from compiler.frontend.uses import may_edit
 
 if TYPE_CHECKING:
@@ -64,9 +65,7 @@ def as_job(original: Any, job: Job) -> Any:
         "refresh": beside_own("refresh", original, lambda: job.refresh),
         **({"__getattribute__": get} if job.settings.freeze else {}),
     }
-    fast: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
-    object.__setattr__(fast, "__dict__", vars(original))
-    return fast
+    return sharing_state(subclass_with(cls, members), original)
 
 
 def beside_own(name: str, original: Any, ours: Callable[[], Any]) -> property:

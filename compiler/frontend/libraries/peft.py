@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from types import new_class
 from typing import Any
 
 from peft import PeftModel
@@ -11,6 +10,7 @@ from transformers.generation.utils import GenerationMixin
 
 from compiler.frontend.controller import Controller
 from compiler.frontend.libraries.transformers.generation import Generation
+from compiler.frontend.subclassing import sharing_state, subclass_with
 
 _EAGER = "generate() runs eagerly with an adapter that depends on the prompt, or with several in one batch."
 
@@ -60,6 +60,4 @@ def _compiled_base(controller: Controller) -> Any:
         return generation.call(args, kwargs)
 
     members = {**generation.members(), "forward": forward, "__module__": cls.__module__}
-    inner: Any = object.__new__(new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members)))
-    object.__setattr__(inner, "__dict__", vars(base))
-    return inner
+    return sharing_state(subclass_with(cls, members), base)
