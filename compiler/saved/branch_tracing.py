@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from compiler.capture.fx_graphs import copied, example_value, output_values, without_grad_switches
 from compiler.capture.symbolic import lower_symbolic, with_boxes
 from compiler.capture.symbols_private import Translator, guarded_conditions
-from compiler.frontend.dynamo.capture import Peek
+from compiler.frontend.dynamo.capture import Forward, Peek
 from compiler.frontend.dynamo.varying import Varying
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import Wiring
@@ -22,7 +22,7 @@ from compiler.ir.sizes import Size, symbol
 from compiler.ir.symbols import Source, Symbols, box
 from compiler.saved.errors import require
 from compiler.saved.ranges import Domain
-from compiler.saved.tracing import Forward, TracedModel, WholeCall, dense, in_file_order, trace_whole
+from compiler.saved.tracing import TracedModel, WholeCall, dense, in_file_order, trace_whole
 from compiler.support.errors import UnsupportedGraphError
 from compiler.support.structure import flatten
 

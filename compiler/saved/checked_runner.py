@@ -127,7 +127,7 @@ class CheckedRunner:
         assert self._runner is not None
         try:
             check = Expectation(graph, inputs, self._device, tf32=False).check
-            check(self._runner.outputs_on(inputs, self._device), alone=False)
+            check(self._runner.outputs_on(inputs), alone=False)
         except torch.OutOfMemoryError:
             return self._note("Memory was too short to check the model as a whole.")
         except KernelError as error:

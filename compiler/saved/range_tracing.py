@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from compiler.capture.places import definition_of
+from compiler.frontend.dynamo.capture import Forward
 from compiler.frontend.example import Example
 from compiler.ir.graph import Graph, Node, input_node
 from compiler.ir.layout import dense_strides, memory_order, resized
-from compiler.ir.sizes import Point, Size
+from compiler.ir.sizes import SYMBOL, Point, Size
 from compiler.saved.branch_tracing import ReturnsSizeError, TracedBranch, trace_branch
 from compiler.saved.errors import InvalidError
 from compiler.saved.ranges import MOST_BRANCHES, Domain, Shapes, is_within
-from compiler.saved.tracing import Forward, NotWholeError, dense, refuse
+from compiler.saved.tracing import NotWholeError, dense, refuse
 from compiler.support.errors import UnsupportedGraphError
 from compiler.support.structure import NotRebuildableError, builder, flatten
 
@@ -180,7 +181,7 @@ def _integers_in(sizes: Sequence[Any]) -> Iterator[int]:
     for size in sizes:
         if type(size) is int:
             yield size
-        elif type(size) is Size and size.op != "symbol":
+        elif type(size) is Size and size.op != SYMBOL:
             yield from _integers_in(size.args)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from compiler.capture.fx_import import Result
 from compiler.ir.graph import TensorType
 from compiler.ir.serialization import graph_from_json
-from compiler.ir.sizes import Point, Size, apply, symbol, symbols_in
+from compiler.ir.sizes import SYMBOL, Point, Size, apply, symbol, symbols_in
 from compiler.ir.symbols import Source, Symbols, Values
 from compiler.saved.contents import Contents, reading
 from compiler.saved.errors import require
@@ -51,7 +51,7 @@ class Domain:
         def renumbered(size: Any) -> Any:
             if type(size) is not Size:
                 return size
-            if size.op == "symbol":
+            if size.op == SYMBOL:
                 return symbol(places.index(self.sources[size.args[0]]))
             return Size(size.op, tuple(map(renumbered, size.args)))
 

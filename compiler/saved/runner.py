@@ -78,7 +78,7 @@ class FileRunner:
                 given[place].copy_(laid_out[place])
         return results[: len(self._contents.results)]
 
-    def outputs_on(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    def outputs_on(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The graph's outputs for the tensors that it was made with, which stay as they were."""
         contents = self._contents
         before = {place: tensors[place].clone() for place, _ in contents.mutations}

@@ -155,10 +155,8 @@ def _try_out_branch(
     for shapes in dict.fromkeys(probes):
         model = traced.on(*tracer.call_with(shapes))
         if shapes in (probes[0], probes[-1]):
-            contents, tensors = (
-                read.at(read.domain.values_of(shapes)),
-                [*weights, *model.given, *model.captured.constants],
-            )
+            contents = read.at(read.domain.values_of(shapes))
+            tensors = [*weights, *model.given, *model.captured.constants]
             # A cut call may have indices that are now too large.
             if accepts(contents.graph, list(map(dense, tensors))):
                 _try_out(contents, tensors, model, settings, device)

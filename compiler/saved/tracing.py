@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, NoReturn
@@ -14,12 +14,13 @@ from torch import Tensor, fx
 from compiler.capture.aten_tracing import lower
 from compiler.capture.fx_graphs import example_value, without_grad_switches
 from compiler.capture.fx_import import Captured, Result, import_fx
-from compiler.frontend.dynamo.capture import DynamoCapture, Peek
+from compiler.frontend.dynamo.capture import DynamoCapture, Forward, Peek
 from compiler.frontend.dynamo.effects import find_effects
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
 from compiler.frontend.dynamo.varying import Varying
 from compiler.frontend.graph_breaks import as_fallback
 from compiler.frontend.graph_compiler import input_order
+from compiler.frontend.private_copy import Call
 from compiler.frontend.reachable import Reachable
 from compiler.frontend.shortcut import Wiring
 from compiler.frontend.validation import error_of
@@ -33,7 +34,7 @@ from compiler.support.errors import summarize
 from compiler.support.structure import NotRebuildableError, builder, flatten
 from compiler.support.tensors import is_plain_tensor
 
-Forward = Callable[..., Any]
+_CHANGES_OBJECTS = "it changes an attribute, a list or another Python object, which a file cannot do"
 
 
 class _Kept:
@@ -74,7 +75,7 @@ class _Kept:
 class TracedModel:
     graph: fx.GraphModule
     peek: Peek[Any]
-    call: tuple[Forward, tuple[Any, ...], dict[str, Any]]
+    call: Call
     captured: Captured
     """Its inputs are the weights, the arguments and then the constants. Its results are the call's tensors."""
     weights: list[Tensor]
@@ -90,7 +91,7 @@ class TracedModel:
 class WholeCall:
     """A call as the one graph that Dynamo makes of it."""
 
-    call: tuple[Forward, tuple[Any, ...], dict[str, Any]]
+    call: Call
     given: list[Tensor]
     capture: DynamoCapture[Any]
     peek: Peek[Any]
@@ -151,7 +152,7 @@ def trace_whole(
             raise NotWholeError(kept.breaks, bool(attempts) and attempts[-1].met_models_error)
         require(not trace.conversions, "its first call converts one of its attributes, and has yet to be made")
         require(not trace.wraps_results, "it returns a tensor subclass")
-        require(not trace.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
+        require(not trace.changed, _CHANGES_OBJECTS)
         wiring = Wiring.of(peek, trace.arguments - _sizes_in(trace), given, Reachable(forward, args, kwargs).objects)
     except NotRebuildableError as error:
         raise InvalidError(f"it takes or returns {error}") from error
@@ -179,7 +180,7 @@ def refuse(forward: Forward, args: Any, kwargs: Any, breaks: Sequence[GraphBreak
             "Compile it again as it is now, and save that."
         ) from error
     require(not effects.prints, "it prints, which a file cannot do")
-    require(not effects.changed, "it changes an attribute, a list or another Python object, which a file cannot do")
+    require(not effects.changed, _CHANGES_OBJECTS)
     refuse_breaks([as_fallback(found, where) for found in breaks])
     raise InvalidError("it runs no op on tensors")
 
