@@ -30,7 +30,7 @@ class _Parked:
 
 def offloading(eager_bytes: int, inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     """Parks on the host what autograd saves first, and so needs last. `eager_bytes` are all that eager saves."""
-    if eager_bytes < _LEAST_BYTES:
+    if eager_bytes < _LEAST_BYTES or not hasattr(os, "sysconf"):  # Windows has none, so its free memory is unknown.
         return contextlib.nullcontext()
     left = min(_SHARE * eager_bytes, os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
     resident = set(map(storage_address, inputs))

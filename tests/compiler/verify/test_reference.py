@@ -142,3 +142,12 @@ def test_activations_that_are_parked_on_the_host_give_the_same_reference(device,
     copies = [packed[0] for _, packed in parked if isinstance(packed, tuple)]
     assert nbytes <= sum(each.values.nbytes for each in set(copies)) < 1.5 * nbytes
     assert len(set(copies)) < len(copies)
+
+
+def test_the_reference_is_computed_where_the_hosts_free_memory_is_unknown(monkeypatch):
+    monkeypatch.setattr(offloading, "_LEAST_BYTES", 1)
+    monkeypatch.delattr("os.sysconf", raising=False)  # As on Windows.
+    baseline = Baseline(lambda x: [x.sin()], Trial([torch.randn(8)], (), (0,)), [torch.float32])
+    baseline._saved_bytes = 32
+    baseline.compute_reference()
+    assert baseline.caveat is None
