@@ -5,5 +5,5 @@ anything, NaN and bad indices included. The true sizes are an input. So wherever
 dimension, its rule masks the padding with the op's identity, or uses the true size.
 
 `graph` walks the graph and applies each op's rule from the `table`. The rules, in the other files, are written with the
-`padder`. `dims` says where in a padded dimension the true elements lie.
+`padder`. `dims` says where in a padded dimension the true elements lie, and `keys` where attention's keys are masked.
 """

@@ -11,7 +11,7 @@ from compiler.ir.graph import Node, TensorType
 from compiler.ir.layout import dense_strides, densified
 from compiler.padding.dims import Padded, compact_dims, parts
 from compiler.padding.padder import Padder, Rule
-from compiler.padding.products import _hiding_padding
+from compiler.padding.products import hiding_padding
 from compiler.passes.masks import hidden_by
 
 FORWARD, BACKWARD = "nbtune.attention_forward.default", "nbtune.attention_backward.default"
@@ -22,7 +22,7 @@ def _cleared(padder: Padder, x: Padded, like: TensorType) -> Padded:
     """In eager's order of dimensions, which the backend is chosen by and its results follow."""
     like = padder.at(like)
     like = replace(like, strides=densified(like.shape, like.strides))
-    x = padder.masked(padder.compact(x), 0)
+    x = padder.cleared(x)
     return padder.make("aten.alias.default", like, x.dims, x)
 
 
@@ -37,7 +37,7 @@ def _operands(padder: Padder, node: Node, args: Any) -> dict[str, Any]:
         mask = padder.masked(mask, True if mask.node.dtype == torch.bool else 0)
     # In causal order, a true query sees no key that lies past the true queries.
     if padder.is_padded(key.dims[-2]) and not (is_causal and padder.assume_equal([lengths])):
-        mask, is_causal = Padded(_hiding_padding(padder, query, key, mask, is_causal), []), False
+        mask, is_causal = Padded(hiding_padding(padder, query, key, mask, is_causal), []), False
     if mask:
         like = replace(mask.node.type, strides=dense_strides(mask.node.shape))
         mask = padder.make("aten.clone.default", like, [], mask, memory_format=torch.contiguous_format)

@@ -10,10 +10,10 @@ import torch
 from compiler.ir.graph import Node, input_node
 from compiler.ir.layout import resized
 from compiler.ir.sizes import Extent
-from compiler.padding.backward_windows import cleared, each_image, for_ranks
+from compiler.padding.backward_windows import each_image, for_ranks
 from compiler.padding.dims import Padded, compact_dims
 from compiler.padding.padder import Padder, Rule, each
-from compiler.padding.resizing import Axis, _axes, _has_whole_ratio, _steps, _taps
+from compiler.padding.resizing import Axis, filter_taps, has_whole_ratio, nearest_places, resized_axes
 
 Taps = list[tuple[Node, Node | None]]
 """Vectors of the places that were read along an axis, each with its weights."""
@@ -49,8 +49,8 @@ def _resizing(padder: Padder, node: Node, args: Any) -> Padded:
     if not padder.varies([node.shape[2:], node.source.shape[2:]]):
         return each_image(padder, node, args)
     forward = Node(node.op, node.args | {"grad_output": input_node(node.type)}, node.source.result)
-    axes, gradient, build = _axes(padder, forward), padder.compact(args.grad_output), padder.build
-    if "nearest" in node.op and all(_has_whole_ratio(padder, axis) and padder.varies(axis) for axis in axes):
+    axes, gradient, build = resized_axes(padder, forward), padder.compact(args.grad_output), padder.build
+    if "nearest" in node.op and all(has_whole_ratio(padder, axis) and padder.varies(axis) for axis in axes):
         return _of_blocks(padder, node, gradient.node)
     gradient = replace(gradient, node=build.widen(gradient.node))
     for place, axis in enumerate(axes, start=2):
@@ -59,11 +59,9 @@ def _resizing(padder: Padder, node: Node, args: Any) -> Padded:
 
 
 def _read(padder: Padder, forward: Node, axis: Axis, dtype: torch.dtype) -> Taps:
-    if "nearest" not in forward.op:
-        return list(_taps(padder, forward, axis, dtype))
-    at, step = _steps(padder, forward, axis, torch.float32)
-    at = padder.compute("mul", padder.compute("add", at, 0.5) if "exact" in forward.op else at, step)
-    return [(padder.compute("minimum", padder.build.cast(at, torch.int64), axis[0] - 1), None)]
+    if "nearest" in forward.op:
+        return [(nearest_places(padder, forward, axis), None)]
+    return list(filter_taps(padder, forward, axis, dtype))
 
 
 def _of_blocks(padder: Padder, node: Node, gradient: Node) -> Padded:
@@ -85,7 +83,7 @@ def _edge_pad(padder: Padder, node: Node, args: Any) -> Padded:
         places = padder.compute("sub", padder.positions(gradient.node.shape[axis], node.type.device), before)
         end: Any = node.shape[axis] - 1
         if "reflection" in node.op:
-            places = build.make("aten.abs.default", places.shape, places.dtype, places)
+            places = build.unary("abs", places)
             end = padder.compute("add", padder.compute("mul", places, -1), end * 2)
         gradient = _sent_back(
             padder, gradient, axis, node.shape[axis], [(padder.compute("minimum", places, end), None)]
@@ -95,12 +93,12 @@ def _edge_pad(padder: Padder, node: Node, args: Any) -> Padded:
 
 def _unfold(padder: Padder, node: Node, args: Any) -> Padded:
     padder.insist_fixed(node, args.size, args.step)
-    return padder.same(node, args, grad_in=cleared(padder, args.grad_in))
+    return padder.same(node, args, grad_in=padder.cleared(args.grad_in))
 
 
 def _diagonal(padder: Padder, node: Node, args: Any) -> Padded:
     padder.insist_fixed(node, args.offset)
-    return padder.same(node, args, grad_output=cleared(padder, args.grad_output))
+    return padder.same(node, args, grad_output=padder.cleared(args.grad_output))
 
 
 LOOKUP_RULES: dict[str, Rule] = {

@@ -41,9 +41,8 @@ def _layer_norm(padder: Padder, node: Node, args: Any) -> Padded:
     gradient, x, mean, rstd = (build.widen(x.node) for x in operands)
     terms = [build.binary("mul", gradient, build.binary("mul", build.binary("sub", x, mean), rstd)), gradient]
     sums = [_sum(padder, term, dims, batch) for term in terms]
-    below = build.binary(
-        "mul", build.binary("rsub", x, mean), rstd
-    )  # Were it shared with the sums, it would be stored.
+    # Were it shared with the sums, it would be stored.
+    below = build.binary("mul", build.binary("rsub", x, mean), rstd)
     if args.weight:
         gradient = build.binary("mul", gradient, padder.compact(args.weight).node)
     level, slope = (

@@ -11,10 +11,6 @@ from compiler.padding.dims import Padded, compact_dims
 from compiler.padding.padder import Padder, Rule, changed, each, per_axis, tensors_of
 
 
-def cleared(padder: Padder, x: Padded) -> Padded:
-    return padder.masked(padder.compact(x), 0)
-
-
 def _spatial_rank(node: Node) -> int:
     return next(rank for rank in (1, 2, 3) if f"{rank}d" in node.op)
 
@@ -24,7 +20,7 @@ def _convolution(padder: Padder, node: Node, args: Any) -> Padded:
     fixed = [args.stride, args.padding, args.dilation, args.output_padding, args.groups, args.weight.dims[2:]]
     fixed += [args.weight.dims[:2]] if args.groups != 1 else []
     padder.insist_fixed(node, fixed)
-    return padder.same(node, args, **{name: cleared(padder, x) for name, x in tensors_of(args).items()})
+    return padder.same(node, args, **{name: padder.cleared(x) for name, x in tensors_of(args).items()})
 
 
 def _check_window(padder: Padder, node: Node, args: Any) -> None:
@@ -34,10 +30,10 @@ def _check_window(padder: Padder, node: Node, args: Any) -> None:
 def _max_pool(padder: Padder, node: Node, args: Any) -> Padded:
     """An index counts the true elements of a plane."""
     _check_window(padder, node, args)
-    indices = cleared(padder, args.indices)
+    indices = padder.cleared(args.indices)
     plane = padder.joined(node.shape[-_spatial_rank(node) :])
     indices = replace(indices, node=padder.position_in(plane, indices.node))
-    gradient = cleared(padder, args.grad_output)
+    gradient = padder.cleared(args.grad_output)
     return padder.same(node, args, grad_output=gradient, self=padder.compact(args.self), indices=indices)
 
 
@@ -93,7 +89,7 @@ def each_image(padder: Padder, node: Node, args: Any) -> Padded:
     """For an op that mixes no images or channels, if nothing else is padded."""
     rank = _spatial_rank(node)
     padder.insist_fixed(node, node.shape[-rank:], node.source.shape[-rank:], getattr(args, "padding", 0))
-    return padder.same(node, args, **{name: cleared(padder, x) for name, x in tensors_of(args).items()})
+    return padder.same(node, args, **{name: padder.cleared(x) for name, x in tensors_of(args).items()})
 
 
 def for_ranks(names: str, ranks: str, rule: Rule) -> dict[str, Rule]:

@@ -24,20 +24,17 @@ def safe_indices(padder: Padder, indices: Padded, size: Extent, wraps: bool = Fa
     index = indices.node
     if wraps:
         index = padder.where(padder.compute("lt", index, 0), padder.compute("add", index, size), index)
-    is_inside = padder.compute("logical_and", padder.compute("ge", index, 0), padder.compute("lt", index, size))
-    return replace(indices, node=padder.where(is_inside, index, padder.at(size)))
+    return replace(indices, node=padder.where(padder.within(index, size), index, padder.at(size)))
 
 
 def checked(padder: Padder, given: Node, indices: Padded, x: Padded, axis: int, wraps: bool = False) -> Padded:
     """Safe indices into a compact axis of `x`. `given` is their node in the symbolic graph."""
-    size, index = x.dims[axis][0] if x.rank else 1, indices.node
-    count = _counts_up_to(given)
+    size, count = x.dims[axis][0] if x.rank else 1, _counts_up_to(given)
     if count is not None and all(point(count) <= point(size) for point in (padder.at, *padder.probes)):
         # These are in range in the padding too. Left as they are, what they look up may still fold to a constant.
         padder.require("le", count, size)
         return indices
-    if index.type.device != (device := x.node.type.device):  # The true sizes are not on the host.
-        index = padder.build.make("aten._to_copy.default", index.shape, index.dtype, index, device=torch.device(device))
+    index = padder.build.moved(indices.node, x.node.type.device)  # The true sizes are not on the host.
     return safe_indices(padder, replace(indices, node=index), size, wraps)
 
 

@@ -22,12 +22,9 @@ def _elementwise(padder: Padder, node: Node, args: Any) -> Padded:
     if args.reduction == _NO_REDUCTION:
         return padder.same(node, args, dims, **given)
     like = replace(node.type, shape=shape, strides=dense_strides(padder.at(shape)))
-    losses, axes = (
-        padder.make(node.op, like, dims, **vars(args) | given | {"reduction": _NO_REDUCTION}),
-        range(len(dims)),
-    )
+    losses = padder.make(node.op, like, dims, **vars(args) | given | {"reduction": _NO_REDUCTION})
     if args.reduction == _MEAN:
-        return as_result(padder, mean_of(padder, losses, axes).node, node.type, [])
+        return as_result(padder, mean_of(padder, losses, range(len(dims))).node, node.type, [])
     return padder.make("aten.sum.default", node.type, [], padder.masked(losses, 0))
 
 

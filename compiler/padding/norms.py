@@ -49,7 +49,7 @@ def _variance(padder: Padder, node: Node, args: Any) -> Padded:
     if correction != 0:
         spread = padder.compute("div", padder.compute("mul", spread, count), apply("max", count - correction, 0))
     if node.op.startswith("aten.std"):
-        spread = padder.build.make("aten.sqrt.default", spread.shape, spread.dtype, spread)
+        spread = padder.build.unary("sqrt", spread)
     if node.is_tensor:
         return as_result(padder, spread, node.type, dims)
     return parts([as_result(padder, value, _types(node)[0], dims) for value in (spread, mean.node)])

@@ -108,13 +108,10 @@ class Padder:
         kind = torch.float64 if type(self.at(size)) is float else torch.int64
         place = self.numbers[kind].setdefault(size, len(self.numbers[kind]))
         found = build.cast(build.make("aten.select.int", (), kind, self.inputs[kind], 0, place), dtype)
-        if device == self.device:
-            return found
-        return build.make("aten._to_copy.default", (), dtype, found, device=torch.device(device))
+        return build.moved(found, device)
 
     def positions(self, count: int, device: str) -> Node:
-        options = {"dtype": torch.int64, "device": torch.device(device)}
-        return self.build.make("aten.arange.start_step", [count], torch.int64, 0, count, 1, **options)
+        return self.build.arange(count, device)
 
     def compute(self, name: str, left: Node, right: Any, **options: Any) -> Node:
         """A binary ATen op that broadcasts, on a tensor and a tensor or a number, which may vary."""
@@ -133,6 +130,10 @@ class Padder:
             other = self.number(other, one.dtype, one.type.device)
         shape = numpy.broadcast_shapes(condition.shape, one.shape, other.shape)
         return self.build.make("aten.where.self", shape, one.dtype, condition, one, other)
+
+    def within(self, index: Node, size: Extent) -> Node:
+        """Whether each index lies in `range(size)`."""
+        return self.compute("logical_and", self.compute("ge", index, 0), self.compute("lt", index, size))
 
     def along(self, vector: Node, axis: int, rank: int) -> Node:
         """In the shape in which it broadcasts along that axis."""
@@ -155,6 +156,10 @@ class Padder:
             test = self.along(self.is_true(x.dims[axis], x.node.type.device), axis, x.rank)
             inside = self.compute("logical_and", inside, test) if inside else test
         return replace(x, node=self._filled(x.node, inside, fill)) if inside else x
+
+    def cleared(self, x: Padded) -> Padded:
+        """Compact, with zeros in all its padding."""
+        return self.masked(self.compact(x), 0)
 
     def masked_for_all(self, x: Padded, axes: Iterable[int]) -> Padded:
         """With zeros. Later ops read the result in place of `x`, so that a kernel need not store both."""

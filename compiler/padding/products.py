@@ -65,12 +65,13 @@ def _attention(padder: Padder, node: Node, args: Any) -> Padded:
             mask, is_causal = None, hidden == "future"
         # In causal order, a true query sees no key that lies past the true queries.
         if not (is_causal and padder.assume_equal([(query.dims[-2][0], columns[0])])):
-            mask, is_causal = _hiding_padding(padder, query, key, mask, is_causal), False
+            mask, is_causal = hiding_padding(padder, query, key, mask, is_causal), False
     key, value = _finite(padder, node.args["key"], key), _finite(padder, node.args["value"], value)
     return padder.same(node, args, dims, query=query, key=key, value=value, mask=mask, is_causal=is_causal)
 
 
-def _hiding_padding(padder: Padder, query: Padded, key: Padded, mask: Padded | None, is_causal: bool) -> Any:
+def hiding_padding(padder: Padder, query: Padded, key: Padded, mask: Padded | None, is_causal: bool) -> Any:
+    """One attention mask that hides the keys in the padding, and whatever `mask` and `is_causal` hide."""
     device = key.node.type.device
     seen = padder.along(padder.is_true(key.dims[-2], device), -1, key.rank)
     if is_causal:

@@ -20,7 +20,7 @@ Axis = tuple[Extent, Extent, float | None]
 """The source's size, the result's, and the scale if one was given."""
 
 
-def _axes(padder: Padder, node: Node) -> list[Axis]:
+def resized_axes(padder: Padder, node: Node) -> list[Axis]:
     scales = [scale for name, scale in node.args.items() if name.startswith("scales")]
     padder.insist_fixed(node, scales)
     axes: list[Axis] = list(zip(node.source.shape[2:], node.shape[2:], padder.at(scales), strict=True))
@@ -35,7 +35,7 @@ def _axes(padder: Padder, node: Node) -> list[Axis]:
     return axes
 
 
-def _has_whole_ratio(padder: Padder, axis: Axis) -> bool:
+def has_whole_ratio(padder: Padder, axis: Axis) -> bool:
     size, stretched, scale = axis
     ratio = padder.at(stretched) // padder.at(size)
     return not padder.varies(axis) or (scale in (None, ratio) and padder.assume_equal([(stretched, size * ratio)]))
@@ -50,19 +50,24 @@ def _steps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> tuple[
     return positions, 1 / scale if scale else apply("truediv", size, stretched)
 
 
+def nearest_places(padder: Padder, node: Node, axis: Axis) -> Node:
+    """For each position of the result, the source's element that it copies."""
+    at, step = _steps(padder, node, axis, torch.float32)
+    at = padder.compute("mul", padder.compute("add", at, 0.5) if "exact" in node.op else at, step)
+    return padder.compute("minimum", padder.build.cast(at, torch.int64), axis[0] - 1)
+
+
 def _nearest(padder: Padder, node: Node, args: Any) -> Padded:
-    axes = _axes(padder, node)
+    axes = resized_axes(padder, node)
     x = padder.compact(args.self, range(2, args.self.rank))
-    if all(_has_whole_ratio(padder, axis) for axis in axes):
+    if all(has_whole_ratio(padder, axis) for axis in axes):
         return padder.same(node, args, [*x.dims[:2], *compact_dims(node.result)[2:]], self=x)
     for place, axis in enumerate(axes, start=2):
-        at, step = _steps(padder, node, axis, torch.float32)
-        at = padder.compute("mul", padder.compute("add", at, 0.5) if "exact" in node.op else at, step)
-        x = padder.take(x, place, padder.compute("minimum", padder.build.cast(at, torch.int64), axis[0] - 1), axis[1])
+        x = padder.take(x, place, nearest_places(padder, node, axis), axis[1])
     return x
 
 
-def _taps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> list[tuple[Node, Node]]:
+def filter_taps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> list[tuple[Node, Node]]:
     """Vectors of the pixels round each coordinate, with their weights."""
     build, compute, is_cubic = padder.build, padder.compute, "cubic" in node.op
     at, step = _steps(padder, node, axis, dtype)
@@ -71,7 +76,7 @@ def _taps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> list[tu
     else:
         at = compute("sub", compute("mul", compute("add", at, 0.5), step), 0.5)
         at = at if is_cubic else compute("maximum", at, 0)
-    below = build.make("aten.floor.default", at.shape, dtype, at)
+    below = build.unary("floor", at)
     share = compute("sub", at, below)
     rest = compute("add", compute("mul", share, -1), 1)
 
@@ -91,7 +96,7 @@ def _taps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> list[tu
 
 
 def _interpolate(padder: Padder, node: Node, args: Any) -> Padded:
-    axes, wide = _axes(padder, node), torch.promote_types(node.dtype, torch.float32)
+    axes, wide = resized_axes(padder, node), torch.promote_types(node.dtype, torch.float32)
     x = padder.compact(args.self, range(2, args.self.rank))
     dims = [*x.dims[:2], *compact_dims(node.result)[2:]]
     if not padder.varies(axes):
@@ -103,7 +108,7 @@ def _interpolate(padder: Padder, node: Node, args: Any) -> Padded:
         if not left:
             return padder.build.cast(source.node, wide)
         place, total = source.rank - len(left), None
-        for pixels, weights in _taps(padder, node, left[0], wide):
+        for pixels, weights in filter_taps(padder, node, left[0], wide):
             inner = blend(padder.take(source, place, pixels, left[0][1]), left[1:])
             term = padder.compute("mul", inner, padder.along(weights, place, source.rank))
             total = padder.compute("add", total, term) if total else term

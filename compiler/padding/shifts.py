@@ -26,10 +26,6 @@ def _borders(amounts: Sequence[Extent]) -> list[tuple[int, Extent, Extent]]:
     return [(-1 - place, before, after) for place, (before, after) in pairs if (before, after) != (0, 0)]
 
 
-def _within(padder: Padder, index: Node, size: Extent) -> Node:
-    return padder.compute("logical_and", padder.compute("ge", index, 0), padder.compute("lt", index, size))
-
-
 def _constant_pad(padder: Padder, node: Node, args: Any) -> Padded:
     x, borders = args.self, _borders(args.pad)
     x = padder.compact(x, [axis for axis, _, _ in borders])
@@ -42,7 +38,7 @@ def _constant_pad(padder: Padder, node: Node, args: Any) -> Padded:
     for axis, before, _ in borders:
         index, (size,) = padder.compute("sub", _positions(padder, x, node.shape[axis]), before), x.dims[axis]
         x = padder.take(x, axis, index, node.shape[axis])
-        x = replace(x, node=padder.where(padder.along(_within(padder, index, size), axis, x.rank), x.node, args.value))
+        x = replace(x, node=padder.where(padder.along(padder.within(index, size), axis, x.rank), x.node, args.value))
     return x
 
 
@@ -57,7 +53,7 @@ def _edge_pad(padder: Padder, node: Node, args: Any) -> Padded:
         x = padder.compact(x, [axis])
         index, last = padder.compute("sub", _positions(padder, x, node.shape[axis]), before), x.dims[axis][0] - 1
         if "reflection" in node.op:
-            index = padder.build.make("aten.abs.default", index.shape, index.dtype, index)
+            index = padder.build.unary("abs", index)
             index = padder.compute("minimum", index, _subtracted(padder, last * 2, index))
         else:
             index = padder.compute("minimum", index, last)
@@ -110,7 +106,7 @@ def _written(padder: Padder, x: Padded, part: Padded, axis: int, start: Extent, 
         return x
     part, (count,) = replace(part, node=build.cast(part.node, x.node.dtype)), part.dims[axis]
     distance = padder.compute("sub", _positions(padder, x, x.node.shape[axis]), start)
-    inside = _within(padder, distance, count * step)
+    inside = padder.within(distance, count * step)
     if padder.varies(start):
         index = padder.compute("floor_divide", distance, step) if step > 1 else distance
         if step > 1:

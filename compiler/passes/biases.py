@@ -162,8 +162,8 @@ def _as_diagonals(gather: _Gather, matrix: Node, build: Builder, node: Node) -> 
     shifts = -(-queries // rows)
     longest = (shifts - 1) * rows
     width = round_up(longest + keys, rows)
-    row = build.reshape(arange(build, rows, node), (rows, 1))
-    distance = build.binary("sub", build.expand(arange(build, width, node), (rows, width)), row)
+    row = build.reshape(build.arange(rows, node.type.device), (rows, 1))
+    distance = build.binary("sub", build.expand(build.arange(width, node.type.device), (rows, width)), row)
     distance = build.binary("sub", distance, longest)
     # Each diagonal is read where it starts, and only those that exist: any other's index may be out of range.
     starts = [_clamped(build, build.binary("mul", distance, -1), queries), _clamped(build, distance, keys)]
@@ -181,7 +181,7 @@ def _as_diagonals(gather: _Gather, matrix: Node, build: Builder, node: Node) -> 
 def _with_narrow_indices(gather: _Gather, shape: tuple[int, ...], build: Builder, node: Node) -> Node:
     """Looking the indices up in `arange` checks and wraps them. A clamp then tells attention that they are in range."""
     entries, rank = gather.entries, len(shape)
-    numbers = build.cast(arange(build, entries, node), torch.uint8 if entries <= 256 else torch.int16)
+    numbers = build.cast(build.arange(entries, node.type.device), torch.uint8 if entries <= 256 else torch.int16)
     numbers = build.reshape(numbers, resized((1, 1), gather.dim, entries))
     narrow = build.reshape(gather.again(build, numbers, build.rebuilt(gather.indices)), shape)
     narrow = _pinned(build, narrow, dense_strides(resized(shape, rank - 1, round_up(shape[-1], ALIGNMENT))))
@@ -197,8 +197,3 @@ def _clamped(build: Builder, indices: Node, size: int) -> Node:
 
 def _pinned(build: Builder, node: Node, strides: Strides) -> Node:
     return build.make(_RESTRIDE, node.shape, node.dtype, source=node, strides=list(strides))
-
-
-def arange(build: Builder, count: int, beside: Node) -> Node:
-    where = {"dtype": torch.int64, "device": torch.device(beside.type.device)}
-    return build.make("aten.arange.start_step", (count,), torch.int64, 0, count, 1, **where)

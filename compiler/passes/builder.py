@@ -96,9 +96,27 @@ class Builder:
         where = {"dtype": like.dtype, "device": torch.device(like.device)}
         return self.make("aten.full.default", like.shape, like.dtype, list(like.shape), value, **where)
 
+    def moved(self, node: Node, device: str) -> Node:
+        if node.type.device == device:
+            return node
+        return self.make("aten._to_copy.default", node.shape, node.dtype, node, device=torch.device(device))
+
+    def arange(self, count: int, device: str) -> Node:
+        where = {"dtype": torch.int64, "device": torch.device(device)}
+        return self.make("aten.arange.start_step", (count,), torch.int64, 0, count, 1, **where)
+
+    def unary(self, name: str, node: Node) -> Node:
+        """A pointwise op that keeps its operand's dtype."""
+        return self.make(f"aten.{name}.default", node.shape, node.dtype, node)
+
     def binary(self, name: str, left: Node, right: Node | float, **options: Any) -> Node:
         """A pointwise op whose result has the shape and type of `left`."""
         return self.make(f"aten.{name}.Tensor", left.shape, left.dtype, left, right, **options)
+
+    def compare(self, name: str, left: Node, right: Node | float) -> Node:
+        """Booleans in the shape of `left`."""
+        op = f"aten.{name}.{'Tensor' if isinstance(right, Node) else 'Scalar'}"
+        return self.make(op, left.shape, torch.bool, left, right)
 
     def reduce(self, op: str, node: Node, dims: Sequence[int]) -> Node:
         """A reduction that keeps its source's rank and dtype. A variance is the biased one."""

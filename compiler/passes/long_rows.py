@@ -136,14 +136,6 @@ def _identity(op: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).min if op == MAX else torch.iinfo(dtype).max
 
 
-def _unary(build: Builder, name: str, x: Node) -> Node:
-    return build.make(f"aten.{name}.default", x.shape, x.dtype, x)
-
-
-def _compare(build: Builder, name: str, x: Node, other: Node) -> Node:
-    return build.make(f"aten.{name}.Tensor", x.shape, torch.bool, x, other)
-
-
 def _as_result(build: Builder, result: Node, node: Node) -> Node:
     return build.reshape(build.cast(result, node.dtype), node.shape)
 
@@ -174,7 +166,7 @@ def _euclidean_norm(build: Builder, node: Node) -> Node | None:
     if node.args["ord"] != 2 or not (rows := _rows_of(build, node)):
         return None
     x = build.widen(build.cast(node.source, node.dtype))
-    return _as_result(build, _unary(build, "sqrt", rows.reduce(build, SUM, build.binary("mul", x, x))), node)
+    return _as_result(build, build.unary("sqrt", rows.reduce(build, SUM, build.binary("mul", x, x))), node)
 
 
 def _variance(build: Builder, node: Node) -> Node | None:
@@ -203,7 +195,7 @@ def _variance(build: Builder, node: Node) -> Node | None:
     assert squares is not None
     freedom = degrees_of_freedom(node, length)
     result = build.binary("mul", squares, 1 / freedom if freedom else math.inf)
-    return _as_result(build, result if node.op == VARIANCE else _unary(build, "sqrt", result), node)
+    return _as_result(build, result if node.op == VARIANCE else build.unary("sqrt", result), node)
 
 
 def _position_of(op: str) -> Rewrite:
@@ -219,9 +211,7 @@ def _position_of(op: str) -> Rewrite:
         for step in rows.steps(x):
             parts = step.cut(build, values, _identity(op, x.dtype))
             values = step.reduce(build, op, parts)
-            misses = build.binary(
-                "bitwise_and", _compare(build, "ne", parts, values), _compare(build, "eq", parts, parts)
-            )
+            misses = build.binary("bitwise_and", build.compare("ne", parts, values), build.compare("eq", parts, parts))
             if positions is None:
                 places = step.arange(build, x, (step.pieces, step.piece), 0, 1)
             else:
@@ -237,7 +227,7 @@ def _position_of(op: str) -> Rewrite:
 def _minus_max(build: Builder, x: Node, top: Node) -> Node:
     """Never positive, and zero at the maximum even if that is infinite, as for a piece that is all masked."""
     gaps = build.binary("sub", x, top)
-    return build.make("aten.masked_fill.Scalar", x.shape, x.dtype, gaps, _compare(build, "ge", x, top), 0)
+    return build.make("aten.masked_fill.Scalar", x.shape, x.dtype, gaps, build.compare("ge", x, top), 0)
 
 
 def _may_be_scores(node: Node) -> bool:
@@ -265,16 +255,16 @@ def _softmax(build: Builder, node: Node) -> Node | None:
     for step in rows.steps(x):
         parts = step.cut(build, top, -math.inf)
         top = step.reduce(build, MAX, parts)
-        weights = _unary(build, "exp", _minus_max(build, parts, top))
+        weights = build.unary("exp", _minus_max(build, parts, top))
         total = step.reduce(build, SUM, build.binary("mul", weights, step.cut(build, total, 0)) if total else weights)
     assert total is not None
     total = build.binary("add", total, build.binary("sub", top, top))  # An infinite maximum makes the row NaN.
     shape = collapsed(x.shape, row_dims(node))
     shifted = _minus_max(build, x, build.reshape(top, shape))
     if node.op == "aten._softmax.default":
-        result = build.binary("div", _unary(build, "exp", shifted), build.reshape(total, shape))
+        result = build.binary("div", build.unary("exp", shifted), build.reshape(total, shape))
     else:
-        result = build.binary("sub", shifted, build.reshape(_unary(build, "log", total), shape))
+        result = build.binary("sub", shifted, build.reshape(build.unary("log", total), shape))
     return build.cast(result, node.dtype)
 
 

@@ -20,7 +20,7 @@ from compiler.ir.graph import Graph, Node, TensorType, map_operands
 from compiler.ir.layout import collapsed, round_up
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import ATTENTION, refusal
-from compiler.passes.biases import arange, has_cached_bias
+from compiler.passes.biases import has_cached_bias
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.handwritten import ADD, WHERE, Attention, Masking, find_attention, masking_of
 from compiler.passes.phases import PREPARE, phases_of
@@ -107,7 +107,7 @@ def _handwritten_with_hints(match: Attention, masking: Masking, build: Builder, 
         if step.masks or changes:
             mask = _broadcast(build, op, torch.float32, **others, **dict.fromkeys(own, mask))
         if op == ADD:
-            changes.append(_compare(build, "ne.Scalar", others["other" if own == ["self"] else "self"], 0))
+            changes.append(build.compare("ne", others["other" if own == ["self"] else "self"], 0))
         elif op == WHERE:
             changes.append(_negated(build, others["condition"]) if own == ["self"] else others["condition"])
         elif step.masks:
@@ -116,7 +116,7 @@ def _handwritten_with_hints(match: Attention, masking: Masking, build: Builder, 
     for change in changes[1:]:
         changed = _broadcast(build, "aten.logical_or.default", torch.bool, self=changed, other=change)
     order = _sorted(build, _tile_codes(build, mask, masking.depth, build.expand(changed, mask.shape)))
-    norms = build.make("aten.abs.default", norms.shape, norms.dtype, norms)
+    norms = build.unary("abs", norms)
     return build.add(replace(node, args=node.args | {"tile_order": order, "key_norms": norms}))
 
 
@@ -153,26 +153,23 @@ def _tile_codes(build: Builder, mask: Node, depth: float, changed: Node | None =
     if mask.dtype == torch.bool:
         marks, most = build.cast(tiles, torch.int64), 1
     else:
-        hidden = _compare(build, "le.Tensor", tiles, _tiled(build, _hiding_limit(build, mask, depth), rows, 1, 0))
+        hidden = build.compare("le", tiles, _tiled(build, _hiding_limit(build, mask, depth), rows, 1, 0))
         seen = _negated(build, hidden)  # As NaN is.
-        if changed:
-            zero = _negated(build, _tiled(build, changed, rows, MASK_TILE, 1))
-        else:
-            zero = _compare(build, "eq.Scalar", tiles, 0)
+        zero = _negated(build, _tiled(build, changed, rows, MASK_TILE, 1)) if changed else build.compare("eq", tiles, 0)
         marks, most = build.binary("add", build.cast(seen, torch.int64), build.cast(zero, torch.int64)), 2
     totals = build.reduce(SUM, marks, [rank - 1, rank + 1])
     count = tiles.shape[-2]
     totals = build.reshape(totals, (*tiles.shape[:-3], count))
     codes = build.full(totals.type, MIXED * count)
     for kind, total in ((EMPTY, 0), (FULL, most * rows * MASK_TILE)):
-        codes = _filled(build, codes, _compare(build, "eq.Scalar", totals, total), kind * count)
-    return build.binary("add", codes, arange(build, count, mask))
+        codes = _filled(build, codes, build.compare("eq", totals, total), kind * count)
+    return build.binary("add", codes, build.arange(count, mask.type.device))
 
 
 def _hiding_limit(build: Builder, mask: Node, depth: float) -> Node:
     """The largest entry that hides a key, for each row. A row of nothing but very low numbers still averages."""
     peak = build.reduce(_AMAX, mask, [len(mask.shape) - 1])
-    return _filled(build, build.full(peak.type, -math.inf), _compare(build, "ge.Scalar", peak, -depth / 4), -depth)
+    return _filled(build, build.full(peak.type, -math.inf), build.compare("ge", peak, -depth / 4), -depth)
 
 
 def _tiled(build: Builder, matrix: Node, rows: int, columns: int, fill: float) -> Node:
@@ -189,9 +186,9 @@ def _sorted(build: Builder, codes: Node) -> Node:
     square, last = (*batch, count, count), [len(batch) + 1]
     across, down = build.reshape(codes, (*batch, 1, count)), build.reshape(codes, (*batch, count, 1))
     across = build.expand(across, square)
-    ranks = build.reduce(SUM, build.cast(_compare(build, "lt.Tensor", across, down), torch.int64), last)
+    ranks = build.reduce(SUM, build.cast(build.compare("lt", across, down), torch.int64), last)
     ranks = build.expand(build.reshape(ranks, (*batch, 1, count)), square)
-    elsewhere = _compare(build, "ne.Tensor", ranks, build.reshape(arange(build, count, codes), (count, 1)))
+    elsewhere = build.compare("ne", ranks, build.reshape(build.arange(count, codes.type.device), (count, 1)))
     return build.reshape(build.reduce(SUM, _filled(build, across, elsewhere, 0), last), codes.shape)
 
 
@@ -204,10 +201,6 @@ def _key_norms(build: Builder, key: Node, value: Node) -> Node:
     )
     norms = build.binary("add", keys, build.binary("mul", values, 0.0))
     return build.reduce(_AMAX, norms, [rank - 2]) if key.shape[-2] > _MOST_NORMS else norms
-
-
-def _compare(build: Builder, overload: str, left: Node, right: Node | float) -> Node:
-    return build.make(f"aten.{overload}", left.shape, torch.bool, left, right)
 
 
 def _negated(build: Builder, node: Node) -> Node:

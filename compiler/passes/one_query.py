@@ -10,7 +10,6 @@ from compiler.ir.attention_op import MASK_TILE, hiding_depth
 from compiler.ir.graph import Graph, Node
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import ATTENTION, refusal
-from compiler.passes.biases import arange
 from compiler.passes.builder import Builder, Rewrite
 from compiler.passes.heads import unrepeated
 
@@ -53,10 +52,10 @@ def _with_range(build: Builder, node: Node) -> Node:
     mask = node.args["mask"]
     keys, shape = mask.shape[3], mask.shape
     if mask.dtype == torch.bool:
-        hidden = build.make("aten.logical_not.default", shape, torch.bool, mask)
+        hidden = build.unary("logical_not", mask)
     else:
-        hidden = build.make("aten.le.Scalar", shape, torch.bool, mask, -hiding_depth(mask.dtype))
-    places = build.expand(arange(build, keys, mask), shape)
+        hidden = build.compare("le", mask, -hiding_depth(mask.dtype))
+    places = build.expand(build.arange(keys, mask.type.device), shape)
     first, last = (
         build.reduce(op, build.make("aten.masked_fill.Scalar", shape, places.dtype, places, hidden, none), [1, 2, 3])
         for op, none in (("aten.amin.default", keys), ("aten.amax.default", -1))

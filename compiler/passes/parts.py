@@ -25,7 +25,7 @@ def moments(build: Builder, x: Node, dims: Sequence[int]) -> tuple[Node, Node]:
 
 
 def inverse_std(build: Builder, variance: Node, eps: float) -> Node:
-    return build.make("aten.rsqrt.default", variance.shape, variance.dtype, build.binary("add", variance, eps))
+    return build.unary("rsqrt", build.binary("add", variance, eps))
 
 
 def batch_dims(x: Node) -> list[int]:

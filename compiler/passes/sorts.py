@@ -33,13 +33,8 @@ def _by_ranks(build: Builder, x: Node, dim: int, descending: bool, stable: bool,
     pairs = build.expand(build.reshape(x, [*outer, 1, length, *inner]), [*outer, length, length, *inner])
     settings = {"dim": dim + 1, "descending": descending, "stable": stable, "order": order}
     ranks = build.cast(build.make(RANKS, x.shape, torch.int32, source=pairs, **settings), torch.int64)
-    places = build.expand(build.reshape(_arange(build, length), [length, *[1] * len(inner)]), x.shape)
+    places = build.expand(build.reshape(build.arange(length, build.device), [length, *[1] * len(inner)]), x.shape)
     return build.make("aten.scatter.src", x.shape, torch.int64, build.full(ranks.type, 0), dim, ranks, places)
-
-
-def _arange(build: Builder, length: int) -> Node:
-    where = {"dtype": torch.int64, "device": torch.device(build.device)}
-    return build.make("aten.arange.default", [length], torch.int64, length, **where)
 
 
 def _histogram(build: Builder, node: Node) -> Node | None:
@@ -54,17 +49,15 @@ def _histogram(build: Builder, node: Node) -> Node | None:
     low, high, shape = int(low), int(high), [bins, x.type.numel]
     x = build.cast(build.reshape(x, shape[1:]), x.dtype if x.dtype.is_floating_point else torch.int64)
 
-    def holds(name: str, bound: int) -> Node:
-        return build.make(f"aten.{name}.Scalar", x.shape, torch.bool, x, bound)
-
     scaled = build.binary("mul", build.binary("sub", x, low), bins)
     # By a tensor, since torch would multiply by a number's reciprocal.
     operands = (scaled, build.full(x.type, high - low))
     place = build.make("aten.div.Tensor_mode", x.shape, x.dtype, *operands, rounding_mode="trunc")
     place = build.make("aten.clamp_max.default", x.shape, x.dtype, place, bins - 1)
-    each = build.reshape(build.cast(_arange(build, bins), x.dtype), [bins, 1])
+    each = build.reshape(build.cast(build.arange(bins, build.device), x.dtype), [bins, 1])
     hits = build.make("aten.eq.Tensor", shape, torch.bool, each, place)
-    hits = build.binary("bitwise_and", hits, build.binary("bitwise_and", holds("ge", low), holds("le", high)))
+    is_in_range = build.binary("bitwise_and", build.compare("ge", x, low), build.compare("le", x, high))
+    hits = build.binary("bitwise_and", hits, is_in_range)
     return build.cast(build.make("aten.sum.dim_IntList", [bins], torch.int64, hits, [1]), node.dtype)
 
 

@@ -121,14 +121,8 @@ def _convert(build: Builder, node: Node) -> Node | None:
     if source.type.device != node.type.device:
         if node.op == "aten._to_copy.default":
             return None
-        source = _moved(build, source, node.type.device)
+        source = build.moved(source, node.type.device)
     return build.expand(build.cast(source, node.dtype), node.shape)
-
-
-def _moved(build: Builder, node: Node, device: str) -> Node:
-    if node.type.device == device:
-        return node
-    return build.make("aten._to_copy.default", node.shape, node.dtype, node, device=torch.device(device))
 
 
 def _masked_assignment(build: Builder, node: Node) -> Node | None:
@@ -169,7 +163,7 @@ def _move_host_operands(build: Builder, node: Node) -> Node | None:
     if node.op not in LOWERINGS or node.type.device != build.device:
         return None
     mixed = any(operand.type.device != build.device for operand in node.operands)
-    return build.add(node.with_operands(lambda operand: _moved(build, operand, build.device))) if mixed else None
+    return build.add(node.with_operands(lambda operand: build.moved(operand, build.device))) if mixed else None
 
 
 def _each(names: str, *rewrites: Rewrite) -> dict[str, list[Rewrite]]:
