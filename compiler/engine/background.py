@@ -21,8 +21,8 @@ from compiler.support.pacing import give_way, pace_this_thread
 
 _IDLE_S = 0.005  # A shorter gap between two calls is the user's own loop.
 _STRETCH_S = 0.001  # It lets go of the GIL this often, for the user's other code.
-_LENT_S = 0.04
-# After so long a pause it gets so much time, even within a call. Slow calls would otherwise starve it.
+_LENT_S = 0.04  # How long a call waits for an urgent job.
+# Pairs of its longest pause and the time that it then gets, even within a call. Slow calls would otherwise starve it.
 _SHARE_S, _URGENT_SHARE_S = (0.5, 0.01), (2 * _LENT_S, _LENT_S)
 
 

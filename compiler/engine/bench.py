@@ -26,7 +26,7 @@ from compiler.verify.checking import Expectation, run_poisoned
 from compiler.verify.domains import make_operands
 
 _MOST_COPIES = 128
-_PAST_THE_CACHE = 1.5  # Times its size.
+_PAST_THE_CACHE = 1.5  # The copies of the weights take this many times the L2 cache's size.
 
 
 def bench_machine(device: torch.device, disabled: frozenset[str] = frozenset()) -> Machine:

@@ -80,7 +80,7 @@ class BucketCache(Generic[Plan]):
         elif self._streak == _STEADY_CALLS and not route.entry.bucket.padded.isdisjoint(self._sizes):
             found = Wish(self.exact_bucket(values), is_urgent=False)
         else:
-            found = None if route.is_good else self._wish_for_finer(values, route)
+            found = None if route.is_good else self._wish_for_finer(route)
         return found if found and self.is_new(found.bucket) and self._has_room_for(found.bucket) else None
 
     def best_bucket(self, values: Values) -> Bucket:
@@ -151,7 +151,7 @@ class BucketCache(Generic[Plan]):
         worthy = (each for each in buckets if self.is_new(each) and ladder.cost_us(each.values) <= route.cost_us)
         return Wish(next(worthy, self.exact_bucket(values)), is_urgent=True)
 
-    def _wish_for_finer(self, values: Values, route: Route[Plan]) -> Wish | None:
+    def _wish_for_finer(self, route: Route[Plan]) -> Wish | None:
         """Of the call's buckets, the one that would have saved recent calls most."""
         ladder, calls = self._ladder, self._calls[route.buckets[-1]]
         self._unreviewed += 1

@@ -64,6 +64,7 @@ class BucketJob:
         if not (changes_weights or is_crowded(sized.device)):
             self._tensors = [each if place in sized.weights else _copy(each) for place, each in enumerate(tensors)]
             self._storages = [tensors[place].untyped_storage() for place in sized.weights]
+            """Never read: holding them keeps the weights' memory alive until the job is done."""
             self._copied = (
                 torch.cuda.current_stream(sized.device).record_event() if sized.device.type == "cuda" else None
             )

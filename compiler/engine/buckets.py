@@ -41,7 +41,7 @@ class Bucket:
 
 
 class Ladder:
-    """For one graph."""
+    """One graph's buckets, and a cost model of its calls."""
 
     def __init__(self, graph: Graph, conditions: Sequence[Size], device: str) -> None:
         self.sizes = symbols_in([node.result for node in (*graph.inputs, *graph.nodes)])

@@ -19,7 +19,7 @@ _LEAST_GAIN = 0.02  # Of the mean logarithm of a call's time.
 
 
 def covering(ladder: Ladder, most: Values, padded: frozenset[int], count: int) -> list[Bucket]:
-    """Beside the bucket for `most` itself. Each is the one that saves most, if sizes are spread evenly over octaves."""
+    """Up to `count` buckets to add to that for `most`, chosen greedily for sizes spread evenly over octaves."""
     groups: dict[int, list[int]] = {}
     for number in sorted(padded & ladder.sizes):  # Equal sizes, such as a text's and its mask's, vary together.
         groups.setdefault(most[number], []).append(number)

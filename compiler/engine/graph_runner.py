@@ -73,11 +73,11 @@ class GraphRunner:
         self._autocast, self._is_inference = current_autocast(), torch.is_inference_mode_enabled()
         self.caveat: str | None = None
         self.notes: dict[str, None] = {}
-        """What its calls have had to tell."""
+        """For the report. Its calls add to them."""
         self.is_due = False
         """Whether the next call's inputs are to check it again."""
         self.watch: Any = None
-        """Only kept here: what tells that a frozen plan's weights are as it folded them."""
+        """Set and read by the frontend: its `Watch` on the weights that a frozen plan has folded."""
         self._compile(tensors)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Any]:

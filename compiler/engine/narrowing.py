@@ -222,7 +222,7 @@ class _Search:
     def _cheapest_first(self, moves: Sequence[_Move]) -> list[_Move]:
         """By the error that each adds alone, for the time that it saves. A layer's own keep their order."""
         loads = [self._load(self._distance({layer: format})) for layer, format, _ in moves]
-        noise = 0.9 * min(loads)  # Any change makes all later layers round otherwise.
+        noise = 0.9 * min(loads)  # Any change alters the rounding of all later layers.
         prices, last = {}, dict[Layer, tuple[float, float]]()
         for move, load in zip(moves, loads, strict=True):
             paid, price = last.get(move.layer, (noise, 0.0))

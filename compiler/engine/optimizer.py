@@ -33,7 +33,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class NotFused(Exception):
-    """The message says why, as a clause. With none, it is a first step or there are no kernels here."""
+    """Our kernels cannot make this step. The message is a clause for the report, and empty if none is due."""
 
 
 @dataclass

@@ -106,11 +106,11 @@ class Padding:
 
 
 class _Cutter:
-    """Every call of new sizes waits for it."""
+    """Makes the `Cut` for a call's sizes. It has to be quick, since every call of new sizes waits for it."""
 
     def __init__(self, outputs: Sequence[TensorType], results: Sequence[Any], numbers: Sequence[Any]) -> None:
         self._outputs, self._results = outputs, results
-        # No size changes some, such as the gradients of hundreds of weights.
+        # Some outputs have one layout at all sizes, such as the gradients of hundreds of weights.
         self._fixed = [
             None if symbols_in([each.shape, each.strides]) else _dense(each, each.shape, each.strides)
             for each in outputs
@@ -161,7 +161,7 @@ class BucketProgram(Program):
         """The graph to compile, with these tensors' sizes for its last inputs."""
         self.padding, self._symbols = padding, padding.symbols
         self._loaded = padding.cut(padding.symbols.read(tensors))
-        """That of the call whose arguments are in the static inputs."""
+        """The cut of the call whose arguments are in the static inputs."""
         captured, count = padding.captured, len(padding.captured.graph.inputs)
         self._numbers = range(count - len(self._loaded.numbers), count)
         return replace(captured, constants=(*captured.constants, *self._loaded.numbers))

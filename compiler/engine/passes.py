@@ -78,11 +78,11 @@ class Passes:
         self.plans, self._runners, self._given = plans, runners, given
         self.graphs: list[CudaGraph] = []
         self._thread: threading.Thread | None = None
-        """That recorded the parts, and for which the libraries have set themselves up."""
+        """The thread that recorded the parts. The libraries have set themselves up for it."""
         self.is_used = False
-        """By a call of the user's, and not only by checks and timings."""
+        """Whether a call of the user's has run it, and not only checks and timings."""
         self.step: tuple[Hashable, CudaGraph] | None = None
-        """All parts and an update as one graph, after what it was recorded for."""
+        """The key of an `Epilogue`, and one CUDA graph of all parts and that epilogue."""
 
     def record(self, device: torch.device, workspace: Workspace, calls_libraries: bool, draws: bool) -> None:
         """All at once, since autograd runs a backward pass on a thread of its own."""
@@ -113,11 +113,8 @@ class Passes:
 
     def joined(self, finish: Callable[[Buffers], list[Tensor]], draws: bool) -> CudaGraph:
         """A step's parts, and then `finish` on their results by number. For passes that have been recorded."""
-        twin, workspace, block = (
-            Passes(self.plans, self._runners, self._given),
-            self.graphs[0].workspace,
-            self.graphs[0].block,
-        )
+        twin = Passes(self.plans, self._runners, self._given)
+        workspace, block = self.graphs[0].workspace, self.graphs[0].block
         assert block is not None
         has_branches = any(runner.schedule.aside for runner in self._runners)
 

@@ -64,9 +64,7 @@ def compile_program(program: Program, meanwhile: Meanwhile = lambda: None) -> Pr
     return program
 
 
-def compile_accurately(
-    program: Program, choices: Choices | None = None, meanwhile: Meanwhile = lambda: None
-) -> Executable:
+def compile_accurately(program: Program, choices: Choices | None, meanwhile: Meanwhile = lambda: None) -> Executable:
     """With the options off that round too much for this graph."""
     try:
         return pipeline(program, choices, meanwhile)

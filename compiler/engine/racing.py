@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _LEAST_STAKE_US = 8.0  # In one call. Less is lost in the cost of the call itself.
 _LEAST_SHARE = 0.004  # Of the plan's time.
 _MOST_RIVALS = 6
-_LATER_RIVAL = 0.55  # How likely a rival is to win, beside the one ranked before it.
+_LATER_RIVAL = 0.55  # How likely a rival is to win, relative to the one ranked before it.
 _BUILD_S, _TIMING_S = 1.3, 0.02  # For one rival, roughly.
 _LEAST_GAIN = 1.04  # A smaller one alone often does not hold in the model.
 _SHARE_FOR_BUILDS = 0.6
@@ -119,14 +119,14 @@ class Race:
                 kernel = Kernel(spec, rival, self._machine)
                 if (time_us := time_of(kernel)) < bar:
                     faster.append((time_us, rival, kernel))
-            if faster:  # The check needs memory of its own.
-                del time_of
-                clock.release()
-                release_cached_memory(device)
-            expectation = Expectation(spec.graph, operands, device, spec.tf32) if faster else None
+            if not faster:
+                return None
+            del time_of  # The check needs memory of its own.
+            clock.release()
+            release_cached_memory(device)
+            expectation = Expectation(spec.graph, operands, device, spec.tf32)
             for _, _, kernel in sorted(faster):
                 with contextlib.suppress(KernelError):
-                    assert expectation is not None
                     expectation.check(run_poisoned(kernel, operands, device))
                     return kernel
         except RuntimeError:  # Memory is short, or a library refuses to be captured.
@@ -149,5 +149,5 @@ def _rivals(spec: KernelSpec, holder: Candidate, machine: Machine) -> list[Candi
 
 
 def _build_cost(spec: KernelSpec) -> float:
-    """Beside a GEMM's."""
+    """Relative to a GEMM's."""
     return 1.0 if spec.flops else 0.2

@@ -25,7 +25,7 @@ _LONGEST_RACE_S = 15.0
 
 
 class RaceAllowance:
-    """What timing the defaults may add to a compilation that begins now: 3 s, or 30% of the rest."""
+    """The time that races may add to a compilation that begins now: 30% of its other work, from 3 s to 15 s."""
 
     def __init__(self) -> None:
         self._began, self._spent = time.monotonic(), 0.0

@@ -39,9 +39,9 @@ class BackwardState:
 
     task: int
     tangents: dict[int, Tensor] = field(default_factory=dict)
-    """Those so far of the outputs that are made from others."""
+    """The tangents that have arrived so far, of the outputs that are made from other outputs."""
     totals: set[int] = field(default_factory=set)
-    """The results that autograd has been told what reaches them from the others."""
+    """The results whose gradient in autograd already includes what reaches them from other results."""
     rerun: Rerun | None = None
     segments: Iterator[Gradients] | None = None
 

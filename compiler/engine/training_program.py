@@ -48,7 +48,7 @@ class Activations:
     """In a bucket, the call's own sizes."""
     saved: Buffers = field(default_factory=dict)
     known: Gradients = field(default_factory=dict)
-    """Those that depend on no result's gradient."""
+    """The gradients that the forward pass already gives, since they depend on no result's gradient."""
     set_aside: Buffers | None = None
 
 
@@ -74,11 +74,11 @@ class TrainingProgram(Program):
         self.joint = graph = with_narrow_gradients(graph) if settings.is_step else graph
         self._resident: weakref.ref[Activations] | None = None
         self._targets: tuple[object, Buffers] = None, {}
-        """The bound weights that a call writes to, after the key that they are bound under."""
+        """An `Inputs.key`, and the weights bound under it that a call writes to."""
         self._loaded_pass: object = None
         """The backward pass whose arguments and incoming gradients are in the static inputs."""
         self._present = (1 << len(graph.differentiable)) - 1
-        """The results that had a gradient in the last backward pass."""
+        """A bit for each result that had a gradient in the last backward pass."""
         self._input_of = {number: place for place, (number, _) in graph.gradients.items()}
         device = main_device(tensors)
         nodes = graph.captured.graph.inputs[len(tensors) :][: len(graph.differentiable)]

@@ -134,7 +134,7 @@ class WholeStep:
 
 
 def _obstacle(deferred: DeferredCalls, clip: Deferred | None) -> str | None:
-    """An empty one needs no word: a step that only accumulates has nothing to join."""
+    """Why the step cannot be one CUDA graph, or None. It is empty, and not reported, if the step has no update."""
     kinds = [each.kind for each in deferred.after]
     if "step" not in kinds and "scaled_step" not in kinds:
         return ""

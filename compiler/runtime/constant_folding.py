@@ -44,17 +44,18 @@ class ConstantFolder:
     def update(self, plan: Plan, inputs: Sequence[Tensor], results: Buffers, phase: str) -> None:
         """Compute `results` again, in place, from this phase on."""
         self.forget()
-        stale = {
+        folded = [step for step in plan.steps if plan.runs_once(step)]
+        stale = results.keys() & {
             each for step in plan.steps if step.phase in (phase, "prepare") for each in step.outputs
-        } & results.keys()
-        steps = _steps_for(stale, [step for step in plan.steps if plan.runs_once(step)])
+        }
+        steps = _steps_for(stale, folded)
 
         def in_place(step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
             made = zip(step.outputs, self._in_aten(step, operands), strict=True)
             return [results[buffer].copy_(tensor) if buffer in stale else tensor for buffer, tensor in made]
 
         run_steps(steps, last_uses(steps, set()), dict(enumerate(inputs)), in_place)
-        names = _names([step for step in plan.steps if plan.runs_once(step)], len(inputs))
+        names = _names(folded, len(inputs))
         self._results.update({names[buffer]: tensor for buffer, tensor in results.items()})
 
     def _in_aten(self, step: Step, operands: list[Tensor]) -> Sequence[Tensor]:

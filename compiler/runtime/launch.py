@@ -153,7 +153,7 @@ def _call_without_tf32(op: str, args: dict[str, Any]) -> Any:
 
 
 class Generated:
-    """One Triton kernel. Triton is imported only here, and late: many machines lack it."""
+    """One Triton kernel. Triton is imported late, since many machines lack it."""
 
     def __init__(self, source: KernelSource, machine: Machine) -> None:
         self._source, self._machine = source, machine

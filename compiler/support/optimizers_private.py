@@ -52,7 +52,7 @@ def watch_steps(hook: Callable[[Any, Any, Any], None]) -> None:
 
 
 def note_step(optimizer: Any) -> None:
-    """Or its scheduler would warn that it was stepped first."""
+    """Marks the optimiser as stepped. Otherwise its scheduler would warn that it was stepped before the optimiser."""
     if "step" in vars(optimizer):
         optimizer._opt_called = True
 
