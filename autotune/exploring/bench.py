@@ -23,6 +23,8 @@ class Bench:
         self._lock = threading.RLock()
 
     def time(self, kernel: ExploredKernel, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Outcome]]:
+        if not candidates:
+            return
         builds = {candidate: start_builds(kernel.spec, candidate, kernel.device) for candidate in candidates}
         try:
             for candidate, futures in builds.items():

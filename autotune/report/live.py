@@ -40,7 +40,9 @@ class LiveReport(CountingReport):
         value = super().__getattribute__(name)
         if name in ("notes", "fallbacks") and (controller := self._controller()):
             if name == "notes" and controller.compilation.has_trained:  # A call without gradients may have come first.
-                value[:] = [note for note in value if not note.startswith("The model is in train mode")]
+                from compiler.frontend.compilation import TRAIN_MODE
+
+                value[:] = [note for note in value if note != TRAIN_MODE]
             later = [item for program in controller.later_programs for item in getattr(program.executable, name)]
             value += [item for item in dict.fromkeys([*getattr(controller, name), *later]) if item not in value]
         elif name == "plans" and (controller := self._controller()):

@@ -14,8 +14,8 @@ A `training_call` goes through `autograd_function` and a `training_program` inst
 `step_calls` makes what a training step's trace has deferred, if it can as a `whole_step`, with our `optimizer`.
 
 A graph whose sizes vary has a `padded_runner` for each of its `buckets`. The `bucket_cache` chooses among them,
-`covering` picks those for a range, and `bucket_jobs` build them in the `background`. A bucket's program is
-in `padded_program`, or for training in `padded_training`.
+`covering` picks those for a range, and `bucket_jobs` build them in the `background`. A bucket's graph is in
+`padded_graph`, and its program in `padded_program`, or for training in `padded_training`.
 
 `bench`, `plan_bench` and `timed_calls` give the tuner a kernel, a plan or a whole graph to time.
 """

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from compiler.engine.buckets import Bucket
 from compiler.engine.choosing import Builds, choose
-from compiler.engine.padded_program import Padding
+from compiler.engine.padded_graph import Padding
 from compiler.engine.padded_runner import PaddedRunner, SizedGraph
 from compiler.engine.planning import Planner
 from compiler.engine.program import machine_for
@@ -35,7 +35,7 @@ class Built:
     seconds: float
 
 
-def start_builds(sized: SizedGraph, padding: Padding, settings: Settings) -> list[futures.Future[object]]:
+def build_ahead(sized: SizedGraph, padding: Padding, settings: Settings) -> list[futures.Future[object]]:
     """Has the plan's kernels built, which needs no GPU. Whatever fails here fails again, and is told, later."""
     machine = machine_for(sized.device, settings)
     if machine.interprets or not machine.device.is_gpu:
@@ -73,7 +73,7 @@ class BucketJob:
         began, runner = time.perf_counter(), None
         if (padding := self._sized.padding(self._bucket, self._values)) and padding.serves(self._values):
             if self._tensors is None or padding.needs_tracing:
-                futures.wait(start_builds(self._sized, padding, self._settings))
+                futures.wait(build_ahead(self._sized, padding, self._settings))
             else:
                 with contextlib.suppress(Exception), self._as_in_the_call():  # The weights may have changed meanwhile.
                     runner = PaddedRunner(self._sized, padding, self._tensors, self._settings)

@@ -12,7 +12,8 @@ from compiler.capture.symbolic import guards_of, lower_symbolic, lower_symbolic_
 from compiler.capture.symbols_private import Translator
 from compiler.engine.buckets import Bucket, Ladder
 from compiler.engine.graph_runner import GraphRunner
-from compiler.engine.padded_program import PaddedProgram, Padding
+from compiler.engine.padded_graph import Padding
+from compiler.engine.padded_program import PaddedProgram
 from compiler.engine.padded_training import PaddedTrainingProgram
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings

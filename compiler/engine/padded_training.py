@@ -10,7 +10,8 @@ from torch import Tensor
 
 from compiler.capture.joint import TrainingGraph, with_gates
 from compiler.engine.inputs import default_modes
-from compiler.engine.padded_program import BucketProgram, Cut, Padding, corner
+from compiler.engine.padded_graph import Cut, Padding
+from compiler.engine.padded_program import BucketProgram, corner
 from compiler.engine.settings import Settings
 from compiler.engine.training_program import Activations, TrainingProgram
 from compiler.ir.layout import allocate, same_layout

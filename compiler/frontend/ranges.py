@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from compiler.engine.bucket_jobs import start_builds
+from compiler.engine.bucket_jobs import build_ahead
 from compiler.engine.buckets import Bucket
 from compiler.engine.covering import covering, cut_to
 from compiler.frontend.sized_call import SizedCall
@@ -55,7 +55,7 @@ def prepare_range(call: SizedCall, tensors: Sequence[Tensor]) -> None:
     buckets: list[Bucket] = covering(sized.ladder, most, cache.padded, min(_MOST_BUCKETS, cache.room))
     paddings = {bucket: sized.padding(bucket) for bucket in buckets if cache.is_new(bucket)}
     for each in filter(None, paddings.values()):  # All their kernels are built side by side.
-        start_builds(sized, each, call.settings)
+        build_ahead(sized, each, call.settings)
     for bucket, padding in paddings.items():
         try:
             call.build(bucket, padding, cut_to(sized.symbols, sized.ladder, bucket, tensors))

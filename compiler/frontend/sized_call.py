@@ -17,7 +17,7 @@ from compiler.engine.bucket_cache import BucketCache, Entry, Wish
 from compiler.engine.bucket_jobs import BucketJob, Built
 from compiler.engine.buckets import Bucket
 from compiler.engine.graph_runner import SHORT_OF_MEMORY, Declined, GraphRunner
-from compiler.engine.padded_program import Padding
+from compiler.engine.padded_graph import NOT_PADDED, Padding
 from compiler.engine.padded_runner import PaddedRunner, SizedGraph
 from compiler.engine.settings import RaceAllowance, Settings
 from compiler.frontend.graph_call import GraphCall, Record
@@ -31,7 +31,6 @@ from compiler.support.memory import release_cached_memory
 
 _NOT_READY = "No plan was ready for these sizes. One is built in the background once such calls recur."
 _NOT_COVERED = "A graph was traced for other sizes or floats: its ops take another way for these."
-_EXACT = "{} cannot be padded, so each size that it sees gets a plan of its own."
 
 
 class SizedCall:
@@ -122,7 +121,7 @@ class SizedCall:
         if padding is None:
             self.cache.keep_exact(self.sized.exact)
             for op in dict.fromkeys(self.sized.exact.values()):
-                self._record.add_note(_EXACT.format(op))
+                self._record.add_note(NOT_PADDED.format(op))
             return None
         if not padding.serves(self.sized.symbols.read(tensors)):
             self.cache.refuse(bucket)

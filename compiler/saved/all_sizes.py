@@ -15,6 +15,7 @@ from torch import Tensor
 from compiler.engine.bucket_cache import MOST_ROUTES
 from compiler.engine.buckets import Bucket
 from compiler.engine.inputs import default_modes
+from compiler.engine.padded_graph import NOT_PADDED
 from compiler.engine.program import machine_for
 from compiler.engine.settings import Fallback, RaceAllowance, Settings
 from compiler.ir.serialization import types_label
@@ -34,7 +35,6 @@ from compiler.support.errors import UsageError
 from compiler.support.event import Event
 
 _MOST_EVENTS, _MOST_NAMED = 256, 3
-_EXACT = "{} cannot be padded, so each size that it sees gets a plan of its own."
 _WAITED = "Calls of these sizes needed a plan, which took no tracing."
 
 
@@ -162,7 +162,7 @@ class AllSizes:
         report.triton_kernels, report.library_calls = largest.triton_kernels, largest.library_calls
         report.config_match, report.checked = largest.config_match, report.checked or plan.checked
         report.builds, plan.builds = report.builds + plan.builds, 0
-        exact = [_EXACT.format(reason) for each in self._buckets for reason in each.exact.values()]
+        exact = [NOT_PADDED.format(reason) for each in self._buckets for reason in each.exact.values()]
         report.fallbacks = list(dict.fromkeys([*report.fallbacks, *self._failures, *plan.fallbacks]))
         report.notes = list(dict.fromkeys([*report.notes, *exact, *plan.notes]))
 

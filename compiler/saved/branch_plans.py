@@ -12,7 +12,7 @@ from torch import Tensor
 from compiler.capture.fx_import import Captured
 from compiler.engine.buckets import Bucket, Ladder
 from compiler.engine.covering import covering
-from compiler.engine.padded_program import Padding
+from compiler.engine.padded_graph import Padding
 from compiler.engine.settings import Fallback, Settings
 from compiler.ir.graph import Graph
 from compiler.ir.sizes import apply, symbol

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from compiler.capture.fx_import import Captured, Result
-from compiler.engine.padded_program import PaddedProgram, Padding
+from compiler.engine.padded_graph import Padding
+from compiler.engine.padded_program import PaddedProgram
 from compiler.engine.pipeline import compile_program
 from compiler.engine.program import Program
 from compiler.engine.settings import Settings
