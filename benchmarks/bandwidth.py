@@ -12,9 +12,8 @@ from torch import Tensor
 
 import nbtune
 from autotune.measure.timing import time_calls
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, open_results
 from compiler.frontend import controller_of
-from compiler.ir.device import describe
 
 
 def _last(batch: int, channels: int, *pixels: int) -> Callable[[str], Tensor]:
@@ -59,8 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_run_options(parser)
     options = parser.parse_args(argv)
     device = torch.device(options.device)
-    path = options.output / f"{short_name(describe(device))}-bandwidth.json"
-    results = Results(path, describe(device), provenance(options.commit))
+    results = open_results(parser, options, "bandwidth")
     for name, (function, make, reads) in CASES.items():
         x = make(options.device)
         moved = reads * x.nbytes + function(x).nbytes

@@ -14,7 +14,7 @@ from benchmarks import summary
 from benchmarks.field import FIELD_WORKLOADS
 from benchmarks.job import Job
 from benchmarks.processes import Task, run_tasks
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import Results, add_run_options, exiting_on_error, provenance, short_name
 from benchmarks.workloads import MEMORY_WORKLOADS, WORKLOADS, find_workload
 from compiler.ir.device import describe
 from compiler.support.errors import UsageError
@@ -28,12 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(argv)
     device = describe(torch.device(options.device))
     stem = short_name(device)
-    try:
+    with exiting_on_error(parser):
         jobs = _jobs(options, options.output / f"{stem}{'-field' * options.field}.tuned.json")
         path = options.output / f"{stem}{_suffix(options)}.json"
         results = Results(path, device, provenance(options.commit) | {"frozen": options.freeze, "jobs": options.jobs})
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
     _run(jobs, options, results)
     return _report(results)
 

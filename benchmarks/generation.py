@@ -15,13 +15,12 @@ from autotune.measure.timing import time_calls
 from autotune.report import progress
 from benchmarks.generators import GENERATORS
 from benchmarks.processes import Step, Task, Turns
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, exiting_on_error, open_results
 from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
 from compiler.capture.tracing_private import on_compile_end
 from compiler.engine.background import background
 from compiler.frontend import controller_of
-from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 
 _PARTS = ("unfrozen", "untuned", "tuned")  # The last that is run gives the `nbtune_` figures.
@@ -120,17 +119,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--jobs", type=int, default=1, help="workloads that compile at once; timing and tuning take turns (1)")
     add_run_options(parser)
     options = parser.parse_args(argv)
-    device = describe(torch.device(options.device))
-    try:
+    with exiting_on_error(parser):
         for name in options.names:
             find_workload(name)
         if options.jobs < 1:
             raise UsageError(f"--jobs is {options.jobs}. Give 1 or more.")
-        if options.inductor and not device.is_gpu:
+        if options.inductor and options.device != "cuda":
             raise UsageError("transformers turns to Inductor only on a GPU. Leave out --inductor.")
-        results = Results(options.output / f"{short_name(device)}-generation.json", device, provenance(options.commit))
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
+    results = open_results(parser, options, "generation")
     parts = dict.fromkeys(options.parts, "ours") | ({"inductor": "inductor"} if options.inductor else {})
     seconds = options.timeout + options.budget
     for start in range(0, len(options.names), options.jobs):
@@ -144,9 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 for part, whose in parts.items()
             ]
         )
-    for name, entry in results.measured.items():
-        print(name, *(f"  {key}: {value}" for key, value in entry.items() if value), sep="\n")
-    print(f"Wrote {results.path}")
+    results.show()
     return int(any("failures" in entry for entry in results.measured.values()))
 
 

@@ -13,11 +13,10 @@ import torch
 
 import nbtune
 from autotune.measure.timing import time_calls
+from benchmarks.job import caches_in
 from benchmarks.processes import Step, Task, Turns
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, open_results
 from compiler.engine.background import background
-from compiler.ir.device import describe
-from compiler.support.errors import UsageError
 
 Job = tuple[str, argparse.Namespace, Path]
 """The part, the options, and a folder that the parts share."""
@@ -110,16 +109,20 @@ def measure_ours(job: Job, turns: Turns) -> None:
 
 
 def measure_inductor(job: Job, turns: Turns) -> None:
-    """The same modules, with channels-last weights and cuDNN's own search. One mode may not work."""
+    """The large modules, frozen, with channels-last weights and cuDNN's own search."""
     mode, options, _ = job
     pipe, paint = _painting(options)
     torch.backends.cudnn.benchmark = True
     for module in (pipe.unet, pipe.controlnet, pipe.vae.encoder, pipe.vae.decoder):
-        module.to(memory_format=torch.channels_last).compile(mode=mode)
+        module.forward = torch.compile(module.to(memory_format=torch.channels_last).forward, mode=mode, dynamic=False)
+    # Left to guess where a step begins, CUDA graphs would overwrite the ControlNet's results with the UNet's.
+    for module in (pipe.controlnet, pipe.vae.encoder, pipe.vae.decoder):
+        module.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
     began = turns.clock()
     paint(pipe)
     turns.record(**{f"inductor_{mode}_first_seconds": turns.clock() - began})
     turns.enter(Step.TIME)
+    paint(pipe)  # It records the graphs of the modules that ran only once.
     turns.record(**{f"inductor_{mode}_seconds": _seconds(lambda: paint(pipe), options)})
 
 
@@ -132,22 +135,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--pipeline", default=f"{__spec__.name}:inpainting", metavar="MODULE:FUNCTION", help="another in its place")
     add_run_options(parser)
     options = parser.parse_args(argv)
-    device = describe(torch.device(options.device))
-    try:
-        results = Results(options.output / f"{short_name(device)}-pipeline.json", device, provenance(options.commit))
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
+    results = open_results(parser, options, "pipeline")
     with tempfile.TemporaryDirectory() as folder:
 
         def task(part: str, whose: str) -> Task:
-            function, caches = f"benchmarks.pipeline:measure_{whose}", {"NBTUNE_CACHE_DIR": f"{folder}/cache"}
-            return Task(_NAME, part, function, (part, options, Path(folder)), options.timeout + options.budget, caches)
+            function, seconds = f"benchmarks.pipeline:measure_{whose}", options.timeout + options.budget
+            settings = caches_in(Path(folder, whose)) | {"TORCHINDUCTOR_FREEZING": "1"}
+            return Task(_NAME, part, function, (part, options, Path(folder)), seconds, settings)
 
         ours = [task(part, "ours") for part in options.parts]  # Each compiles in its turn, with the machine to itself.
         results.run([*ours, *(task(mode, "inductor") for mode in _MODES if options.inductor)])
-    entry = results.measured.get(_NAME, {})
-    print(*(f"{key}: {value}" for key, value in entry.items()), f"Wrote {results.path}", sep="\n")
-    return int(any(part in _PARTS for part in entry.get("failures", ())))
+    results.show()
+    return int(any("failures" in entry for entry in results.measured.values()))
 
 
 if __name__ == "__main__":

@@ -16,12 +16,11 @@ from benchmarks.generation import STATIC_CACHE, Writer
 from benchmarks.generators import GENERATORS
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, exiting_on_error, open_results
 from benchmarks.subject import Subject
 from benchmarks.workloads import find_workload
+from compiler.capture.tracing_private import on_compile_end
 from compiler.frontend import controller_of
-from compiler.ir.device import describe
-from compiler.support.errors import UsageError
 
 Job = tuple[str, str | None, argparse.Namespace]
 """A workload, and its precision if any."""
@@ -100,6 +99,7 @@ def measure_torchao(job: Job, turns: Turns) -> None:
     subject.release_memory()
     options = STATIC_CACHE if isinstance(subject, Writer) else {}
     model = subject.model if options else torch.compile(subject.model, mode="reduce-overhead")
+    on_compile_end(lambda event: turns.enter(Step.TUNE))  # Its first run picks launch settings by timing them.
     _call(subject, model, **options)
     turns.record(torchao_ms=_ms(subject, model, **options), torchao_config=type(config).__name__)
 
@@ -116,14 +116,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_run_options(parser)
     options = parser.parse_intermixed_args(argv)
     cases = {name: CASES.get(name) or name.partition("=")[::2] for name in options.names or CASES}
-    device = describe(torch.device(options.device))
-    try:
+    with exiting_on_error(parser):
         for workload, precision in cases.values():
             find_workload(workload)
             nbtune.compile(freeze=True, precision=precision, max_error=options.max_error)
-        results = Results(options.output / f"{short_name(device)}-precision.json", device, provenance(options.commit))
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
+    results = open_results(parser, options, "precision")
 
     def task(name: str, part: str, precision: str | None) -> Task:
         function = f"benchmarks.precision:measure_{'torchao' if part == 'torchao' else 'ours'}"
@@ -143,8 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, entry in results.measured.items():
         if (full := results.measured[firsts[cases[name][0]]].get("full_ms")) and entry["nbtune_ms"]:
             results.add(name, {"full_ms": full, "gain": full / entry["nbtune_ms"]})
-        print(name, *(f"  {key}: {value}" for key, value in entry.items() if value), sep="\n")
-    print(f"Wrote {results.path}")
+    results.show()
     return int(any("gain" not in entry for entry in results.measured.values()))
 
 

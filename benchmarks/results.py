@@ -1,12 +1,13 @@
 """The results file of one kind of device, written anew as each figure arrives."""
 
 import argparse
+import contextlib
 import json
 import math
 import platform
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 
 import nbtune
 from benchmarks.processes import Task, run_tasks
-from compiler.ir.device import Device
+from compiler.ir.device import Device, describe
 from compiler.support.errors import UsageError
 from compiler.support.files import replace_atomically
 
@@ -49,6 +50,11 @@ class Results:
             lambda task, reason: self.add_failure(task.workload, task.measurement, reason),
         )
 
+    def show(self) -> None:
+        for name, entry in self.measured.items():
+            print(name, *(f"  {key}: {value}" for key, value in entry.items() if value is not None), sep="\n")
+        print(f"Wrote {self.path}")
+
     def _entry(self, workload: str) -> dict[str, Any]:
         return self.measured.setdefault(workload, dict.fromkeys(_ALWAYS_PRESENT) | self._provenance)
 
@@ -67,6 +73,21 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, default=Path(__file__).parent / "results", help="the folder of the results file")
     add("--commit", help="the commit to record, where git cannot tell")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+
+
+def open_results(parser: argparse.ArgumentParser, options: argparse.Namespace, kind: str) -> Results:
+    """`<gpu>-KIND.json`, for a command that has the options above."""
+    device = describe(torch.device(options.device))
+    with exiting_on_error(parser):
+        return Results(options.output / f"{short_name(device)}-{kind}.json", device, provenance(options.commit))
+
+
+@contextlib.contextmanager
+def exiting_on_error(parser: argparse.ArgumentParser) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        parser.exit(2, f"{error}\n")
 
 
 def short_name(device: Device) -> str:

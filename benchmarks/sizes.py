@@ -15,12 +15,10 @@ import torch
 import nbtune
 from benchmarks.job import caches_in
 from benchmarks.processes import Step, Task, Turns
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, open_results
 from benchmarks.service import BATCHES, LONGEST, SHORTEST, Service
 from benchmarks.subject import check
 from compiler.engine.background import background
-from compiler.ir.device import describe
-from compiler.support.errors import UsageError
 
 WORKLOAD = "embedding-service"
 _PARTS = ("eager", "cold", "up_to", "memory", "padding")
@@ -170,11 +168,7 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpa
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.sizes", description=__doc__)
     options = _parse(parser, argv)
-    device = describe(torch.device(options.device))
-    try:
-        results = Results(options.output / f"{short_name(device)}-sizes.json", device, provenance(options.commit))
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
+    results = open_results(parser, options, "sizes")
     settings = {name: getattr(options, name) for name in ("cold", "timed", "layers", "width", "longest")}
     results.add(WORKLOAD, {"frozen": True, "stream": settings})
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -183,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if modes := {mode: entry[_key_of(mode)] for mode in _MODES if _key_of(mode) in entry}:
         best = min(modes, key=lambda mode: modes[mode]["ms"])
         results.add(WORKLOAD, {"inductor_mode": best} | _named("inductor", modes[best]))
-    print(*(f"{key}: {value}" for key, value in entry.items() if value is not None), f"Wrote {results.path}", sep="\n")
+    results.show()
     return int("failures" in entry or any(each.get("problem") for each in (entry, entry.get("up_to", {}))))
 
 

@@ -150,7 +150,18 @@ _SIZES = {
     "Stalls": _field("nbtune_stalls", "{}"),
     "Stalls with `up_to`": _within("up_to", "stalls", "{}"),
 }
+_PICTURE = {
+    "Eager": _field("eager_seconds"),
+    "Inductor": _field("inductor_default_seconds"),
+    "With CUDA graphs": _field("inductor_reduce-overhead_seconds"),
+    "Untuned": _field("cold_seconds"),
+    "Tuned": _field("tuned_seconds"),
+    "First: Inductor": _field("inductor_default_first_seconds", "{:.0f}"),
+    "First: cold": _field("cold_first_seconds", "{:.0f}"),
+    "First: warm": _field("warm_first_seconds", "{:.0f}"),
+}
 TABLES = {
+    "pipeline": Table("h100-pipeline.json", _PICTURE),
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
     "field": Table("h100-field.json", _FROZEN),
@@ -175,13 +186,9 @@ TABLES = {
 
 def render(table: Table, results: Path) -> str:
     """The table as Markdown, followed by its geometric means and by what it was measured on."""
-    data = json.loads((results / table.file).read_bytes())
+    device, entries = _read(table, results)
     lines, shown = [f"| Workload | {' | '.join(table.columns)} |", "|---" * (1 + len(table.columns)) + "|"], []
-    for name, entry in data["workloads"].items():
-        if table.workloads is not None and name not in table.workloads:
-            continue
-        if found := faults(entry):
-            raise SystemExit(f"{table.file}, {name}: {found[0]}. Measure it again.")
+    for name, entry in entries.items():
         try:
             lines.append(f"| `{name}` | {' | '.join(column.cell(entry) for column in table.columns.values())} |")
         except (KeyError, TypeError):
@@ -196,14 +203,41 @@ def render(table: Table, results: Path) -> str:
     if any(means) and len(shown) > 1:
         lines.append(f"| Geometric mean | {' | '.join(means)} |")
     sources = {"torch {versions[torch]}, Triton {versions[triton]}, commit {commit}".format_map(each) for each in shown}
-    return "\n".join([*lines, "", f"{data['device']}; {'; '.join(sorted(sources))}.", ""])
+    return "\n".join([*lines, "", f"{device}; {'; '.join(sorted(sources))}.", ""])
+
+
+def render_headline(results: Path) -> str:
+    """The gains over Inductor of the two main tables, apart and together."""
+    ten, fourteen = (_read(TABLES[name], results)[1] for name in ("frozen", "field"))
+    groups = {"The ten": ten, "The fourteen": fourteen, f"All {len(ten | fourteen)}": ten | fourteen}
+    lines = ["| Models | Untuned | Tuned | The worst, untuned | The worst, tuned |", "|---|---|---|---|---|"]
+    for title, entries in groups.items():
+        columns = _SPEED["Default over Inductor"], _SPEED["Tuned over Inductor"]
+        gains = [{name: column.value(entry) for name, entry in entries.items()} for column in columns]
+        means = (f"**{statistics.geometric_mean(each.values()):.2f}x**" for each in gains)
+        worst = (f"{min(each.values()):.2f}x (`{min(each, key=each.__getitem__)}`)" for each in gains)
+        lines.append(f"| {' | '.join([title, *means, *worst])} |")
+    return "\n".join([*lines, ""])
+
+
+def _read(table: Table, results: Path) -> tuple[str, dict[str, Entry]]:
+    """The device, and the table's entries."""
+    data = json.loads((results / table.file).read_bytes())
+    entries = {name: each for name, each in data["workloads"].items() if not table.workloads or name in table.workloads}
+    for name, entry in entries.items():
+        if found := faults(entry):
+            raise SystemExit(f"{table.file}, {name}: {found[0]}. Measure it again.")
+    return data["device"], entries
 
 
 def update(page: Path, results: Path) -> None:
     """Replace the text between each `<!-- table: NAME -->` and the next `<!-- end -->`."""
-    text = page.read_text(encoding="utf-8")
-    text = _MARKED.sub(lambda marked: marked[1] + render(TABLES[marked[2]], results) + marked[3], text)
-    page.write_text(text, encoding="utf-8")
+
+    def rewritten(marked: re.Match[str]) -> str:
+        table = render_headline(results) if marked[2] == "headline" else render(TABLES[marked[2]], results)
+        return marked[1] + table + marked[3]
+
+    page.write_text(_MARKED.sub(rewritten, page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

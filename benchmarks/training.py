@@ -17,10 +17,9 @@ from autotune.measure.timing import time_calls
 from autotune.report import progress
 from benchmarks.processes import Step, Task, Turns
 from benchmarks.profiling import kernel_times
-from benchmarks.results import Results, add_run_options, provenance, short_name
+from benchmarks.results import add_run_options, exiting_on_error, open_results
 from benchmarks.trainees import TRAINEES, find_trainee
 from compiler.capture.tracing_private import on_compile_end
-from compiler.ir.device import describe
 from compiler.support.errors import UsageError
 from compiler.support.memory import recover_memory
 
@@ -196,15 +195,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--jobs", type=int, default=1, help="workloads that compile at once; timing takes turns (1)")
     add_run_options(parser)
     options = parser.parse_intermixed_args(argv)
-    names, device = options.names or list(TRAINEES), describe(torch.device(options.device))
-    try:
+    names = options.names or list(TRAINEES)
+    with exiting_on_error(parser):
         for name in names:
             find_trainee(name)
         if options.jobs < 1 or options.steps < 4:
             raise UsageError("Give --jobs 1 or more, and --steps 4 or more.")
-        results = Results(options.output / f"{short_name(device)}-training.json", device, provenance(options.commit))
-    except (UsageError, OSError) as error:
-        parser.exit(2, f"{error}\n")
+    results = open_results(parser, options, "training")
     parts = ("eager", "nbtune", "model", *["inductor"] * options.inductor)
     for start in range(0, len(names), options.jobs):
         pairs = itertools.product(names[start : start + options.jobs], parts)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.tables import update
+from benchmarks.tables import render_headline, update
 
 PAGE = "Before.\n<!-- table: tuning -->\nstale\n<!-- end -->\nAfter.\n"
 UNTUNED = {"commit": "abc", "versions": {"torch": "2.11.0", "triton": "3.6.0"}, "default_ms": 4.0, "nbtune_ms": 4.0}
@@ -35,3 +35,11 @@ def test_a_wrong_answer_or_an_empty_table_leaves_the_page_alone(tmp_path, entry,
     with pytest.raises(SystemExit, match=message):
         updated(tmp_path, a=entry)
     assert (tmp_path / "page.md").read_text() == PAGE
+
+
+def test_the_headline_weighs_each_model_of_the_two_tables_alike(tmp_path):
+    files = {"h100.json": {"bert-b1": 8.0, "gpt2-b4": 100.0}, "h100-field.json": {"a": 1.0, "b": 1.0}}
+    for file, gains in files.items():
+        workloads = {name: {"inductor_ms": gain, "default_ms": 2.0, "nbtune_ms": 1.0} for name, gain in gains.items()}
+        (tmp_path / file).write_text(json.dumps({"device": "A GPU", "workloads": workloads}))
+    assert render_headline(tmp_path).splitlines()[-1] == "| All 3 | **1.00x** | **2.00x** | 0.50x (`a`) | 1.00x (`a`) |"
