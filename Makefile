@@ -19,11 +19,11 @@ test: .venv/has-test browser  ## Run the tests. Those that need a GPU skip witho
 test-slow: .venv/has-test  ## Run the few tests that `test` leaves out.
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
-test-oldest: $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
+test-oldest: .venv/has-test $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal tests/contract \
 		tests/pipelines/test_changing_shapes.py::test_a_stream_of_sizes_is_traced_once_and_then_runs_compiled $(ARGS)
 
-test-lowest: $(LOWEST)/installed  ## Run the magics, commands and files on the other requirements' lower bounds, as Colab has some.
+test-lowest: .venv/has-test $(LOWEST)/installed  ## Run the magics, commands and files on the other requirements' lower bounds, as Colab has some.
 	PYTHONPATH="$(CURDIR)/$(LOWEST)" $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" -W ignore::DeprecationWarning \
 		tests/notebook_ext/test_magic.py tests/notebook_ext/test_explorer.py tests/autotune/profiling/test_profile_magic.py \
 		tests/nbtune/cli/test_cli_config.py tests/nbtune/cli/test_cli_run.py tests/compiler/saved/test_format.py $(ARGS)
@@ -53,13 +53,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # These releases shadow the venv's and share its other packages. Torch looks for CUDA's libraries beside itself.
-$(OLDEST)/installed: Makefile | .venv/has-test
+$(OLDEST)/installed: Makefile | $(BIN)/pip
 	rm -rf $(OLDEST)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(OLDEST) $(OLDEST_RELEASES)
-	ln -s "$$($(BIN)/python -c 'import nvidia; print(nvidia.__path__[0])')" $(OLDEST)/nvidia
+	ln -s "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/nvidia" $(OLDEST)/nvidia
 	@touch $@
 
-$(LOWEST)/installed: Makefile pyproject.toml | .venv/has-test
+$(LOWEST)/installed: Makefile pyproject.toml | $(BIN)/pip
 	rm -rf $(LOWEST)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(LOWEST) $(LOWEST_RELEASES)
 	@touch $@

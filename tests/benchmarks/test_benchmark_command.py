@@ -35,6 +35,7 @@ def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
     assert entry["saved"]["seconds"] > entry["saved"]["phase_seconds"]["plan"] > 0
 
 
+@pytest.mark.slow
 def test_the_default_plan_is_profiled_and_inductor_timed_in_the_same_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Skips its slow trial builds.

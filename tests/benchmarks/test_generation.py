@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from benchmarks.generation import main
 
 
+@pytest.mark.slow
 def test_tokens_are_counted_and_compared_with_eagers(tmp_path):
     name = "tests.benchmarks.samples:language_model"
     assert main([name, "--tokens", "5", "--parts", "untuned", "--device", "cpu", "--output", str(tmp_path)]) == 0

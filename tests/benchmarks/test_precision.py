@@ -12,6 +12,7 @@ def tiny(device):
     return model, lambda: (torch.randn(4, 32, device=device),)
 
 
+@pytest.mark.slow
 def test_it_gives_the_gain_over_the_full_precision_plan(tmp_path):
     name = f"{__name__}:tiny=int8"
     assert precision.main([name, "--budget", "0.1", "--device", "cpu", "--output", str(tmp_path)]) == 0

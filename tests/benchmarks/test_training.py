@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 from torch import nn
 
@@ -12,6 +13,7 @@ def tiny():
     return Trainee(model, lambda: (torch.randn(4, 8), torch.randint(3, (4,))), torch.optim.AdamW)
 
 
+@pytest.mark.slow
 def test_each_way_of_compiling_follows_eagers_losses(tmp_path):
     name = f"{__name__}:tiny"
     assert training.main([name, "--steps", "8", "--profile", "--device", "cpu", "--output", str(tmp_path)]) == 0

@@ -58,6 +58,7 @@ def _misbehave(name):
     return os._exit(3) if name == "dies" else Outcome(name, "right")
 
 
+@pytest.mark.slow
 def test_a_crash_costs_only_its_model():
     outcomes = list(run_all(_misbehave, ["dies", "lives"], jobs=1, timeout=120))
     assert [(each.name, each.status) for each in outcomes] == [("dies", "crashed"), ("lives", "right")]

@@ -241,7 +241,14 @@ def test_the_config_keeps_the_formats_and_a_colleague_checks_them(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("precision", "rows", "largest"), [("int8", 6, None), ("int4", 1, None), ("float8", 80, None), ("int8", 4, 100)]
+    ("precision", "rows", "largest"),
+    [
+        ("int8", 6, None),
+        ("int4", 20, None),
+        pytest.param("int4", 1, None, marks=pytest.mark.slow),
+        ("float8", 80, None),
+        ("int8", 4, 100),
+    ],
 )
 def test_a_saved_model_stores_only_the_narrow_weights(device, untimed, tmp_path, precision, rows, largest):
     model, x = Block().eval().to(device), data(rows, device)
