@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compiler.engine.bucket_cache import MOST_ROUTES
@@ -73,7 +74,8 @@ class Shortcut:
         self._watch, self._assumptions = call.synchronize(tensors), call.trace.assumptions
         self._weights = [each for each in wiring.inputs if each is not None] if is_modal else []
         self._flags = flags_of(self._weights)
-        self._is_harmless = not (is_modal or call.runner.written or call.runner.program.executable.draws)
+        is_seen_by_autograd = is_modal and torch.is_grad_enabled()
+        self._is_harmless = not (is_seen_by_autograd or call.runner.written or call.runner.program.executable.draws)
         self._is_harmless &= not (call.trace.logs or call.trace.warnings)
 
     def __call__(self, tensors: Sequence[Tensor], key: Hashable, inputs: list[Tensor] | None = None) -> Any:

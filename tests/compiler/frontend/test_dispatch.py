@@ -104,3 +104,25 @@ def test_trial_calls_leave_no_trace(runs, freeze):
     assert len(runs) == 5 and torch.equal(state, torch.get_rng_state())
     assert not model.slots.any() and model.cursor == 0 and x.tolist() == [[1, 1, 1]]
     assert controller.check().right
+
+
+class Checkpointing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (2 if torch.is_grad_enabled() else 1)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_model_that_reads_the_grad_mode_is_checked_while_it_runs_unless_autograd_sees_it(
+    runs, monkeypatch, has_gradients
+):
+    monkeypatch.setattr("compiler.engine.program.Program.is_ready", True)
+    model, x = Checkpointing(3, 2).eval(), torch.ones(3)
+    fast = compile_model(model, Settings(freeze=True, strict=True))
+    with torch.set_grad_enabled(has_gradients):
+        for _ in range(3):
+            fast(x)
+        runs.clear()
+        with torch.no_grad():
+            model.weight.add_(1)
+        assert_close(fast(x), model(x))
+    assert len(runs) == (1 if has_gradients else 2)  # An early run is thrown away.
