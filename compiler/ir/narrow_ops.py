@@ -19,19 +19,26 @@ def _narrow(self: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _scaled_mm(
-    bias: Tensor | None, column_scales: Tensor, row_scales: Tensor, self: Tensor, mat2: Tensor, dtype: torch.dtype
+    bias: Tensor | None,
+    column_scales: Tensor,
+    row_scales: Tensor,
+    self: Tensor,
+    mat2: Tensor,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
     is_aligned = self.is_cuda and self.size(0) > 16 and self.size(1) % 16 == mat2.size(1) % 16 == 0
     is_aligned = is_aligned and self.is_contiguous() and mat2.mT.is_contiguous()
     with autocasting(NO_AUTOCAST):
         if is_aligned and has_library_kernel(self.dtype, dtype) and torch.cuda.get_device_capability() >= (8, 9):
             scales = row_scales.contiguous(), column_scales.contiguous()[None]
-            return torch._scaled_mm(self, mat2, *scales, bias, out_dtype=dtype, use_fast_accum=True)
+            return torch._scaled_mm(self, mat2, *scales, bias, out_dtype=dtype, use_fast_accum=True, out=out)
         wide = torch.promote_types(dtype, torch.float32)
         is_integer = is_aligned and self.dtype == torch.int8
         total = torch._int_mm(self, mat2).to(wide) if is_integer else self.to(wide) @ mat2.to(wide)
     total = total.mul_(row_scales).mul_(column_scales)
-    return (total if bias is None else total.add_(bias)).to(dtype)
+    total = total if bias is None else total.add_(bias)
+    return total.to(dtype) if out is None else out.copy_(total)
 
 
 def has_library_kernel(codes: torch.dtype, result: torch.dtype) -> bool:
@@ -47,11 +54,13 @@ def _unpack_int4(words: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return result.flatten(1)
 
 
-_SCALES = "Tensor column_scales, Tensor row_scales"
+_OPERANDS = "Tensor? bias, Tensor column_scales, Tensor row_scales, Tensor self, Tensor mat2, ScalarType dtype"
 _library = torch.library.Library("nbtune", "FRAGMENT")
 for _schema, _function in {
-    "narrow(Tensor self, Tensor factors, ScalarType dtype)": _narrow,
-    f"scaled_mm(Tensor? bias, {_SCALES}, Tensor self, Tensor mat2, ScalarType dtype)": _scaled_mm,
-    "unpack_int4(Tensor words, Tensor scales, ScalarType dtype)": _unpack_int4,
+    "narrow(Tensor self, Tensor factors, ScalarType dtype) -> Tensor": _narrow,
+    f"scaled_mm({_OPERANDS}) -> Tensor": _scaled_mm,
+    f"scaled_mm.out({_OPERANDS}, *, Tensor(a!) out) -> Tensor(a!)": _scaled_mm,
+    "unpack_int4(Tensor words, Tensor scales, ScalarType dtype) -> Tensor": _unpack_int4,
 }.items():
-    _library.impl(_library.define(f"{_schema} -> Tensor"), _function, "CompositeExplicitAutograd")
+    _library.define(_schema)
+    _library.impl(_schema.partition("(")[0], _function, "CompositeExplicitAutograd")

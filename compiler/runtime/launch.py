@@ -57,7 +57,9 @@ class Kernel:
     @property
     def allocates(self) -> bool:
         """Whether torch makes its outputs, which then cannot be given planned places."""
-        has_out_variant = self._library and self.spec.kind == "matmul" and not self.spec.multiplies_codes
+        has_out_variant = self._blocks or (
+            self._library and self.spec.kind == "matmul" and not self.spec.multiplies_codes
+        )
         return not self._generated and not has_out_variant
 
     @property
@@ -105,10 +107,10 @@ class Kernel:
         for node in library.gemms.nodes:
             args = map_operands(node.args, values.__getitem__)
             if node in self.spec.anchors and (blocks := self._blocks):
-                left = "mat1" if "mat1" in args else "self"
-                places = outputs[0].as_strided(blocks.shape, blocks.strides)
-                for rows, out in zip(args[left].split(blocks.shape[1]), places, strict=True):
-                    call(node.op.replace(".default", ".out"), args | {left: rows, "out": out})
+                by_rows = args.keys() & {"mat1" if "mat1" in args else "self", "row_scales"}
+                for number, out in enumerate(outputs[0].as_strided(blocks.shape, blocks.strides)):
+                    rows = {name: args[name].narrow(0, number * len(out), len(out)) for name in by_rows}
+                    call(node.op.replace(".default", ".out"), args | rows | {"out": out})
             elif node in self.spec.anchors:
                 out = outputs[self.spec.anchors.index(node)]
                 call(node.op.replace(".default", ".out"), args | {"out": out})

@@ -15,7 +15,7 @@ from compiler.engine.bench import Bench, bench_machine
 from compiler.frontend import controller_of
 from compiler.fusion.spec import KernelSpec
 from compiler.kernels import registry
-from compiler.kernels.candidate import Candidate
+from compiler.kernels.candidate import Candidate, Choices
 from compiler.narrow.distance import looks_like_noise
 from compiler.narrow.formats import Format
 from compiler.narrow.weights import NarrowWeight
@@ -279,6 +279,27 @@ def test_a_layer_whose_input_is_a_slice_is_narrowed_too(device, untimed, tmp_pat
     assert formats(fast) == {"layer": name} and 0 < error(fast(-x), model(-x)) < 0.1 and fast.report.triton_kernels
     fast.save(path := tmp_path / "net.nbt")
     assert path.stat().st_size < 2 * WIDTH**2 and error(nbtune.load(path, strict=True)(x), fast(x)) < 1e-3
+
+
+@pytest.mark.parametrize(("variant", "texts", "copies"), [("library", 44, 0), ("library", 41, 1), (None, 41, None)])
+def test_narrow_projections_that_are_joined_write_into_one_buffer(device, untimed, monkeypatch, variant, texts, copies):
+    def attend(self, image, text):
+        pairs = zip(self.image, self.text, strict=True)
+        joined = [torch.cat([one(image)[:, None], other(text)[:, None]], 2) for one, other in pairs]
+        return F.scaled_dot_product_attention(*joined)
+
+    monkeypatch.setattr("compiler.kernels.anchors.row_blocks._FLOPS_PER_CALL", 0)
+    layers = {name: nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)) for name in ("image", "text")}
+    model = Formula(attend, **layers).eval().to(device, torch.bfloat16)
+    inputs = tuple(data(2 * rows, device, torch.bfloat16) for rows in (48, texts))
+    fast = narrow(model, inputs, "float8", max_error=0.2, executor=executor_for(device))
+    [program] = controller_of(fast).programs
+    if variant:
+        plan = program.assemble(Choices(pick=lambda spec: Candidate.of(variant) if spec.multiplies_codes else None))
+        program.install(plan)
+        assert (plan.triton_kernels, plan.library_calls) == (3 + copies, 4 - copies) and not plan.fallbacks
+    assert set(formats(fast).values()) == {"float8"} and not any("cat" in each.op_names for each in specs(fast))
+    assert 0 < error(fast(-inputs[0], inputs[1]), model(-inputs[0], inputs[1])) < 0.2
 
 
 def test_int4_rounds_to_the_nearest_code():
