@@ -140,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         def task(part: str, whose: str) -> Task:
             function, seconds = f"benchmarks.pipeline:measure_{whose}", options.timeout + options.budget
-            settings = caches_in(Path(folder, whose)) | {"TORCHINDUCTOR_FREEZING": "1"}
+            settings = caches_in(Path(folder, whose)) | {"TORCHINDUCTOR_FREEZING": str(int(whose == "inductor"))}
             return Task(_NAME, part, function, (part, options, Path(folder)), seconds, settings)
 
         ours = [task(part, "ours") for part in options.parts]  # Each compiles in its turn, with the machine to itself.

@@ -18,6 +18,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, misc, user_defined
+from torch._dynamo.variables import builder as variable_builder
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
@@ -96,6 +97,7 @@ class Rules:
             (InstructionTranslatorBase, "call_function", self.call),
             (InstructionTranslatorBase, "maybe_has_backedge", self.is_held_by_loop),
             (VariableBuilder, "__call__", self.wrap),
+            (variable_builder, "is_parameter_freezing", lambda original: False),  # That setting is Inductor's.
             (SubgraphTracer, "create_node", self.add_node),
             (OutputGraph, "compile_subgraph", self.finish),
             (WrapperUserFunctionVariable, "call_function", functools.partial(call_cached, self.trace.assumptions)),

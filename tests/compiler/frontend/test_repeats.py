@@ -102,3 +102,9 @@ def test_a_view_of_an_input_is_still_one(traces):
     model, x = stack(torch.mul), torch.randn(2, 4, 8)
     _, view = nbtune.compile(lambda x: (model(x), x[1]), strict=True)(x)
     assert view.data_ptr() == x[1].data_ptr() and not traces
+
+
+def test_inductors_freezing_changes_nothing(traces, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.freezing", True)
+    check(stack(torch.mul), torch.randn(2, 4, 8))
+    assert traces == [1]
