@@ -156,12 +156,16 @@ _PICTURE = {
     "With CUDA graphs": _field("inductor_reduce-overhead_seconds"),
     "Untuned": _field("cold_seconds"),
     "Tuned": _field("tuned_seconds"),
-    "First: Inductor": _field("inductor_default_first_seconds", "{:.0f}"),
-    "First: cold": _field("cold_first_seconds", "{:.0f}"),
-    "First: warm": _field("warm_first_seconds", "{:.0f}"),
+    "Over Inductor": _ratio("inductor_reduce-overhead_seconds", "tuned_seconds"),
+}
+_FIRST_PICTURE = {
+    "Cold": _field("cold_first_seconds", "{:.1f}"),
+    "Warm": _field("warm_first_seconds", "{:.1f}"),
+    "Capture, of warm": _within("warm_phase_seconds", "capture", "{:.1f}"),
 }
 TABLES = {
     "pipeline": Table("h100-pipeline.json", _PICTURE),
+    "pipeline-startup": Table("h100-pipeline-startup.json", _FIRST_PICTURE),
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
     "field": Table("h100-field.json", _FROZEN),
