@@ -109,7 +109,10 @@ def test_later_outliers_never_saturate(device, untimed, precision, factor):
     assert not got[1, 5].any() and torch.equal(got.isnan(), wanted.isnan())
 
 
-@pytest.mark.parametrize(("precision", "rows"), [("int4", 1), ("int4", 2), ("float8", 1), ("float8", 80), ("int8", 80)])
+@pytest.mark.parametrize(
+    ("precision", "rows"),
+    [("int4", 1), pytest.param("int4", 2, marks=pytest.mark.slow), ("float8", 1), ("float8", 80), ("int8", 80)],
+)
 def test_the_tuner_can_check_their_other_candidates(device, untimed, precision, rows):
     fast = narrow(Block(True).eval().to(device).half(), data(rows, device, torch.half), precision, max_error=0.5)
     for spec in (KernelSpec.from_json(each.to_json()) for each in specs(fast)):
