@@ -104,7 +104,9 @@ def test_a_view_of_an_input_is_still_one(traces):
     assert view.data_ptr() == x[1].data_ptr() and not traces
 
 
-def test_inductors_freezing_changes_nothing(traces, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.freezing", True)
-    check(stack(torch.mul), torch.randn(2, 4, 8))
+def test_inductors_freezing_changes_nothing(traces):
+    from torch._inductor import config  # noqa: TID251
+
+    with config.patch(freezing=True):  # To undo its change, monkeypatch would delete the setting.
+        check(stack(torch.mul), torch.randn(2, 4, 8))
     assert traces == [1]
