@@ -25,7 +25,7 @@ from autotune.search.stored import graph_in_use
 from autotune.search.tuning import Subject, Tuning, tune
 from compiler.build.pool import builds_so_far
 from compiler.engine.settings import Settings
-from compiler.ir.serialization import inputs_label
+from compiler.ir.labels import inputs_label
 from compiler.support.draws import private_draws
 from compiler.support.errors import UsageError
 from compiler.support.phase_clock import PhaseClock

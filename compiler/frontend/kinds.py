@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compiler.ir.serialization import dtype_name, inputs_label
+from compiler.ir.labels import inputs_label
+from compiler.ir.serialization import dtype_name
 from compiler.support.autocast import current_autocast
 from compiler.support.structure import Structure, flatten
 from compiler.support.torch_private import default_device, library_flags

@@ -22,7 +22,7 @@ from compiler.engine.padded_runner import PaddedRunner, SizedGraph
 from compiler.engine.settings import RaceAllowance, Settings
 from compiler.frontend.graph_call import GraphCall, Record
 from compiler.frontend.ledger import BUSY, CAPTURING, this_thread
-from compiler.ir.serialization import types_label
+from compiler.ir.labels import types_label
 from compiler.ir.sizes import Point, symbols_in
 from compiler.ir.symbols import Values, has_negative_zero
 from compiler.runtime.cuda_graph import is_capturing

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from compiler.fusion.strides import view_base
-from compiler.ir.graph import Node, post_order
+from compiler.ir.graph import Node, post_order, sources_of
 from compiler.lowering.ops.table import ATTENTION, LOWERINGS, kind_of, refusal
 from compiler.passes.biases import CACHED_BYTES, is_left_to_attention
 from compiler.passes.handwritten import Attention
@@ -77,13 +77,10 @@ def _ancestors(nodes: Iterable[Node], known: Container[Node]) -> set[Node]:
 def pinned_parts(term: Node, unstored: Container[Node]) -> list[Node]:
     """The small tensors that a gathered bias is read from, in the layouts that `passes.biases` chose."""
 
-    def inlined(node: Node) -> list[Node]:
-        return node.operands if node.op != "nbtune.restride" and (kind_of(node) == "view" or node in unstored) else []
+    def is_inlined(node: Node) -> bool:
+        return node.op != "nbtune.restride" and (kind_of(node) == "view" or node in unstored)
 
-    seen: dict[Node, None] = {}
-    for node in post_order(term, inlined, seen):
-        seen[node] = None
-    return [node for node in seen if node.op == "nbtune.restride"]
+    return [node for node in sources_of(term, is_inlined) if node.op == "nbtune.restride"]
 
 
 def normed_keys(nodes: Iterable[Node], matches: Iterable[Attention]) -> set[Node]:

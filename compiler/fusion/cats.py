@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from compiler.fusion.groups import Grouping
 from compiler.fusion.storage import SharedCat, Storage
 from compiler.ir.graph import Graph, Node
-from compiler.ir.layout import ALIGNMENT, Strides, dense_strides, densified, memory_order
+from compiler.ir.layout import ALIGNMENT, SECTOR, Strides, dense_strides, densified, memory_order
 from compiler.ir.options import Switches
 from compiler.lowering.ops.table import kind_of, refusal
 from compiler.passes.phases import RUN
@@ -16,7 +16,6 @@ BYTES_PER_LAUNCH = 3 << 20
 """The memory traffic that takes about as long as an empty kernel."""
 
 _CAT = "aten.cat.default"
-_SECTOR = 32  # Bytes. Shorter runs would be written to memory in parts.
 _MOST_PIECES = 256  # Where a cat is joined to itself over and over, they double each time.
 _LONG_CHAIN = 64  # To try each cat of a longer one in turn would take cubic time.
 _MOST_REPEATS = 4  # Each is a further output of the piece's kernel.
@@ -79,7 +78,7 @@ def _is_aligned(shared: SharedCat) -> bool:
     """Kernels count on aligned outputs, for vector stores and TMA."""
     step = shared.strides[shared.dim] * shared.node.dtype.itemsize
     lengths = [piece.shape[shared.dim] * step for piece in shared.pieces]
-    return all(length % ALIGNMENT == 0 and length >= _SECTOR for length in lengths)
+    return all(length % ALIGNMENT == 0 and length >= SECTOR for length in lengths)
 
 
 def _pays(shared: SharedCat, copied: set[Node], grouping: Grouping, storage: Storage) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from compiler.ir.graph import Node
 from compiler.ir.layout import (
     ALIGNMENT,
+    SECTOR,
     Strides,
     channels_last,
     dense_strides,
@@ -63,11 +64,11 @@ def demands_of(kind: str, anchor: Node, natural: Strides | None, switches: Switc
 
 
 def padded_shape(node: Node, dim: int, switches: Switches) -> list[int] | None:
-    """The shape with one size rounded up to whole 32-byte sectors, if that size is unaligned and worth it."""
+    """The shape with one size rounded up to whole sectors, if that size is unaligned and worth it."""
     size = node.shape[dim]
     is_unaligned = size >= _WIDE_ROW and size * node.dtype.itemsize % ALIGNMENT != 0
     if is_unaligned and node.type.numel > size and switches.use("aligned_rows"):
-        return resized(node.shape, dim, round_up(size, 2 * ALIGNMENT // node.dtype.itemsize))
+        return resized(node.shape, dim, round_up(size, SECTOR // node.dtype.itemsize))
     return None
 
 

@@ -11,6 +11,7 @@ from compiler.fusion.attention import pinned_parts
 from compiler.fusion.demands import Accept, Demand, demands_of, exactly, has_wider_pixels, padded_shape
 from compiler.fusion.groups import Group, Grouping, is_worth_storing
 from compiler.fusion.strides import natural_layouts, strided_view, strides_before, view_base, view_chain
+from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node, TensorType, sources_of
 from compiler.ir.layout import Strides, dense_strides, densified, memory_order, same_layout
 from compiler.ir.options import Switches
@@ -19,7 +20,6 @@ from compiler.lowering.ops.table import is_trivial, kind_of
 from compiler.passes.phases import BACKWARD, CONSTANT, RUN
 from compiler.support.pacing import give_way
 
-_SHORT_SEQUENCE = 256
 _MANY_ELEMENTS = 1 << 20
 _CHEAP = 8  # What an expression may cost and still be recomputed in every call, or at every use.
 _LONG_INDEXING = 96  # The code that views may add to each read, where a window reads an element many times.
@@ -321,7 +321,7 @@ class Storage:
             return True
         base = view_base(operand)  # The keys, which each block of queries would compute again.
         is_computed = base not in self._grouping.group_of and base.op != "input"
-        is_short = max(member.shape[-2], operand.shape[-2]) <= _SHORT_SEQUENCE
+        is_short = max(member.shape[-2], operand.shape[-2]) <= SHORT_SEQUENCE
         return is_computed and is_short and self._switches.use("rotary")
 
     def _inlines(self, node: Node, reader: Group, once: bool) -> bool:

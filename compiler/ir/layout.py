@@ -9,12 +9,24 @@ from compiler.ir.graph import TensorType
 
 ALIGNMENT = 16
 """In bytes: a thread's widest load, and the alignment of every buffer."""
+SECTOR = 32
+"""In bytes: the least that a GPU reads from memory, or writes to it."""
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""By an element's size, the integer type that holds its bits."""
 
 Strides = tuple[int, ...]
 
 
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
 def round_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
+    return ceil_div(size, grain) * grain
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:

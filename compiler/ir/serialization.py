@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,16 +16,6 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 
 def digest(data: Any, length: int) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:length]
-
-
-def inputs_label(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """A short label for a call: the shapes and dtypes of its first three tensors."""
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor) and not value.is_nested]
-    return types_label(tensors)
-
-
-def types_label(tensors: Sequence[torch.Tensor | TensorType]) -> str:
-    return ", ".join(f"{'x'.join(map(str, each.shape)) or 'scalar'} {dtype_name(each.dtype)}" for each in tensors[:3])
 
 
 def type_to_json(tensor: TensorType, with_device: bool = True) -> list[Any]:

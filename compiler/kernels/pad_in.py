@@ -7,11 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from compiler.ir.graph import TensorType
-from compiler.kernels.anchors.variant import ceil_div
+from compiler.ir.layout import BITS, ceil_div
 from compiler.kernels.source import KernelSource, Parameter
 
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-"""By an element's size, the type that it is copied as."""
 _BLOCK = 512
 
 

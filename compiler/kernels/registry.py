@@ -18,8 +18,9 @@ from compiler.kernels.anchors.grouped import GroupedLibrary, GroupedPointers
 from compiler.kernels.anchors.library import Aten, Library
 from compiler.kernels.anchors.patches import Patches
 from compiler.kernels.anchors.pointers import Pointers
-from compiler.kernels.anchors.pointwise import Flat, Planes, Stacks, Tiled
+from compiler.kernels.anchors.pointwise import Flat, Tiled
 from compiler.kernels.anchors.reduction import Rows
+from compiler.kernels.anchors.resampling import Planes, Stacks
 from compiler.kernels.anchors.scatter import Updates
 from compiler.kernels.anchors.strips import Strips
 from compiler.kernels.anchors.tf32x3 import DescriptorsTf32x3, PointersTf32x3

@@ -16,8 +16,8 @@ from compiler.kernels.source import Descriptor, KernelSource, Parameter
 from compiler.lowering.epilogue_index import propagate_all
 from compiler.lowering.evaluator import Evaluator
 from compiler.lowering.index import Index, Position, weighted_sum
-from compiler.lowering.memory import store
-from compiler.lowering.value import Axis, Value
+from compiler.lowering.memory import mask_for, store
+from compiler.lowering.value import Axis, Value, apply, typed, where
 
 COLUMN, ROW = "[:, None]", "[None, :]"
 
@@ -67,6 +67,16 @@ class Writer(Emitter):
             name += "_"
         self.parameters[name] = replace(self.parameters[pointer], name=name, descriptor=descriptor)
         return name
+
+    def dot_operand(self, operand: Node, position: Position, blocks: Mapping[Axis, int]) -> str:
+        """Emits a whole tile in the operand's own dtype, with zeros outside the tensor."""
+        value = self.evaluator.value(operand, position)
+        tile = value.to(operand.dtype)
+        if tile.role != "load" or not set(blocks) <= tile.axes:
+            inside = mask_for((), frozenset(blocks))
+            tile = (where(inside, value, 0) if inside else typed(value)).to(operand.dtype)
+            tile = apply(f"tl.broadcast_to({{0}}, {tuple(blocks.values())})", tile)
+        return self.emit(tile)
 
     def pdl_wait(self) -> None:
         """Emits the PDL wait. With PDL a kernel starts early, and must touch no memory before this."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from compiler.ir.geometry import per_axis
 from compiler.ir.graph import Node
 from compiler.ir.sizes import Extent
 from compiler.padding.dims import Padded, compact_dims
-from compiler.padding.padder import Padder, Rule, changed, each, per_axis, tensors_of
+from compiler.padding.padder import Padder, Rule, changed, each, tensors_of
 
 
 def _spatial_rank(node: Node) -> int:

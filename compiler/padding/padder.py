@@ -263,11 +263,6 @@ def tensors_of(args: Any) -> dict[str, Padded]:
     return {name: value for name, value in vars(args).items() if isinstance(value, Padded)}
 
 
-def per_axis(values: Sequence[Any], rank: int) -> list[Any]:
-    """An argument of a convolution or a pool, where one value may stand for all axes."""
-    return list(values) * rank if len(values) == 1 else list(values)
-
-
 def changed(args: Any, changes: Mapping[str, Any]) -> Any:
     return SimpleNamespace(**vars(args) | dict(changes))
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from compiler.ir.geometry import per_axis
 from compiler.ir.graph import Node
 from compiler.ir.layout import resized
 from compiler.padding.dims import Dim, Padded, compact_dims, parts
-from compiler.padding.padder import Padder, Rule, each, per_axis
+from compiler.padding.padder import Padder, Rule, each
 from compiler.padding.reductions import lowest
 
 _MOST_BINS = 32  # An adaptive pool along a padded axis reads that axis once for each.

@@ -15,7 +15,7 @@ import torch
 from compiler.ir.aten import OWN_OPS, overload
 from compiler.ir.attention_op import SHORT_SEQUENCE
 from compiler.ir.graph import Graph, Node, post_order
-from compiler.ir.layout import ALIGNMENT, Strides, dense_strides, resized, round_up
+from compiler.ir.layout import ALIGNMENT, Strides, ceil_div, dense_strides, resized, round_up
 from compiler.ir.options import Switches
 from compiler.lowering.ops.lookups import indices_of
 from compiler.lowering.ops.table import ATTENTION, kind_of, refusal
@@ -159,7 +159,7 @@ def _own_drift(node: Node, operands: list[int]) -> int | None:
 def _as_diagonals(gather: _Gather, matrix: Node, build: Builder, node: Node) -> Node:
     """Stores the last few rows, lengthened. Each earlier row is one of them, shifted by a whole aligned load."""
     (queries, keys), heads, rows = matrix.shape[-2:], gather.heads, ALIGNMENT // node.dtype.itemsize
-    shifts = -(-queries // rows)
+    shifts = ceil_div(queries, rows)
     longest = (shifts - 1) * rows
     width = round_up(longest + keys, rows)
     row = build.reshape(build.arange(rows, node.type.device), (rows, 1))

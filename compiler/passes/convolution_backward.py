@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from compiler.ir.geometry import per_axis
 from compiler.ir.graph import Node
 from compiler.lowering.ops.gradients import CONVOLUTION_BACKWARD, is_depthwise
 from compiler.lowering.ops.table import CONVOLUTION
@@ -37,7 +38,7 @@ def _as_forward_op(build: Builder, whole: Node, part: Node) -> Node | None:
     """Without a stride, the images' gradient is a convolution with the flipped filters."""
     args, weight = whole.args, whole.args["weight"]
     window, rank = weight.shape[2:], len(weight.shape) - 2
-    dilations, paddings = (list(args[name]) * (rank // len(args[name])) for name in ("dilation", "padding"))
+    dilations, paddings = (per_axis(args[name], rank) for name in ("dilation", "padding"))
     margins = [gap * (size - 1) - own for gap, size, own in zip(dilations, window, paddings, strict=True)]
     if args["transposed"] or set(args["stride"]) != {1} or min(margins) < 0 or math.prod(window) > MOST_TAPS:
         return None

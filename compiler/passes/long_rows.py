@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from compiler.ir.graph import Node
-from compiler.ir.layout import collapsed, size_along
+from compiler.ir.layout import ceil_div, collapsed, size_along
 from compiler.lowering.ops.reductions import degrees_of_freedom, may_cancel
 from compiler.lowering.ops.table import LARGEST_HEAD, kind_of, refusal, row_dims
 from compiler.passes.builder import Builder, Rewrite
@@ -87,7 +87,7 @@ class LongRows:
         length = count = size_along(x.shape, self.cut)
         span = 1
         while count > longest or span == 1:
-            count = -(-count // piece)
+            count = ceil_div(count, piece)
             yield Step(count, piece, span, length)
             span *= piece
         yield Step(1, count, span, length)

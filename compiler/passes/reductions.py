@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from compiler.ir.geometry import geometry
 from compiler.ir.graph import Node
 from compiler.ir.layout import size_along
 from compiler.lowering.ops.reductions import degrees_of_freedom, may_cancel
@@ -26,7 +27,7 @@ def _over_all_dims(op: str) -> Rewrite:
 def _global_pool(build: Builder, node: Node) -> Node | None:
     whole = node.shape[-2:] == (1, 1) and node.dtype.is_floating_point
     if "kernel_size" in node.args:
-        covers = tuple(node.args["kernel_size"] * 2)[:2] == node.source.shape[-2:]
+        covers = tuple(geometry(node, "kernel_size", 2)) == node.source.shape[-2:]
         whole = whole and covers and not any(node.args["padding"]) and not node.args["divisor_override"]
     return build.reduce(MEAN, node.source, [len(node.shape) - 2, len(node.shape) - 1]) if whole else None
 

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
+from compiler.ir.geometry import geometry
 from compiler.ir.graph import Node, TensorType
-from compiler.ir.layout import channels_last, is_dense, memory_order
+from compiler.ir.layout import ceil_div, channels_last, is_dense, memory_order
 from compiler.lowering.ops.windows import POOL_BACKWARD
 from compiler.passes.builder import Builder, Rewrite
 
@@ -42,9 +43,10 @@ def _in_channels_last(build: Builder, part: Node) -> Node | None:
 
 def _as_gather(build: Builder, node: Node) -> Node | None:
     args = node.args
-    window, margins, gaps = ((args[name] * 2)[:2] for name in ("kernel_size", "padding", "dilation"))
-    strides = (args["stride"] * 2)[:2] or window
-    taps = [-(-((size - 1) * gap + 1) // stride) for size, gap, stride in zip(window, gaps, strides, strict=True)]
+    window, strides, margins, gaps = (
+        geometry(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation")
+    )
+    taps = [ceil_div((size - 1) * gap + 1, stride) for size, gap, stride in zip(window, gaps, strides, strict=True)]
     if (
         len(node.shape) != 4
         or math.prod(taps) > _MOST_WINDOWS
@@ -52,8 +54,8 @@ def _as_gather(build: Builder, node: Node) -> Node | None:
         or node.type.device != build.device
     ):
         return None
-    geometry = {"size": list(node.shape[2:]), "stride": strides, "padding": margins, "taps": taps}
-    return build.make(POOL_BACKWARD, node.shape, node.dtype, gradient=node.source, indices=args["indices"], **geometry)
+    sides = {"size": list(node.shape[2:]), "stride": strides, "padding": margins, "taps": taps}
+    return build.make(POOL_BACKWARD, node.shape, node.dtype, gradient=node.source, indices=args["indices"], **sides)
 
 
 def _scatter_over_all(build: Builder, node: Node) -> Node | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from compiler.kernels.anchors.variant import ceil_div
+from compiler.ir.layout import ceil_div
 from compiler.kernels.optimizers import BLOCK, COLUMNS, CONTROLS, Rule, count_source, norm_source, update_source
 from compiler.runtime.cuda_graph import is_capturing
 from compiler.runtime.launch import Generated, Machine

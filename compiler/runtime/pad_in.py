@@ -9,8 +9,8 @@ from torch import Tensor
 
 from compiler.build.pool import build
 from compiler.ir.graph import TensorType
-from compiler.ir.layout import is_dense
-from compiler.kernels.pad_in import BITS, pad_in_source
+from compiler.ir.layout import BITS, is_dense
+from compiler.kernels.pad_in import pad_in_source
 from compiler.runtime.launch import Machine, launcher_of
 from compiler.support.torch_private import current_stream_id
 

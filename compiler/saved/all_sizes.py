@@ -18,7 +18,7 @@ from compiler.engine.inputs import default_modes
 from compiler.engine.padded_graph import NOT_PADDED
 from compiler.engine.program import machine_for
 from compiler.engine.settings import Fallback, RaceAllowance, Settings
-from compiler.ir.serialization import types_label
+from compiler.ir.labels import types_label
 from compiler.ir.sizes import Point
 from compiler.ir.symbols import Values
 from compiler.runtime.constant_folding import ConstantFolder

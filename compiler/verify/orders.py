@@ -14,10 +14,10 @@ from torch import Tensor
 
 from compiler.ir.aten import call
 from compiler.ir.graph import Graph
+from compiler.ir.layout import BITS
 from compiler.ir.sort_ops import BY_BITS, LEADERS, NETWORK, NETWORK_WIDTH, RANKS, SELECTED
 
 _MOST_ROWS, _MOST_ELEMENTS = 32, 8192
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def orders_match(graph: Graph, device: torch.device) -> bool:
@@ -48,7 +48,7 @@ def _matches(op: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.
 def tied_rows(count: int, length: int, dtype: torch.dtype) -> Tensor:
     """Each row draws on a few values of its own, among them the zeros, the extremes and NaN of either sign."""
     if dtype.is_floating_point:
-        positive = torch.tensor([0, 1, 2, math.inf, math.nan], dtype=dtype, device="cpu").view(_BITS[dtype.itemsize])
+        positive = torch.tensor([0, 1, 2, math.inf, math.nan], dtype=dtype, device="cpu").view(BITS[dtype.itemsize])
         positive &= torch.iinfo(positive.dtype).max
         values = torch.cat([positive, positive | torch.iinfo(positive.dtype).min])
     else:
@@ -61,7 +61,7 @@ def tied_rows(count: int, length: int, dtype: torch.dtype) -> Tensor:
 
 def modelled_indices(rows: Tensor, count: int, descending: bool, order: str) -> Tensor:
     """The first `count` indices of each row, worked out in Python. `ir/sort_ops.py` describes the orders."""
-    bits = rows.view(_BITS[rows.itemsize]) if rows.is_floating_point() else rows
+    bits = rows.view(BITS[rows.itemsize]) if rows.is_floating_point() else rows
     pairs = zip(rows.tolist(), bits.tolist(), strict=True)
     return torch.tensor([_row_indices(*pair, count, descending, order) for pair in pairs], device="cpu")
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import torch
 
 from compiler.ir.attention_op import MASK_TILE, SHORT_SEQUENCE
+from compiler.ir.layout import ceil_div
 from compiler.kernels.anchors.flash_kernel import WIDEST_PIECE, FlashKernel, head_matrices, head_pieces
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, powers_of_two
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import Writer

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.ir.layout import ceil_div, next_power_of_two
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from compiler.ir.graph import Node
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.ir.layout import ceil_div, next_power_of_two
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering.index import ZERO, along, unflatten, weighted_sum
 from compiler.lowering.memory import Guard, load, mask_for, needed, store
+from compiler.lowering.ops.windows import tap_guards
 from compiler.lowering.value import Axis, variable, where
 
 _LONGEST = 8
@@ -78,7 +79,7 @@ class FilterGradient(Variant):
         return [self._sum_parts(writers[0], knobs), self._add_up(writers[1], knobs["parts"])]
 
     def _sum_parts(self, writer: Writer, knobs: Knobs) -> KernelSource:
-        (gradient, images, filters), args = self.operands, self.spec.anchors[0].args
+        (gradient, images, filters), [anchor] = self.operands, self.spec.anchors
         strip, rows, columns, parts = (knobs[name] for name in ("strip", "rows", "columns", "parts"))
         (channels, _, *outer, taps), shape = filters.shape, self.strip_shape(strip)
         # The filter's rows are innermost, so that programs which read the same pixels run together.
@@ -95,18 +96,10 @@ class FilterGradient(Variant):
             for place in range(strip):
                 pixel, inside = (*planes, number * strip + place), Guard(number * strip + place, gradient.shape[-1])
                 slope = writer.evaluator.value(gradient, (batch, along(column), *pixel), needed([inside]))
-                slope = (
-                    where(mask, slope, 0)
-                    if (mask := mask_for((), frozenset([row]))) and row not in slope.axes
-                    else slope
-                )
+                if row not in slope.axes and (mask := mask_for((), frozenset([row]))):
+                    slope = where(mask, slope, 0)
                 for tap in range(taps):
-                    at = zip(
-                        pixel, (*unflatten(line, outer), ZERO + tap), images.shape[2:], *_geometry(args), strict=True
-                    )
-                    guards = [
-                        Guard(x * stride + step * gap - margin, size) for x, step, size, stride, gap, margin in at
-                    ]
+                    guards = tap_guards(anchor, pixel, (*unflatten(line, outer), ZERO + tap))
                     if not any(guard.never_holds for guard in guards):
                         position = batch, along(column), *(guard.index for guard in guards)
                         seen = writer.evaluator.value(images, position, needed(guards))
@@ -129,8 +122,3 @@ class FilterGradient(Variant):
         writer.pdl_trigger()
         writer.emit(store("out0", output.dtype, offset, variable("total", torch.float32, [element])))
         return writer.finish(ceil_div(output.numel, block), 4)
-
-
-def _geometry(args: dict[str, Any]) -> list[list[int]]:
-    rank = len(args["weight"].shape) - 2
-    return [list(args[name]) * (rank // len(args[name])) for name in ("stride", "dilation", "padding")]

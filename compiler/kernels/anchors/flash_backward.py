@@ -11,15 +11,15 @@ import torch
 
 from compiler.ir.attention_op import MASK_TILE
 from compiler.ir.graph import Node
-from compiler.ir.layout import dense_strides
-from compiler.kernels.anchors.variant import Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.ir.layout import ceil_div, dense_strides, next_power_of_two
+from compiler.kernels.anchors.variant import Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering.index import ZERO, Index, Position, along, broadcast, unflatten, weighted_sum
-from compiler.lowering.memory import load, mask_for, store
+from compiler.lowering.memory import load, store
 from compiler.lowering.ops.gradients import AttentionBackward
-from compiler.lowering.value import TRITON_TYPES, Axis, apply, typed, variable, where
+from compiler.lowering.value import TRITON_TYPES, Axis, variable, where
 
 _UNDERFLOW = -104.0  # Below this, exp gives zero in float32.
 _INFINITY = 'float("inf")'
@@ -232,15 +232,9 @@ class _Kernel:
         return self.writer.block_axis(self.writer.fresh_name("d"), operand.shape[3], _padded(operand), None, ROW)
 
     def _tile(self, operand: Node, head: Sequence[Index], rows: Axis, block: int) -> str:
-        """Zero outside the tensor."""
-        axes = frozenset([rows, columns := self._columns(operand)])
-        value = self.writer.evaluator.value(operand, (*head, along(rows), along(columns)))
-        tile = value.to(operand.dtype)
-        if tile.role != "load" or not axes <= tile.axes:
-            inside = mask_for((), axes)
-            tile = (where(inside, value, 0) if inside else typed(value)).to(operand.dtype)
-            tile = apply(f"tl.broadcast_to({{0}}, {(block, _padded(operand))})", tile)
-        return self.writer.emit(tile)
+        columns = self._columns(operand)
+        blocks = {rows: block, columns: _padded(operand)}
+        return self.writer.dot_operand(operand, (*head, along(rows), along(columns)), blocks)
 
     def _logsumexp(self, head: Sequence[Index], m: Axis) -> str:
         """Of a row that sees no key it may be minus infinity."""

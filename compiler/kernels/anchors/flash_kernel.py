@@ -11,14 +11,16 @@ import torch
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.attention_op import EMPTY, MASK_TILE, MIXED, SHORT_SEQUENCE, hiding_depth
 from compiler.ir.graph import Node
-from compiler.kernels.anchors.flash_tiles import HeadMatrix, dot_tf32x3, head_matrix, split_tf32
-from compiler.kernels.anchors.variant import Knobs, ceil_div, next_power_of_two
+from compiler.ir.layout import ceil_div, next_power_of_two
+from compiler.kernels.anchors.flash_tf32x3 import dot_tf32x3, split_tf32
+from compiler.kernels.anchors.flash_tma import HeadMatrix, head_matrix
+from compiler.kernels.anchors.variant import Knobs
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
 from compiler.lowering.epilogue_index import propagate_all
 from compiler.lowering.index import ZERO, Index, Position, along, broadcast, unflatten
 from compiler.lowering.memory import mask_for
-from compiler.lowering.value import HALVES, TRITON_TYPES, Axis, Value, apply, typed, variable, where
+from compiler.lowering.value import HALVES, TRITON_TYPES, Axis, Value, variable, where
 from compiler.passes.handwritten import Masking, find_attention, masking_of
 
 WIDEST_PIECE = 256
@@ -227,14 +229,7 @@ class FlashKernel:
         writer.line(f"may_skip = tl.min((bound < {depth / 4}).to(tl.int32)) > 0")
 
     def _tile(self, operand: Node, position: Position, blocks: dict[Axis, int]) -> str:
-        """Emits an operand of `tl.dot`, broadcast to the full tile and zero outside the tensor."""
-        value = self.writer.evaluator.value(operand, (*_head_of(operand, self.result, self.heads), *position))
-        tile = value.to(operand.dtype)
-        if tile.role != "load" or not set(blocks) <= tile.axes:
-            inside = mask_for((), frozenset(blocks))
-            tile = (where(inside, value, 0) if inside else typed(value)).to(operand.dtype)
-            tile = apply(f"tl.broadcast_to({{0}}, {tuple(blocks.values())})", tile)
-        return self.writer.emit(tile)
+        return self.writer.dot_operand(operand, (*_head_of(operand, self.result, self.heads), *position), blocks)
 
     def _keys(self, n: Axis, start: str, piece: Piece) -> str:
         """Transposed, as the first product needs them."""

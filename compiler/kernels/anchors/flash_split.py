@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from compiler.ir.attention_op import MASK_TILE
+from compiler.ir.layout import ceil_div, next_power_of_two
 from compiler.kernels.anchors.attention import Flash, FlashTf32x3
 from compiler.kernels.anchors.flash_kernel import WIDEST_PIECE, FlashKernel
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, ceil_div, next_power_of_two, powers_of_two
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource, Parameter
 from compiler.kernels.writer import COLUMN, ROW, Writer

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from compiler.ir.graph import Node
+from compiler.ir.layout import ceil_div
 from compiler.kernels.anchors.gemm_problem import Access, GemmProblem, is_large_gemm
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant
 from compiler.kernels.writer import COLUMN, ROW, Output, Writer
 from compiler.lowering.index import ZERO, Index, Position, along
 from compiler.lowering.memory import Guard, Guards, load, mask_for, needed

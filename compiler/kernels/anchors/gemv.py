@@ -11,9 +11,10 @@ from functools import cached_property
 import torch
 
 from compiler.ir.graph import Node, sources_of
+from compiler.ir.layout import SECTOR, ceil_div, next_power_of_two
 from compiler.kernels.anchors.gemm import widened_weight
-from compiler.kernels.anchors.reduction import Passes
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.kernels.anchors.row_passes import RowPasses
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
@@ -27,7 +28,6 @@ from compiler.passes.gemv import DEEPEST, FEW_ROWS
 _MOST_STEPS = DEEPEST // LONGEST_TILE
 _BYTES_PER_THREAD = 256  # Of weights in registers.
 _BEST_BYTES, _LEAST_BYTES = 24 << 10, 4 << 10  # For one program.
-_SECTOR_BYTES = 32
 _BASE, _BITS_OF_BASE = 1.5 * 2**23, 0x4B400000
 _SHARING = 8  # Rows of codes that repay the widening of a piece of the activation.
 
@@ -109,7 +109,7 @@ class Gemv(Variant):
             misfit += abs(math.log2(self.step_bytes(knobs) / (32 * warps * 96))) + 0.3 * abs(math.log2(warps / 4))
             misfit += (steps * block_k / sizes["k"] - 1) + 0.6 * (steps - 1)
             misfit += 3 * max(0.0, math.log2(_LEAST_BYTES / nbytes))
-            misfit += 8 * max(0.0, math.log2(_SECTOR_BYTES / run))
+            misfit += 8 * max(0.0, math.log2(SECTOR / run))
             misfit += 2 * max(0.0, math.log2(_SHARING / (block_n * max(map(len, self.lanes))))) * (itemsize == 1)
             # With more rows than one, the race decides whether it beats the tensor cores.
             yield (LAUNCH_US + self.memory_us) * (1 + 0.01 * misfit) * (1 if sizes["m"] == 1 else 2), knobs
@@ -155,7 +155,7 @@ class Gemv(Variant):
         stores = stores_at(n) if turns == 1 else []
         writer.emit_loads([*_flat(lefts[:fitting]), *stores])  # All at once, so that they wait together.
         if column:
-            Passes(writer, column, 1, next_power_of_two(depth)).write_whole(statistics)
+            RowPasses(writer, column, 1, next_power_of_two(depth)).write_whole(statistics)
         if turns == 1:
             self._write_sums(writer, knobs, weights, lefts, totals)
         else:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import torch
 
 from compiler.ir.graph import Node
+from compiler.ir.layout import ceil_div
 from compiler.ir.narrow_ops import GROUP, GROUP_WORDS, INT4_ZERO, NIBBLES, UNPACK_INT4
 from compiler.kernels.anchors.gemv import Gemv, masked_left
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, ceil_div
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs
 from compiler.kernels.candidate import Space
 from compiler.kernels.writer import ROW, Writer
 from compiler.lowering.index import Index, along, weighted_sum

@@ -7,11 +7,12 @@ from functools import cached_property
 import torch
 
 from compiler.ir.graph import Node
+from compiler.ir.layout import next_power_of_two
 from compiler.kernels.anchors.gemm import Side, Tile
 from compiler.kernels.anchors.gemm_problem import Access, GemmProblem
 from compiler.kernels.anchors.library import Library
 from compiler.kernels.anchors.pointers import Pointers
-from compiler.kernels.anchors.variant import Knobs, next_power_of_two
+from compiler.kernels.anchors.variant import Knobs
 from compiler.kernels.candidate import Space
 from compiler.kernels.writer import COLUMN, Writer
 from compiler.lowering.index import Index, along

@@ -10,10 +10,10 @@ from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
-from compiler.ir.layout import dense_strides
+from compiler.ir.layout import ceil_div, dense_strides
 from compiler.kernels.anchors.gemm import Side, Tile
 from compiler.kernels.anchors.tma import Descriptors, suits_tma
-from compiler.kernels.anchors.variant import Knobs, ceil_div, powers_of_two
+from compiler.kernels.anchors.variant import Knobs, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import Descriptor
 from compiler.kernels.writer import COLUMN, Writer

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from compiler.ir.layout import ALIGNMENT, memory_order
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, next_power_of_two, powers_of_two
+from compiler.ir.layout import ALIGNMENT, ceil_div, memory_order, next_power_of_two
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import Writer

@@ -10,7 +10,8 @@ from functools import cached_property
 import torch
 
 from compiler.ir.graph import Node
-from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, ceil_div, powers_of_two
+from compiler.ir.layout import SECTOR, ceil_div
+from compiler.kernels.anchors.variant import LAUNCH_US, Knobs, Variant, powers_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 from compiler.kernels.writer import COLUMN, ROW, Writer
@@ -24,7 +25,6 @@ _LONGEST = 8
 _MOST_UNROLLED = 9  # Taps. The rows of a larger filter are a loop, which builds many times sooner.
 _MOST_TOTALS = 64  # In one thread's registers.
 _WIDEST = 64  # Columns. One for every thread was several times slower.
-_SECTOR_BYTES = 32
 _THREADS = 512  # What keeps one SM busy.
 
 
@@ -71,7 +71,7 @@ class Strips(Variant):
                     idle = max(0.0, math.log2(_THREADS * self.device.processors / threads))
                     narrow = abs(math.log2(per_thread / 4)) + abs(math.log2(columns / 64)) / 4
                     cost = (LAUNCH_US + self.memory_us) * 0.3 * work * waste * (1 + 0.15 * idle + 0.1 * narrow)
-                    cost *= 2 if columns * self.anchor.dtype.itemsize < _SECTOR_BYTES else 1
+                    cost *= 2 if columns * self.anchor.dtype.itemsize < SECTOR else 1
                     yield cost, {"strip": strip, "rows": rows, "columns": columns, "warps": 4}
 
     def objection(self, knobs: Knobs) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from compiler.fusion.spec import KernelSpec
 from compiler.ir.device import Device
+from compiler.ir.layout import next_power_of_two
 from compiler.kernels.candidate import Space
 from compiler.kernels.source import KernelSource
 
@@ -60,14 +61,6 @@ class Variant(ABC):
     @property
     def memory_us(self) -> float:
         return self.spec.nbytes / self.bytes_per_us
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
-
-
-def next_power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def powers_of_two(smallest: int, largest: int, size: int | None = None) -> tuple[int, ...]:

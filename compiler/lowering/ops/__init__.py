@@ -1,4 +1,4 @@
 """The op table: each op's lowering to Triton expressions. An op with no row stays in ATen.
 
-`table` joins the rows at the end of `pointwise`, `maps`, `lookups`, `windows` and `reductions`. `rule` is the row type.
+`table` joins the rows that end the other files. `rule` is the row type.
 """

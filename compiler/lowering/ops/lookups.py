@@ -42,20 +42,28 @@ def _gather(site: Site) -> Value:
     return site.read(source, replaced(site.position, dim, site.lookup(indices, at, source.shape[dim])))
 
 
-def _index(site: Site) -> Value:
-    source, indices = site.node.args["self"], site.node.args["indices"]
-    dims = [dim for dim, tensor in enumerate(indices) if tensor is not None]
-    rank = len(site.position) - len(source.shape) + len(dims)
-    first = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0  # Apart, the indexed dimensions move to the front.
-    shared = site.position[first : first + rank]
-    plain = iter(site.position[:first] + site.position[first + rank :])
-    position = tuple(
+def indexed_dims(node: Node) -> tuple[list[int], int]:
+    """Of `index` or `index_put`, and where the indices' own dimensions go. Apart, they move to the front."""
+    dims = [dim for _, dim in indices_of(node)]
+    return dims, dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
+
+
+def indexed_position(site: Site) -> Position:
+    """Where `index` reads its source, or `index_put` writes it."""
+    node, position = site.node, site.position
+    (dims, first), indices = indexed_dims(node), node.args["indices"]
+    end = first + len(position) - len(node.source.shape) + len(dims)
+    shared, plain = position[first:end], iter(position[:first] + position[end:])
+    return tuple(
         site.lookup(indices[dim], broadcast(shared, indices[dim].shape), size, wrap=True)
         if dim in dims
         else next(plain, ZERO)
-        for dim, size in enumerate(source.shape)
+        for dim, size in enumerate(node.source.shape)
     )
-    return site.read(source, position)
+
+
+def _index(site: Site) -> Value:
+    return site.read(site.node.source, indexed_position(site))
 
 
 def _scatter(site: Site) -> Value:

@@ -112,14 +112,14 @@ def _edge_pad(fold: Callable[[Value, int], Value]) -> Lowering:
     return Lowering("map", emit)
 
 
-def _scales(node: Node) -> list[float | None]:
+def scales_of(node: Node) -> list[float | None]:
     return [scale for name, scale in node.args.items() if name.startswith("scales")]
 
 
 def exact_ratio(node: Node, dim: int) -> int | None:
     """The factor by which a dimension is stretched, if that is a power of two."""
     ratio, left = divmod(node.shape[dim], node.source.shape[dim])
-    return ratio if not left and ratio & (ratio - 1) == 0 and _scales(node)[dim - 2] in (None, ratio) else None
+    return ratio if not left and ratio & (ratio - 1) == 0 and scales_of(node)[dim - 2] in (None, ratio) else None
 
 
 def resizes_unevenly(node: Node) -> bool:
@@ -130,7 +130,7 @@ def resizes_unevenly(node: Node) -> bool:
 def _nearest(centre: float) -> Lowering:
     def emit(site: Site) -> Value:
         node, position = site.node, list(site.position)
-        for dim, scale in enumerate(_scales(node), start=2):
+        for dim, scale in enumerate(scales_of(node), start=2):
             size, stretched = node.source.shape[dim], node.shape[dim]
             if ratio := exact_ratio(node, dim):
                 position[dim] //= ratio

@@ -9,8 +9,8 @@ import torch
 
 from compiler.ir.graph import Node
 from compiler.ir.layout import resized
-from compiler.lowering.index import ZERO, Position, broadcast, replaced
-from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indices_of
+from compiler.lowering.index import Position, replaced
+from compiler.lowering.ops.lookups import LOOKUPS, SCATTERS, indexed_dims, indexed_position, indices_of
 from compiler.lowering.ops.rule import Lowering
 from compiler.lowering.value import HALVES, Value, constant
 
@@ -47,7 +47,7 @@ def update_shape(node: Node) -> tuple[int, ...]:
     if node.op == SLICE_SCATTER:
         return _updates(node).shape
     if node.op == _INDEX_PUT:
-        dims, first = _indexed_dims(node)
+        dims, first = indexed_dims(node)
         plain = [size for dim, size in enumerate(node.shape) if dim not in dims]
         shared = torch.broadcast_shapes(*(indices.shape for indices, _ in indices_of(node)))
         return (*plain[:first], *shared, *plain[first:])
@@ -65,15 +65,7 @@ def target(site: Site) -> Position:
         [(indices, dim)] = indices_of(node)
         at = position if _is_elementwise(node) else (position[dim],)[: len(indices.shape)]
         return replaced(position, dim, site.lookup(indices, at, node.shape[dim]))
-    (dims, first), tensors = _indexed_dims(node), node.args["indices"]
-    end = first + len(position) - len(node.shape) + len(dims)
-    shared, plain = position[first:end], iter(position[:first] + position[end:])
-    return tuple(
-        site.lookup(tensors[dim], broadcast(shared, tensors[dim].shape), size, wrap=True)
-        if dim in dims
-        else next(plain, ZERO)
-        for dim, size in enumerate(node.shape)
-    )
+    return indexed_position(site)
 
 
 def update(site: Site) -> Value:
@@ -91,12 +83,6 @@ def _updates(node: Node) -> Node:
 
 def _is_elementwise(node: Node) -> bool:
     return node.op.startswith("aten.scatter")
-
-
-def _indexed_dims(node: Node) -> tuple[list[int], int]:
-    """With the place of the indices' own dimensions among the updates'. Apart, they move to the front."""
-    dims = [dim for _, dim in indices_of(node)]
-    return dims, dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
 
 
 def _shapes_fit(node: Node) -> bool:

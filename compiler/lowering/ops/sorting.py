@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from compiler.ir.graph import Node
+from compiler.ir.layout import BITS, next_power_of_two
 from compiler.ir.sort_ops import BY_BITS, LEADERS, NETWORK, NETWORK_WIDTH, RANKS, SELECTED, SELECTED_NETWORK, STABLE
 from compiler.lowering import functions as fn
 from compiler.lowering.index import replaced
 from compiler.lowering.ops.reductions import Row, reduction
 from compiler.lowering.ops.rule import Lowering
-from compiler.lowering.value import TRITON_TYPES, Value, apply, counter, typed, variable, where
+from compiler.lowering.value import FLOAT8, TRITON_TYPES, Value, apply, counter, typed, variable, where
 
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
@@ -23,7 +24,6 @@ SORTS = ("aten.sort.default", "aten.sort.stable", TOPK)
 _LONGEST_SELECTION = 1024
 _MOST_COMPARISONS = 1 << 26  # Each element is compared with its whole row.
 _LONGEST_MERGE = 128 if torch.__version__ >= "2.12" else 0  # Longer rows, and in 2.11 all, get a radix sort.
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def order_of(sort: Node) -> str:
@@ -39,7 +39,7 @@ def order_of(sort: Node) -> str:
 
 def sort_refusal(sort: Node) -> str | None:
     x = sort.source
-    if x.dtype not in TRITON_TYPES or x.dtype == torch.float8_e4m3fn:
+    if x.dtype not in TRITON_TYPES or x.dtype == FLOAT8:
         return f"nbtune has no kernels for {x.dtype}"
     if not x.shape or x.shape[sort.args["dim"]] < 2 or not x.type.numel or sort.args.get("k") == 0:
         return "it has nothing to sort"
@@ -59,7 +59,7 @@ def _ordinal(x: Value, node: Node, order: str) -> Value:
     dtype = node.source.dtype
     wide = torch.int64 if dtype.itemsize == 8 else torch.int32
     if dtype.is_floating_point:
-        narrow = _BITS[dtype.itemsize]
+        narrow = BITS[dtype.itemsize]
         bitcast = f"{{0}}.to(tl.{TRITON_TYPES[narrow]}, bitcast=True)"
         bits, greatest = apply(bitcast, typed(x.to(dtype)), dtype=narrow).to(wide), torch.iinfo(narrow).max
         magnitude = bits & greatest
@@ -82,7 +82,7 @@ def _ranks(x: Value, row: Row, site: Site) -> Value:
 def _leaders(x: Value, row: Row, site: Site) -> Value:
     """Orders them in a tile of lanes that is only as wide as the result. `tl.gather` fails to build for such shapes."""
     node, count, order = site.node, site.node.args["count"], site.node.args["order"]
-    width, columns = (1 << (size - 1).bit_length() for size in (count, row.length))
+    width, columns = next_power_of_two(count), next_power_of_two(row.length)
     lane = variable(f"tl.arange(0, {width})[None, :]", torch.int32, [])
     places = where(counter(row.across) >= 0, lane, 0)  # A whole tile, whatever the source varies along.
     if order == NETWORK:

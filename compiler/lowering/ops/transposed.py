@@ -6,16 +6,18 @@ convolution of the input with every stride-th tap of the filter, so no zeros are
 
 import math
 
+from compiler.ir.geometry import geometry
 from compiler.ir.graph import Node
+from compiler.ir.layout import ceil_div
 
 
 def strides_of(node: Node) -> list[int]:
-    stride: list[int] = node.args["stride"]
-    return stride * (len(node.shape) - 2) if len(stride) == 1 else stride
+    return geometry(node, "stride", len(node.shape) - 2)
 
 
 def transposed_refusal(node: Node) -> str | None:
-    for size, stride, dilation in zip(node.shape[2:], strides_of(node), node.args["dilation"] * 3, strict=False):
+    dilations = geometry(node, "dilation", len(node.shape) - 2)
+    for size, stride, dilation in zip(node.shape[2:], strides_of(node), dilations, strict=True):
         if stride > 1 and dilation > 1:
             return "transposed convolutions with both a stride and a dilation are left to the library"
         if size < stride:
@@ -32,7 +34,7 @@ def is_tiling(node: Node) -> bool:
 
 def per_phase(node: Node, sizes: tuple[int, ...]) -> list[int]:
     """The most that one phase has of the output's pixels, or of the filter's taps, along each side."""
-    return [-(-size // stride) for size, stride in zip(sizes[2:], strides_of(node), strict=True)]
+    return [ceil_div(size, stride) for size, stride in zip(sizes[2:], strides_of(node), strict=True)]
 
 
 def transposed_sizes(node: Node) -> dict[str, int]:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from compiler.ir.geometry import geometry
 from compiler.ir.graph import Node
 from compiler.lowering import functions as fn
 from compiler.lowering.index import ZERO, Index, unflatten
 from compiler.lowering.memory import Guard, Guards
-from compiler.lowering.ops.maps import exact_ratio
+from compiler.lowering.ops.maps import exact_ratio, scales_of
 from compiler.lowering.ops.rule import Lowering
 from compiler.lowering.value import Value, constant, where
 
@@ -28,18 +29,13 @@ MOST_TAPS = 81
 _CUBIC = -0.75  # The slope of torch's cubic filter at its first zero.
 
 
-def _per_dim(node: Node, name: str, rank: int) -> list[int]:
-    values = node.args.get(name, [1]) or node.args["kernel_size"]  # No stride means the window's size.
-    values = [values] if isinstance(values, int) else values
-    return values * rank if len(values) == 1 else values
-
-
 def tap_guards(node: Node, pixel: Sequence[Index], tap: Sequence[Index | int]) -> Guards:
     """The source coordinates of one tap of a pixel's window, as a bounds check for each spatial dimension."""
     rank = len(tap)
-    strides, dilations, paddings = (_per_dim(node, name, rank) for name in ("stride", "dilation", "padding"))
-    geometry = zip(pixel, tap, strides, dilations, paddings, node.source.shape[-rank:], strict=True)
-    return tuple(Guard(at * stride + step * gap - margin, size) for at, step, stride, gap, margin, size in geometry)
+    strides, dilations, paddings = (geometry(node, name, rank) for name in ("stride", "dilation", "padding"))
+    image = node.args.get("input", node.source)  # A backward op starts with a gradient.
+    sides = zip(pixel, tap, strides, dilations, paddings, image.shape[-rank:], strict=True)
+    return tuple(Guard(at * stride + step * gap - margin, size) for at, step, stride, gap, margin, size in sides)
 
 
 def _taps(site: Site, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Guards]]:
@@ -60,7 +56,7 @@ def _total(values: Sequence[Value], dtype: torch.dtype) -> Value:
 
 
 def _max_pool(site: Site, rank: int) -> Value:
-    taps = _taps(site, _per_dim(site.node, "kernel_size", rank))
+    taps = _taps(site, geometry(site.node, "kernel_size", rank))
     values = [_read(site, guards, -math.inf) for _, guards in taps]
     return functools.reduce(fn.maximum, values) if values else constant(-math.inf, site.node.dtype)
 
@@ -83,7 +79,7 @@ def _max_pool_backward(site: Site) -> Value:
 
 def _average_pool(site: Site, rank: int) -> Value:
     node = site.node
-    window, strides, paddings = (_per_dim(node, name, rank) for name in ("kernel_size", "stride", "padding"))
+    window, strides, paddings = (geometry(node, name, rank) for name in ("kernel_size", "stride", "padding"))
     total = _total([_read(site, guards, 0) for _, guards in _taps(site, window)], node.dtype)
     if node.args["divisor_override"]:
         return total / node.args["divisor_override"]
@@ -177,7 +173,7 @@ def _interpolation(taps_at: Callable[[Value], list[tuple[Value, Value]]]) -> Low
         if dim == len(node.shape):
             return site.read(node.source, position)
         size, stretched = node.source.shape[dim], node.shape[dim]
-        scale = [scale for name, scale in node.args.items() if name.startswith("scales")][dim - 2]
+        scale = scales_of(node)[dim - 2]
         at = site.position[dim].value().to(torch.promote_types(node.dtype, torch.float32))
         if node.args["align_corners"]:
             at = at * ((size - 1) / (stretched - 1) if stretched > 1 else 0)
@@ -194,7 +190,7 @@ def _im2col(site: Site) -> Value:
     """The rows count channels and taps, and the columns count windows."""
     node, width = site.node, site.node.source.shape[-1]
     window, strides, paddings, dilations = (
-        _per_dim(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation")
+        geometry(node, name, 2) for name in ("kernel_size", "stride", "padding", "dilation")
     )
     across = (width + 2 * paddings[1] - dilations[1] * (window[1] - 1) - 1) // strides[1] + 1
     channel, *tap = unflatten(site.position[-2], [node.source.shape[-3], *window])
@@ -224,7 +220,7 @@ def _window(emit: Callable[[Site], Value], size: Callable[[Node], Sequence[int]]
 
 
 def _pool(emit: Callable[[Site, int], Value], rank: int) -> Lowering:
-    return _window(lambda site: emit(site, rank), lambda node: _per_dim(node, "kernel_size", rank))
+    return _window(lambda site: emit(site, rank), lambda node: geometry(node, "kernel_size", rank))
 
 
 def _adaptive_pool(emit: Callable[[Site, int], Value], rank: int) -> Lowering:

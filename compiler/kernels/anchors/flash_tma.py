@@ -1,4 +1,4 @@
-"""The matrices of flash attention: how a tile is described to TMA, and how float32 ones are split for tensor cores."""
+"""How flash attention describes a head's keys and values to TMA."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from compiler.lowering.ops.table import LOWERINGS
 from compiler.lowering.value import Axis
 
 _MOST_TMA_DIMS = 5
-_LARGEST_TF32 = (2 - 2.0**-10) * 2.0**127
-_LOW_SCALE = 2.0**10  # Keeps the low part of a tiny number from being subnormal, and cannot make it overflow.
 
 
 @dataclass(frozen=True)
@@ -55,25 +53,3 @@ def head_matrix(operand: Node, head: Position, is_transposed: bool) -> HeadMatri
     shape = (*(atom.high + 1 for atom, _ in outer), rows.size, columns.size)
     coordinates = tuple(Index(((atom, 1),)) for atom, _ in outer)
     return HeadMatrix(node, shape, (*strides, 1), coordinates) if len(shape) <= _MOST_TMA_DIMS else None
-
-
-def split_tf32(writer: Writer, tile: str, is_bounded: bool = False) -> tuple[str, str]:
-    """A float32 tile as its nearest TF32, and the scaled rest. Only the rest is ever infinite or NaN.
-
-    The high part of an infinity is its sign, so that no product of parts is NaN unless that of the wholes is.
-    """
-    high, low, finite = writer.fresh_name("high"), writer.fresh_name("low"), tile
-    if not is_bounded:
-        limit = f'tl.where(tl.abs({tile}) < float("inf"), {_LARGEST_TF32}, 1.0)'
-        writer.line(f"{high}_limit = {limit}")
-        finite = f"tl.maximum(tl.minimum({tile}, {high}_limit), -{high}_limit)"
-    writer.line(f"{high} = (({finite}.to(tl.int32, bitcast=True) + 4096) & -8192).to(tl.float32, bitcast=True)")
-    writer.line(f"{low} = ({tile} - {high}) * {_LOW_SCALE}")
-    return high, low
-
-
-def dot_tf32x3(left: tuple[str, str], right: tuple[str, str]) -> str:
-    """The product of two split tiles. The small terms come first, since tensor cores truncate as they add."""
-    (left_high, left_low), (right_high, right_low), precision = left, right, 'input_precision="tf32"'
-    small = f"tl.dot({left_high}, {right_low}, tl.dot({left_low}, {right_high}, {precision}), {precision})"
-    return f"tl.dot({left_high}, {right_high}, {small} * {1 / _LOW_SCALE}, {precision})"
