@@ -80,7 +80,7 @@ def _edge_pad(padder: Padder, node: Node, args: Any) -> Padded:
     gradient = padder.compact(args.grad_output)
     gradient = replace(gradient, node=build.widen(gradient.node))
     for axis, before in zip(reversed(range(rank)), args.padding[::2], strict=False):
-        places = padder.compute("sub", padder.positions(gradient.node.shape[axis], node.type.device), before)
+        places = padder.compute("sub", padder.build.arange(gradient.node.shape[axis], node.type.device), before)
         end: Any = node.shape[axis] - 1
         if "reflection" in node.op:
             places = build.unary("abs", places)

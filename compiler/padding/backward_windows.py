@@ -49,7 +49,7 @@ def _average_pool(padder: Padder, node: Node, args: Any) -> Padded:
             per_axis(each, rank) for each in (args.kernel_size, args.stride or args.kernel_size, args.padding)
         )
         for axis in range(-rank, 0):
-            start = padder.compute("mul", padder.positions(shares.shape[axis], node.type.device), steps[axis])
+            start = padder.compute("mul", padder.build.arange(shares.shape[axis], node.type.device), steps[axis])
             start = padder.compute("sub", start, edges[axis])
             end = node.shape[axis] + edges[axis] * args.count_include_pad
             stop = padder.compute("minimum", padder.compute("add", start, sizes[axis]), end)
@@ -75,10 +75,10 @@ def _spread(padder: Padder, gradient: Node, axis: int, size: Extent) -> Node:
     """Shares each window's gradient among its elements, along one axis."""
     build, shape, device = padder.build, list(gradient.shape), gradient.type.device
     count, rank = shape[axis], len(shape) + 1
-    scaled = padder.compute("mul", padder.along(padder.positions(count, device), axis, rank), size)
+    scaled = padder.compute("mul", padder.along(padder.build.arange(count, device), axis, rank), size)
     start = padder.compute("floor_divide", scaled, count)
     stop = padder.compute("floor_divide", padder.compute("add", scaled, size + (count - 1)), count)
-    places = padder.along(padder.positions(padder.at(size), device), axis + 1, rank)
+    places = padder.along(padder.build.arange(padder.at(size), device), axis + 1, rank)
     is_inside = padder.compute("logical_and", padder.compute("ge", places, start), padder.compute("lt", places, stop))
     shares = build.reshape(gradient, [*shape[: axis + 1], 1, *shape[axis + 1 :]])
     shares = padder.compute("div", shares, build.cast(padder.compute("sub", stop, start), shares.dtype))

@@ -110,9 +110,6 @@ class Padder:
         found = build.cast(build.make("aten.select.int", (), kind, self.inputs[kind], 0, place), dtype)
         return build.moved(found, device)
 
-    def positions(self, count: int, device: str) -> Node:
-        return self.build.arange(count, device)
-
     def compute(self, name: str, left: Node, right: Any, **options: Any) -> Node:
         """A binary ATen op that broadcasts, on a tensor and a tensor or a number, which may vary."""
         is_test = name in ("lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or")
@@ -144,7 +141,7 @@ class Padder:
         sizes, inside = self.at(dim), None
         for axis, factor in enumerate(dim):
             if self.is_padded((factor,)):
-                test = self.along(self.compute("lt", self.positions(sizes[axis], device), factor), axis, len(dim))
+                test = self.along(self.compute("lt", self.build.arange(sizes[axis], device), factor), axis, len(dim))
                 inside = self.compute("logical_and", inside, test) if inside else test
         assert inside is not None
         return self.build.reshape(self.build.expand(inside, sizes), [math.prod(sizes)])
@@ -183,7 +180,7 @@ class Padder:
         """Compact along these axes, or along all, with the last true element repeated in the padding."""
         for axis in self.padded_axes(x, axes):
             size = size_of(dim := x.dims[axis])
-            index = self.compute("minimum", self.positions(x.node.shape[axis], x.node.type.device), size - 1)
+            index = self.compute("minimum", self.build.arange(x.node.shape[axis], x.node.type.device), size - 1)
             x = self.take(x, axis, self.position_in(dim, index), size)
         return x
 
@@ -200,7 +197,7 @@ class Padder:
         """With the true elements first, along these axes or along all."""
         for axis in self.padded_axes(x, axes):
             if len(dim := x.dims[axis]) > 1:
-                index = self.position_in(dim, self.positions(x.node.shape[axis], x.node.type.device))
+                index = self.position_in(dim, self.build.arange(x.node.shape[axis], x.node.type.device))
                 x = self.take(x, axis, index, size_of(dim))
         return x
 

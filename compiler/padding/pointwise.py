@@ -110,7 +110,7 @@ def _arange(padder: Padder, node: Node, args: Any) -> Padded:
     start, step = getattr(args, "start", 0), getattr(args, "step", 1)
     if not padder.varies([start, step]):
         return padder.same(node, args)
-    steps = padder.positions(padder.at(node.shape[0]), node.type.device)
+    steps = padder.build.arange(padder.at(node.shape[0]), node.type.device)
     steps = padder.build.cast(steps, torch.float64 if node.dtype.is_floating_point else torch.int64)
     values = padder.compute("add", padder.compute("mul", steps, step), start)
     return Padded(padder.build.cast(values, node.dtype), compact_dims(node.result))
@@ -120,7 +120,7 @@ def _triangle(padder: Padder, node: Node, args: Any) -> Padded:
     x = padder.compact(args.self, [-2, -1])
     if not padder.varies(args.diagonal):
         return padder.same(node, args, x.dims, self=x)
-    rows, columns = (padder.positions(size, node.type.device) for size in x.node.shape[-2:])
+    rows, columns = (padder.build.arange(size, node.type.device) for size in x.node.shape[-2:])
     diagonal = padder.compute("sub", columns, padder.along(rows, 0, 2))
     kept = padder.compute("le" if "tril" in node.op else "ge", diagonal, args.diagonal)
     return replace(x, node=padder.where(kept, x.node, 0))

@@ -75,7 +75,7 @@ def hiding_padding(padder: Padder, query: Padded, key: Padded, mask: Padded | No
     device = key.node.type.device
     seen = padder.along(padder.is_true(key.dims[-2], device), -1, key.rank)
     if is_causal:
-        rows, columns = (padder.positions(each.node.shape[-2], device) for each in (query, key))
+        rows, columns = (padder.build.arange(each.node.shape[-2], device) for each in (query, key))
         seen = padder.compute("logical_and", seen, padder.compute("ge", padder.along(rows, 0, 2), columns))
     return (
         seen if mask is None else padder.where(seen, mask.node, False if mask.node.dtype == torch.bool else -math.inf)

@@ -65,7 +65,7 @@ def _looked_up(padder: Padder, x: Padded, shape: Sequence[Extent]) -> Padded:
     flat_shape = [math.prod(padder.at(dim)) for dim in (*before, flat, *after)]
     number, device = padder.number(0, device=x.node.type.device), x.node.type.device
     for axis, size in enumerate(middle):
-        digit = padder.along(padder.positions(padder.at(size), device), axis, len(middle))
+        digit = padder.along(padder.build.arange(padder.at(size), device), axis, len(middle))
         number = padder.compute("add", digit, padder.compute("mul", number, size))
     index = padder.position_in(flat, padder.build.reshape(number, [number.type.numel]))
     found = padder.take(Padded(padder.build.reshape(x.node, flat_shape), [*before, flat, *after]), first, index, 0)

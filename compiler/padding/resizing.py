@@ -10,6 +10,7 @@ import torch
 
 from compiler.ir.graph import Node
 from compiler.ir.sizes import Extent, apply
+from compiler.lowering.ops.maps import scales_of
 from compiler.padding.dims import Padded, compact_dims
 from compiler.padding.padder import Padder, Rule, each
 
@@ -21,7 +22,7 @@ Axis = tuple[Extent, Extent, float | None]
 
 
 def resized_axes(padder: Padder, node: Node) -> list[Axis]:
-    scales = [scale for name, scale in node.args.items() if name.startswith("scales")]
+    scales = scales_of(node)
     padder.insist_fixed(node, scales)
     axes: list[Axis] = list(zip(node.source.shape[2:], node.shape[2:], padder.at(scales), strict=True))
     for size, stretched, scale in axes:
@@ -44,7 +45,7 @@ def has_whole_ratio(padder: Padder, axis: Axis) -> bool:
 def _steps(padder: Padder, node: Node, axis: Axis, dtype: torch.dtype) -> tuple[Node, Any]:
     """The result's positions, and the distance between two of them in the source."""
     size, stretched, scale = axis
-    positions = padder.build.cast(padder.positions(padder.at(stretched), node.type.device), dtype)
+    positions = padder.build.cast(padder.build.arange(padder.at(stretched), node.type.device), dtype)
     if node.args.get("align_corners"):
         return positions, apply("truediv", size - 1, apply("max", stretched - 1, 1))
     return positions, 1 / scale if scale else apply("truediv", size, stretched)

@@ -17,7 +17,7 @@ from compiler.padding.slices import place_of
 
 
 def _positions(padder: Padder, x: Padded, size: Extent) -> Node:
-    return padder.positions(padder.at(size), x.node.type.device)
+    return padder.build.arange(padder.at(size), x.node.type.device)
 
 
 def _borders(amounts: Sequence[Extent]) -> list[tuple[int, Extent, Extent]]:

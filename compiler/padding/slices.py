@@ -15,7 +15,7 @@ def narrow(padder: Padder, x: Padded, axis: int, start: Extent, size: Extent, st
     x = padder.compact(x, [axis])
     first, count, dims = padder.at(start), padder.at(size), list(x.dims)
     if padder.varies(start):
-        steps = padder.compute("mul", padder.positions(count, x.node.type.device), step)
+        steps = padder.compute("mul", padder.build.arange(count, x.node.type.device), step)
         return padder.take(x, axis, padder.compute("add", steps, start), size)
     dims[axis] = (size,)
     return Padded(
@@ -74,7 +74,7 @@ def _cat(padder: Padder, node: Node, args: Any) -> Padded:
     if not padder.varies(sizes[:-1]):
         return joined
     # Each piece's padding is skipped.
-    index = positions = padder.positions(joined.node.shape[axis], node.type.device)
+    index = positions = padder.build.arange(joined.node.shape[axis], node.type.device)
     for end in itertools.accumulate(sizes[:-1]):
         moved = padder.compute("add", positions, padder.at(end) - end)
         index = padder.where(padder.compute("ge", positions, end), moved, index)

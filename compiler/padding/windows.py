@@ -85,7 +85,7 @@ def _average_pool(padder: Padder, node: Node, args: Any) -> Padded:
     geometry = zip(*_geometry(padder, node, args, rank, "kernel_size", "stride", "padding"), strict=True)
     for axis, (window, stride, margin) in enumerate(geometry, start=-rank):
         counted = margin if args.count_include_pad else 0
-        steps = padder.compute("mul", padder.positions(result.shape[axis], node.type.device), stride)
+        steps = padder.compute("mul", padder.build.arange(result.shape[axis], node.type.device), stride)
         end = padder.compute("minimum", padder.compute("add", steps, window - margin), x.dims[axis][0] + counted)
         covered = padder.compute("sub", end, padder.compute("maximum", padder.compute("sub", steps, margin), -counted))
         result = padder.compute("div", result, padder.along(build.cast(covered, wide.dtype), axis, x.rank))
@@ -105,10 +105,10 @@ def _adaptive_pool(padder: Padder, node: Node, args: Any) -> Padded:
     pooled = build.widen(x.node)
     for axis in range(x.rank - rank, x.rank):
         (size,), count, shape = x.dims[axis], result.shape[axis], pooled.shape
-        bins = padder.compute("mul", padder.positions(padder.at(count), result.device), size)
+        bins = padder.compute("mul", padder.build.arange(padder.at(count), result.device), size)
         start = padder.compute("floor_divide", bins, count)
         end = padder.compute("floor_divide", padder.compute("add", bins, size + count - 1), count)
-        at = padder.along(padder.positions(shape[axis], result.device), axis + 1, x.rank + 1)
+        at = padder.along(padder.build.arange(shape[axis], result.device), axis + 1, x.rank + 1)
         low, high = (padder.along(each, axis, x.rank + 1) for each in (start, end))
         inside = padder.compute("logical_and", padder.compute("ge", at, low), padder.compute("lt", at, high))
         terms = padder.where(

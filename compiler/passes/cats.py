@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from compiler.ir.graph import Graph, Node
-from compiler.ir.layout import ALIGNMENT, dense_strides
+from compiler.ir.layout import SECTOR, dense_strides
 from compiler.ir.narrow_ops import SCALED_MM
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import axes_of, symbolic_position
@@ -50,7 +50,7 @@ def _part_of(piece: Node, cat: Node) -> tuple[Node, _Part] | None:
     gemm, position = piece, symbolic_position(piece.shape)
     while kind_of(gemm) == "view" and (pull := LOWERINGS[gemm.op].pull):
         gemm, position = gemm.source, pull(gemm, position)
-    if gemm.op not in (*PROJECTIONS, SCALED_MM) or gemm.shape[1] * gemm.dtype.itemsize % (2 * ALIGNMENT):
+    if gemm.op not in (*PROJECTIONS, SCALED_MM) or gemm.shape[1] * gemm.dtype.itemsize % SECTOR:
         return None
     address, dim = flatten(position, gemm.shape), cat.args["dim"] % len(cat.shape)
     strides = address.strides(axes_of(piece.shape))
