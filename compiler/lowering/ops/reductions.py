@@ -14,7 +14,7 @@ from compiler.ir.layout import size_along
 from compiler.lowering import functions as fn
 from compiler.lowering.index import Position, flatten
 from compiler.lowering.ops.rule import Lowering
-from compiler.lowering.value import HALVES, Axis, Value, apply, where
+from compiler.lowering.value import HALVES, Axis, Value, apply, typed, where
 
 if TYPE_CHECKING:
     from compiler.lowering.evaluator import Site
@@ -128,8 +128,17 @@ def _variance(x: Value, row: Row, site: Site) -> Value:
     return row.reduce("sum", centred * centred) / degrees_of_freedom(site.node, row.length)
 
 
+def _largest_magnitude(x: Value, row: Row) -> Value:
+    """Without their signs, floats are ordered as their bits are, with NaN on top. So one reduction keeps a NaN."""
+    bits = apply("{0}.to(tl.int32, bitcast=True)", typed(x), dtype=torch.int32) & torch.iinfo(torch.int32).max
+    largest = apply("{0}.to(tl.float32, bitcast=True)", row.reduce("max", bits), dtype=torch.float32)
+    return replace(largest, is_half=x.is_half)
+
+
 def _vector_norm(x: Value, row: Row, site: Site) -> Value:
     order = site.node.args["ord"]
+    if order == math.inf and x.dtype == torch.float32:
+        return _largest_magnitude(x, row)
     if math.isinf(order):
         return row.extreme("max" if order > 0 else "min", fn.absolute(x))
     if order == 0:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import nbtune
 from compiler.support.errors import UnsupportedGraphError
 from tests.models.support import executor_for
-from tests.support import capture, check, random
+from tests.support import Compiled, capture, check, random
 
 
 def test_empty_tensors_beside_full_ones(device):
@@ -115,3 +115,13 @@ def test_long_rows(device, shape):
         return x.var((1, 2, 3)), x.amax((1, 2, 3)), x.argmin(), F.group_norm(x, 1), x.flatten(1).softmax(1)
 
     check(function, lambda: [random(shape, torch.bfloat16, device) + 5], device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_largest_magnitude_keeps_nan_and_infinity(device, dtype):
+    rows = [[1, -3, 2], [-math.inf, 1, 0], [math.inf, -math.nan, 0], [math.nan, 5, 1], [-0.0, -0.0, -0.0]]
+    x = torch.tensor(rows, dtype=dtype, device=device)
+    compiled = Compiled(lambda x: torch.linalg.vector_norm(x, math.inf, 1), [torch.ones_like(x)], device)
+    [got] = compiled(x)
+    torch.testing.assert_close(got, x.new_tensor([3, math.inf, math.nan, math.nan, 0]), rtol=0, atol=0, equal_nan=True)
+    compiled.assert_generated()
