@@ -14,7 +14,7 @@ from compiler.fusion.attention import (
     unstored_score_terms,
 )
 from compiler.fusion.strides import view_base
-from compiler.ir.graph import Graph, Node
+from compiler.ir.graph import Graph, Node, sources_of
 from compiler.ir.options import Switches
 from compiler.ir.serialization import numbering
 from compiler.lowering.epilogue_index import propagate, symbolic_position
@@ -39,6 +39,9 @@ _MOST_LANES = 8
 _MANY_USERS = 3
 _BROADCAST = 64  # How often an operand's elements repeat, at least, to count as statistics.
 _MANY_LOADS, _MANY_ELEMENTS = 3, 1 << 20
+_ROTATION_OPS = 6  # Between a slice and the sum, at most.
+_SINES = ("aten.sin.default", "aten.cos.default")
+_INLINED = ("view", "map", "pointwise")
 _DEEP_GEMM, _LARGE_GEMM = 512, 1 << 30
 
 
@@ -173,7 +176,7 @@ class Grouping:
         elif kind == "matmul" and (partner := self._gate_partner(node)):
             partner.anchors.append(node)
             self._join(partner, node, symbolic_position(node.shape))
-        elif kind not in ("view", "map", "pointwise"):
+        elif kind not in _INLINED:
             self._start("pointwise" if kind == "window" else str(kind), node, symbolic_position(node.shape))
         elif not self._extend_epilogue(node):
             self._defer(node)
@@ -209,6 +212,7 @@ class Grouping:
             # A gradient that forks goes on to reductions, which would each need their branch stored.
             forks = group.phase == BACKWARD and not group.row and any(len(self.users[op]) > 1 for op in inside)
             is_left = self._is_left_to_norm(group, node) or self._stays_bare(group, node)
+            is_left = is_left or self._is_left_to_rotation(node, inside[0])
             if not aligned or forks or is_left or not self.switches.use("epilogue"):
                 return False
         if lane := lanes.pop():
@@ -257,6 +261,19 @@ class Grouping:
             reader = self.users[reader][0]
         return kind_of(reader) == "reduction" and self.switches.use("residual_in_norm")
 
+    def _is_left_to_rotation(self, node: Node, operand: Node) -> bool:
+        """Whether its one reader also reads slices of `operand`, as a rotary embedding does. Both would be stored."""
+        others = [each for each in node.operands if each is not operand]
+        is_scaling = node.op == "aten.mul.Tensor" and all(each.type.numel < node.type.numel for each in others)
+        if not is_scaling or len(self.users[node]) != 1 or node.type.numel < _MANY_ELEMENTS:
+            return False
+        front = {user for user in self.users[operand] if user.op == "aten.slice.Tensor"}
+        for _ in range(_ROTATION_OPS):
+            front = {user for each in front for user in self.users[each] if kind_of(user) in _INLINED}
+            if self.users[node][0] in front:
+                return True
+        return False
+
     def _stays_bare(self, group: Group, node: Node) -> bool:
         """Whether, in training, a GEMM's epilogue would move no fewer bytes than the kernels that come after it."""
         if group.kind not in ("matmul", "convolution") or not group.is_bare:
@@ -282,9 +299,7 @@ class Grouping:
             self._work[node] = {node: lowering.cost + sum(work.values())}
             self._code[node] = {node: max(lowering.cost, _MAP_SIZE) + sum(map(self.code_size, node.operands))}
         is_costly = lowering.kind != "view" and len(self.users[node]) > 1 and self._repeated_cost(node) > _SHARED_COST
-        # In a decoding step each layer would wait for the same rotary angles' sines.
-        is_in_every_layer = self.phase[node] == RUN and min(len(self._gemvs), len(self.users[node])) > _MANY_USERS
-        is_costly |= is_in_every_layer and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
+        is_costly |= self._is_in_every_layer(node) and self.cost(node) > _SHARED_COST / 2 and is_worth_storing(node)
         is_costly |= self.phase[node] == BACKWARD and len(self.users[node]) > 1 and self._reads_much(node)
         is_costly = is_costly and node not in self._kept_deferred
         is_costly = is_costly and not (self.phase[node] == BACKWARD and self._has_one_reader(node))
@@ -293,6 +308,13 @@ class Grouping:
             self._place(node)
         elif is_costly or (self.code_size(node) > _LARGEST_SIZE and is_worth_storing(node)):
             self._start("pointwise", node, symbolic_position(node.shape))
+
+    def _is_in_every_layer(self, node: Node) -> bool:
+        """Whether each layer would repeat it: a decoding step waits for anything, and all wait for rotary sines."""
+        if self.phase[node] != RUN or len(self.users[node]) <= _MANY_USERS:
+            return False
+        inlined = sources_of(node, self._work.__contains__)
+        return len(self._gemvs) > _MANY_USERS or any(each.op in _SINES and each in self._work for each in inlined)
 
     def _repeated_cost(self, node: Node) -> int:
         """A gradient's kernels are bound by memory. What they make of a channel's statistics costs them nothing."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from compiler.ir.graph import Graph, Node
-from compiler.ir.layout import Strides, channels_last, dense_strides, densified
+from compiler.ir.layout import Strides, channels_last, dense_strides, densified, memory_order
 from compiler.ir.options import Switches
 from compiler.lowering.epilogue_index import axes_of, symbolic_position
 from compiler.lowering.index import Position, weighted_sum
@@ -61,7 +61,26 @@ def natural_layouts(graph: Graph, device: str, switches: Switches) -> dict[Node,
             strides = _natural_layout(node, layouts, switches) if is_ours else node.type.strides
             strides = strides if kind_of(node) == "view" else densified(node.shape, strides)
             layouts[node] = _with_unit_dims(node.shape, strides)
+            if is_ours and kind_of(node) == "pointwise":
+                _align_tables(node, layouts)
     return layouts
+
+
+def _align_tables(node: Node, layouts: dict[Node, Strides]) -> None:
+    """A computed operand that is broadcast, as rotary angles are, takes its reader's order so that loads coalesce."""
+    order = memory_order(layouts[node])
+    inner = next((dim for dim in reversed(order) if node.shape[dim] > 1), None)
+    if inner is None:
+        return
+    for table in node.operands:
+        is_broadcast = len(table.shape) == len(node.shape) and table.type.numel < node.type.numel
+        if not is_broadcast or table.shape[inner] == 1 or layouts[table][inner] <= 1:
+            continue
+        aligned = {table: dense_strides(table.shape, order)}
+        while kind_of(table) == "view" and (before := strides_before(table, aligned[table])):
+            aligned[table := table.source] = before
+        if kind_of(table) == "pointwise":
+            layouts |= {each: _with_unit_dims(each.shape, strides) for each, strides in aligned.items()}
 
 
 def _natural_layout(node: Node, layouts: dict[Node, Strides], switches: Switches) -> Strides:
