@@ -90,6 +90,10 @@ def cuda_graphs(monkeypatch):
         )
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # Some modules make layers as they are imported.
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available():
         return
