@@ -90,7 +90,8 @@ def measure_torchao(job: Job, turns: Turns) -> None:
 
     subject = _subject(job, turns)
     if not isinstance(subject, Writer):
-        config: Any = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow())
+        # It would turn on Inductor's coordinate descent, which takes minutes on each of these models.
+        config: Any = ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow(), set_inductor_config=False)
     elif job[1] == "int4":
         config = ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d")
     else:
