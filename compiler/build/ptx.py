@@ -1,4 +1,4 @@
-"""Works around ptxas miscompilations by rewriting PTX into equivalent forms."""
+"""Works around faults of ptxas by rewriting PTX into equivalent forms."""
 
 import re
 from collections import defaultdict
@@ -11,10 +11,24 @@ _UNPACKED_ADD = (
 _WGMMA = re.compile(r"wgmma\.mma_async[^;]+;")
 _WIDENING = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
 _WIDE_ADD = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
+_WAIT = "wgmma.wait_group.sync.aligned 0;"
+_WGMMA_OR_LABEL = re.compile(r"wgmma\.|(?!\$L__tmp)[$\w]+:")  # Nothing jumps to a label of the line table.
 
 
 def patched(ptx: str) -> str:
-    return _without_shared_descriptor_bases(_without_packed_adds(ptx))
+    return _without_second_waits(_without_shared_descriptor_bases(_without_packed_adds(ptx)))
+
+
+def _without_second_waits(ptx: str) -> str:
+    """Triton waits once for each accumulator. Given a wait with nothing pending, ptxas serialises all wgmmas."""
+    kept, has_waited = [], False
+    for line in ptx.splitlines(keepends=True):
+        text = line.strip()
+        if not (has_waited and text == _WAIT):
+            kept.append(line)
+        if _WGMMA_OR_LABEL.match(text):
+            has_waited = text == _WAIT
+    return "".join(kept)
 
 
 def _without_packed_adds(ptx: str) -> str:

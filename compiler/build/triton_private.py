@@ -46,6 +46,12 @@ _NAMES |= {"gdc_wait": gdc_wait, "gdc_launch_dependents": gdc_launch_dependents}
 _patch_lock = threading.RLock()
 
 
+@triton.jit
+def fast_exp2(x):  # type: ignore[no-untyped-def]
+    """Flushes denormal results to zero. To keep them, as `tl.exp2` does in our builds, takes four instructions."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
 def define(name: str, text: str, **replacements: Any) -> Any:
     """The kernel that `text` defines. Triton reads a function's source back, so it goes into `linecache`."""
     file = f"<nbtune kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
@@ -60,7 +66,8 @@ def _source(request: dict[str, Any]) -> ASTSource:
     signature = {name: kind for name, kind, _ in parameters}
     # Without these hints loads are neither wide nor pipelined.
     hints = {(place,): [["tt.divisibility", bytes_]] for place, (_, _, bytes_) in enumerate(parameters) if bytes_ > 1}
-    return ASTSource(define(request["name"], request["text"]), signature, attrs=hints)
+    exp2 = fast_exp2 if request["arch"].startswith("sm") else tl.exp2
+    return ASTSource(define(request["name"], request["text"], fast_exp2=exp2), signature, attrs=hints)
 
 
 def toolchain() -> str:
@@ -171,6 +178,7 @@ def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], mat
             return call
 
     stand_ins = {"libdevice": Library(), "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
+    stand_ins["fast_exp2"] = lambda x: tl.where(x < -126, 0, tl.exp2(x))
     with _patch_lock, _patched_interpreter(math), np.errstate(all="ignore"):
         function = define(name, text, **stand_ins).fn
         interpreter.InterpretedFunction(function)[(programs,)](*arguments)

@@ -63,12 +63,16 @@ def rounding(name: str) -> Callable[[Value], Value]:
 floor, trunc = rounding("floor"), rounding("trunc")
 
 
+def _one_plus_exp(x: Value, factor: float) -> Value:
+    return 1 + (apply("fast_exp2({0})", x * (factor * math.log2(math.e))) if x.is_half else exp(x * factor))
+
+
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    return 1 / _one_plus_exp(x, -1)
 
 
 def silu(x: Value) -> Value:
-    return x / (1 + exp(-x))
+    return x / _one_plus_exp(x, -1)
 
 
 # A minimax fit of log2 of the normal distribution's tail. It is off by under 2e-7, as float32's own erf is,
@@ -83,15 +87,20 @@ _NORMAL_TAIL = (
     -1.15113311,
     -0.99999946,
 )
-
+_ROUGH_TAILS = {"none": (-0.02048, -0.50861, -1.12908, -1.0), "tanh": (-0.05247, -0.41777, -1.18337, -1.0)}
 
 _CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
 def gelu(x: Value, approximate: str) -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and cancels nothing.
-        return x / (1 + exp(x * (x * x * _CUBIC + 1) * -_STEEPNESS))
+        return x / _one_plus_exp(x * (x * x * _CUBIC + 1), -_STEEPNESS)
     return x * _normal_cdf(x)
+
+
+def rough_gelu(x: Value, approximate: str) -> Value:
+    """Off by under 7e-4, in half the instructions. Rounding to float8 loses far more."""
+    return maximum(x, 0) - absolute(x) * _tail(x, _ROUGH_TAILS[approximate])
 
 
 def gelu_slope(x: Value, approximate: str) -> Value:
@@ -104,11 +113,15 @@ def gelu_slope(x: Value, approximate: str) -> Value:
 def _normal_cdf(x: Value) -> Value:
     if not x.is_half:
         return 0.5 * (1 + erf(x * math.sqrt(0.5)))
-    distance, exponent = absolute(x), x.like(_NORMAL_TAIL[0])
-    for coefficient in _NORMAL_TAIL[1:]:
-        exponent = exponent * distance + coefficient
-    tail = apply("tl.exp2({0})", exponent)
+    tail = _tail(x, _NORMAL_TAIL)
     return where(x > 0, 1 - tail, tail)
+
+
+def _tail(x: Value, coefficients: tuple[float, ...]) -> Value:
+    distance, exponent = absolute(x), x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        exponent = exponent * distance + coefficient
+    return apply("fast_exp2({0})", exponent)
 
 
 def sign(x: Value) -> Value:

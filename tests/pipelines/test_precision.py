@@ -23,6 +23,7 @@ from compiler.saved.runner import FileRunner
 from tests.compiler.engine.support import Formula
 from tests.models.support import executor_for
 from tests.pipelines.language_models import decoder, prompts
+from tests.support import Compiled
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 WIDTH = 128
@@ -95,6 +96,18 @@ def test_activations_are_narrowed_by_the_kernels_that_make_them():
     makers = [each.op_names for each in specs(fast) if "narrow" in each.op_names]
     assert ["layer_norm" in names or "gelu" in names for names in makers] == [False, True, True]
     assert sum(each.multiplies_codes for each in specs(fast)) == 3
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_a_gelu_that_is_narrowed_loses_no_more_than_its_format_does(device, form):
+    def codes(x, factors):
+        return torch.ops.nbtune.narrow(F.gelu(x, approximate=form), factors, torch.float8_e4m3fn)
+
+    x, factors = torch.linspace(-9, 9, 4096, device=device).bfloat16()[None], torch.full((1, 1), 32.0, device=device)
+    compiled, exact = Compiled(codes, [x, factors], device), 32 * F.gelu(x.double(), approximate=form)
+    ours, eager = ((each.double() - exact).abs() for each in (compiled(x, factors)[0], codes(x, factors)))
+    assert ours.norm() < 1.01 * eager.norm() and (ours <= 0.07 * exact.abs() + 0.004).all()
+    compiled.assert_generated()
 
 
 @pytest.mark.parametrize("precision", ["float8", "int8"])

@@ -211,9 +211,9 @@ class _Kernel:
     def _weights(self, product: str, head: Sequence[Index], m: Axis, n: Axis, is_diagonal: bool) -> None:
         writer, scale, shift, factor = self.writer, self.call.scale, self._logsumexp(head, m), math.log2(math.e)
         if self.call.mask:  # One FMA would overflow on a mask made of the lowest float.
-            writer.line(f"weights = tl.exp2(({product} * {scale} + {self._mask(head, m, n)} - {shift}) * {factor})")
+            writer.line(f"weights = fast_exp2(({product} * {scale} + {self._mask(head, m, n)} - {shift}) * {factor})")
         else:
-            writer.line(f"weights = tl.exp2({product} * {scale * factor} - {shift} * {factor})")
+            writer.line(f"weights = fast_exp2({product} * {scale * factor} - {shift} * {factor})")
         if is_diagonal:
             writer.line(f"weights = tl.where({m.name} >= {n.name}, weights, 0)")
 

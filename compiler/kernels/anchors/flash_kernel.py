@@ -310,5 +310,5 @@ class FlashKernel:
             factor *= _LOG2_E
             # One FMA is quicker, but would overflow on a mask made of the lowest float.
             exponent = f"({scores} - shift) * {factor}" if may_be_huge else f"{scores} * {factor} - shift * {factor}"
-            line(f"raised, fade = tl.exp2({exponent}), tl.exp2((peak - shift) * {factor})")
+            line(f"raised, fade = fast_exp2({exponent}), fast_exp2((peak - shift) * {factor})")
         line("peak, weight = new_peak, weight * fade + tl.sum(raised, 1, keep_dims=True)")

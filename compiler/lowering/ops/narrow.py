@@ -20,8 +20,13 @@ _MISFIT = "its operands do not fit its kernel"
 
 
 def _narrow(site: Site) -> Value:
-    node = site.node
-    scaled = site.operand(node.source, torch.float32) * site.operand(node.args["factors"], torch.float32)
+    node, source = site.node, site.node.source
+    # In a finer type than bfloat16, a rough GELU would change more codes than eager's own rounding does.
+    if node.dtype == FLOAT8 and source.op == "aten.gelu.default" and source.dtype == torch.bfloat16:
+        value = fn.rough_gelu(site.operand(source.source, torch.float32), source.args["approximate"])
+    else:
+        value = site.operand(source, torch.float32)
+    scaled = value * site.operand(node.args["factors"], torch.float32)
     if node.dtype == FLOAT8:
         return apply("{0}.to(tl.float8e4nv)", scaled, dtype=FLOAT8)
     return fn.rounding("rint")(scaled).to(torch.int32).to(torch.int8)

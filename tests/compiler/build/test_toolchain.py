@@ -1,9 +1,12 @@
 """Faults of Triton, ptxas and the libraries that a plan must stay clear of."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from compiler.build import ptx
 from compiler.build.triton_private import compile_request
 from compiler.ir.aten import call, parameters
 from compiler.ir.device import TARGETS
@@ -38,6 +41,39 @@ def test_patches_reach_the_tensor_cores_straight_from_shared_memory():
     assert "local_load" not in code
 
 
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def gated_inputs(device="cpu"):
+    return [torch.randn(shape, device=device).half() / 4 for shape in ((2304, 256), (1024, 256), (1024, 256))]
+
+
+PERSISTENT = Candidate.of(
+    "descriptors", block_m=128, block_n=128, block_k=64, warps=8, stages=3, resident=1, early_loads=0
+)
+
+
+def test_a_persistent_gate_issues_a_steps_products_without_waiting():
+    code = built(gated, gated_inputs(), PERSISTENT).asm["sass"]
+    assert re.findall(r"HGMMA|WARPGROUP\.DEPBAR", code)[:9] == ["HGMMA"] * 8 + ["WARPGROUP.DEPBAR"]
+
+
+@pytest.mark.gpu
+def test_a_persistent_gate_is_right():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("the fault is in Hopper's matrix instructions")
+    choices = Choices(pick=lambda spec: PERSISTENT)
+    compiled = check(gated, lambda: gated_inputs("cuda"), "cuda", chooser=lambda key, device: choices)
+    assert list(compiled.executable.picks.values()) == [PERSISTENT]
+
+
+@pytest.mark.parametrize("between", ["wgmma.commit_group.sync.aligned;", "$L__BB0_2:  // A loop"])
+def test_a_wait_stays_where_a_product_may_be_pending(between):
+    code = f"wgmma.wait_group.sync.aligned 0;\n{between}\nwgmma.wait_group.sync.aligned 0;\n"
+    assert ptx.patched(code) == code
+
+
 # A head's two pieces take turns at one address in shared memory, where loads are not pipelined.
 IN_PIECES = [(40, 256, 64, 64, 1, 4), (40, 256, 128, 64, 1, 8), (80, 448, 64, 128, 3, 4), (40, 896, 64, 256, 3, 4)]
 
@@ -52,6 +88,12 @@ def test_no_matrix_descriptor_comes_from_an_unwritten_register():
     code = built(F.scaled_dot_product_attention, inputs, flash(*knobs)).asm["sass"]
     assert "HGMMA" in code and not unwritten_registers(code)
     assert unwritten_registers("UMOV UR4, 0x1;\nUIADD3 UR6, UP0, UR6, UR4, URZ;") == {6}
+
+
+def test_attentions_weights_take_one_instruction_each():
+    inputs = [torch.randn(1, 2, 256, 64).half() for _ in range(3)]
+    code = built(F.scaled_dot_product_attention, inputs, flash(64, 64, 3, 4)).asm["ptx"]
+    assert set(re.findall(r"ex2[.\w]+", code)) == {"ex2.approx.ftz.f32"}
 
 
 @pytest.mark.gpu
