@@ -3,8 +3,9 @@
 import json
 import re
 
-import psutil
 import pytest
+
+from tests.processes import descendants_running
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytestmark = pytest.mark.gpu
@@ -48,8 +49,7 @@ class Kernel:
         return self.run("print(explorer.status.value)")
 
     def workers(self):
-        children = psutil.Process(self.manager.provisioner.pid).children(recursive=True)
-        return [each for each in children if each.status() != "zombie" and "autotune.workers" in str(each.cmdline())]
+        return descendants_running("autotune.workers", self.manager.provisioner.pid)
 
     def _follow(self, request, stop_at):
         shown = ""

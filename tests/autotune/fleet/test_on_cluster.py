@@ -22,6 +22,7 @@ from benchmarks.loopback import loopback_cluster
 from benchmarks.recorded_station import H100, RecordedStation
 from tests.autotune.fleet import stations
 from tests.autotune.fleet.support import entries
+from tests.processes import descendants_running
 
 pytest.importorskip("ray")
 
@@ -45,7 +46,7 @@ def tune(cluster, monkeypatch, tmp_path):
             return nbtune.autotune(*example(), freeze=True, strict=True, **usual | options).report
 
     yield tune
-    assert not [child for child in psutil.Process().children() if "relay" in " ".join(child.cmdline())]
+    assert not descendants_running("autotune.fleet.relay")
 
 
 def begun():

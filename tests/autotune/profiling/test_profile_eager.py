@@ -44,7 +44,7 @@ def test_the_whole_is_the_calls_wall_time_and_python_counts():
 
 @pytest.mark.parametrize("bound", ["compute", "memory"])
 def test_the_verdict(device, bound):
-    side = {"compute": 512, "memory": 2048}[bound] * (4 if device == "cuda" else 1)
+    side = 8192 if device == "cuda" else {"compute": 512, "memory": 2048}[bound]
     model = (lambda x: x @ x) if bound == "compute" else (lambda x: x + x)
     profile = nbtune.profile(model, torch.randn(side, side, device=device))
     assert profile.verdict.bound == bound and profile.verdict.advice

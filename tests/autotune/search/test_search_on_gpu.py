@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ import nbtune
 from autotune.workers.local import LocalWorker
 from compiler.frontend import controller_of
 from compiler.kernels.candidate import Candidate
+from tests.processes import descendants_running
 
 pytestmark = pytest.mark.gpu
 
@@ -47,7 +47,7 @@ def test_a_search_keeps_its_budget_and_its_file_serves_again_and_for_a_deeper_mo
     report = tuned.report
     assert report.search_seconds <= 14 and report.kernel_trials > 10 and report.model_trials, report
     assert report.speedup and report.triton_kernels and not report.fallbacks and not report.failed_trials, report
-    assert not [child for child in psutil.Process().children(True) if "workers.serve" in " ".join(child.cmdline())]
+    assert not descendants_running("autotune.workers")
     again = nbtune.autotune(*blocks(4), budget=12, **options)
     assert (again.report.trials, again.report.config_match, picks(again)) == (0, "exact", picks(tuned))
     assert nbtune.autotune(*blocks(6), budget=2, **options).report.kernel_trials == 0
