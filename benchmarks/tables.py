@@ -117,8 +117,9 @@ _PRECISION = {
     "Narrow": _field("nbtune_ms", "{:.4g}"),
     "Gain": _field("gain", "{:.2f}x"),
     "Error": _field("error", "{:.2g}"),
+    "torchao": _field("torchao_ms", "{:.4g}"),
+    "Over torchao": _ratio("torchao_ms", "nbtune_ms"),
 }
-_TORCHAO = {"torchao": _field("torchao_ms", "{:.4g}"), "Over torchao": _ratio("torchao_ms", "nbtune_ms")}
 _QUALITY = {
     "Narrow layers": Column(lambda entry: f"{entry['narrow_layers']} of {entry['layers']}", "{}"),
     "Error on the example": _field("example_error", "{:.3f}"),
@@ -181,7 +182,7 @@ TABLES = {
     "training": Table("h100-training.json", _TRAINING),
     "training-memory": Table("h100-training.json", _TRAINING_MEMORY),
     "precision": Table("h100-precision.json", _PRECISION, ("sd3-dit-1024px", "vit-b-b32", "qwen3-0.6b-4k")),
-    "precision-generation": Table("h100-precision.json", _PRECISION | _TORCHAO, ("llama-8b-8bit", "llama-8b-int4")),
+    "precision-generation": Table("h100-precision.json", _PRECISION, ("llama-8b-8bit", "llama-8b-int4")),
     "quality": Table("quality.json", _QUALITY),
     "generation": Table("h100-generation.json", _GENERATION),
     "generation-untuned": Table("h100-generation.json", _GENERATION_UNTUNED, ("llama-1b-b32", "whisper-base")),
