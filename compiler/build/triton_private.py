@@ -13,6 +13,7 @@ import json
 import linecache
 import os
 import re
+import sys
 import tempfile
 import threading
 import types
@@ -118,6 +119,13 @@ def packed(kernel: Any) -> dict[str, Any]:
     }
 
 
+class _Binary(triton_compiler.CompiledKernel):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Triton 3.8 unloads the kernel here, through globals that may be gone at exit."""
+        if not is_exiting() and hasattr(super(), "__del__"):
+            super().__del__()
+
+
 def unpacked(request: dict[str, Any], binary: dict[str, Any]) -> Any:
     contents = {
         "kernel.json": binary["metadata"].encode(),
@@ -127,7 +135,7 @@ def unpacked(request: dict[str, Any], binary: dict[str, Any]) -> Any:
         files = {name: Path(folder, name) for name in contents}
         for name, content in contents.items():
             files[name].write_bytes(content)
-        return triton_compiler.CompiledKernel(_source(request), files, request["name"])
+        return _Binary(_source(request), files, request["name"])
 
 
 @contextlib.contextmanager

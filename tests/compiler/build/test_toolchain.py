@@ -1,12 +1,16 @@
 """Faults of Triton, ptxas and the libraries that a plan must stay clear of."""
 
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.compiler import CompiledKernel
 
-from compiler.build import ptx
+from compiler.build import pool, ptx
 from compiler.build.triton_private import compile_request
 from compiler.ir.aten import call, parameters
 from compiler.ir.device import TARGETS
@@ -72,6 +76,27 @@ def test_a_persistent_gate_is_right():
 def test_a_wait_stays_where_a_product_may_be_pending(between):
     code = f"wgmma.wait_group.sync.aligned 0;\n{between}\nwgmma.wait_group.sync.aligned 0;\n"
     assert ptx.patched(code) == code
+
+
+DROP_ONE_KEEP_ONE = """
+import json, sys, types
+from compiler.build.triton_private import triton, unpacked
+
+triton.runtime.driver.set_active(types.SimpleNamespace(utils=types.SimpleNamespace(unload_module=print)))
+request, binary = json.load(sys.stdin)
+unpacked(request, binary).module = "dropped"
+json.kernel = unpacked(request, binary)
+json.kernel.module = "kept"
+sys.kept_modules = dict(sys.modules)  # Python then empties those that were imported last first.
+"""
+
+
+def test_a_kernel_is_unloaded_when_dropped_and_quiet_at_exit():
+    [step] = plan_of(torch.tanh, [torch.randn(300)]).steps
+    [source] = registry.sources(step.spec, registry.suggestions(step.spec, HOPPER)[0], HOPPER)
+    kernel = json.dumps([source.request(HOPPER.arch), pool.build(source, HOPPER).result()])
+    done = subprocess.run([sys.executable, "-c", DROP_ONE_KEEP_ONE], input=kernel, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["dropped"] if hasattr(CompiledKernel, "__del__") else [], "")
 
 
 # A head's two pieces take turns at one address in shared memory, where loads are not pipelined.
