@@ -28,6 +28,7 @@ from compiler.capture.shape_env_private import Environment, size_oblivious
 from compiler.ir.graph import TensorType
 from compiler.ir.layout import is_dense
 from compiler.ir.sizes import Size
+from compiler.support.draws import named_arguments, op_draws
 from compiler.support.errors import UnsupportedGraphError
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[Any]]
@@ -234,7 +235,7 @@ def _fake_inputs(
                 leaf = fakes[place].requires_grad_()
                 may_be_written = not tensor.is_leaf and is_dense(TensorType.of(tensor))
                 fakes[place] = leaf.clone() if may_be_written else leaf
-    with tracing(TracingContext(mode)), sparing_generators(), _keeping_plain_ops(), sizing():
+    with tracing(TracingContext(mode)), sparing_generators(), _keeping_plain_ops(), _keeping_draws(), sizing():
         yield fakes
 
 
@@ -265,3 +266,15 @@ def _keeping_plain_ops() -> Iterator[None]:
 
     with mock.patch.object(_effects, "has_effects", needs_token), _aot_config.patch(decompose_custom_triton_ops=False):
         yield
+
+
+def _keeping_draws() -> contextlib.AbstractContextManager[Any]:
+    """Torch would drop a draw that nothing reads, and all later numbers would then differ from eager's."""
+    thread, is_impure = threading.get_ident(), fx.Node.is_impure
+
+    def is_kept(node: fx.Node, impure_random: bool = True) -> bool:
+        op = node.target
+        is_ours = isinstance(op, torch._ops.OpOverload) and threading.get_ident() == thread
+        return is_impure(node, impure_random) or (is_ours and op_draws(op, named_arguments(op, node.args, node.kwargs)))
+
+    return mock.patch.object(fx.Node, "is_impure", is_kept)

@@ -21,13 +21,16 @@ from compiler.engine.settings import Settings
 from compiler.engine.verifying import Verifier
 from compiler.fusion.plan import Plan
 from compiler.fusion.scatters import State
+from compiler.ir.aten import call
 from compiler.ir.device import describe, main_device, target_device
 from compiler.kernels.candidate import Choices
 from compiler.passes.host_inputs import with_arguments_on
+from compiler.passes.unread_draws import without_unread_draws
 from compiler.runtime.copying import copy_all
 from compiler.runtime.cuda_graph import CudaGraph, Workspace
 from compiler.runtime.launch import Machine
 from compiler.runtime.watching import current_watcher
+from compiler.support.draws import draws_are_private
 from compiler.support.errors import UsageError
 from compiler.support.pacing import in_background
 
@@ -45,7 +48,8 @@ class Program:
 
     def __init__(self, captured: Captured, tensors: Sequence[Tensor], settings: Settings) -> None:
         self._torch_device = device = _main_device(captured, tensors)
-        self._captured = captured = replace(captured, graph=with_arguments_on(device.type, captured.graph))
+        graph, self.unread_draws = without_unread_draws(with_arguments_on(device.type, captured.graph))
+        self._captured = captured = replace(captured, graph=graph)
         self._returned = {each.source for each in captured.results if type(each) is Result and not each.of_input}
         self._workspace = settings.workspaces.setdefault(device, Workspace())
         self._lock, self.count = self._workspace.lock, len(tensors)
@@ -66,6 +70,11 @@ class Program:
     @property
     def written(self) -> set[int]:
         return {place for place, _ in self._captured.mutations}
+
+    @property
+    def draws(self) -> bool:
+        """Whether a call advances a generator. `executable.draws` tells whether its results may depend on that."""
+        return self.executable.draws or bool(self.unread_draws)
 
     @property
     def max_error(self) -> float:
@@ -172,7 +181,14 @@ class Program:
                 if executable.uses_graph and not current_watcher():
                     copies = executable.overwritten and self.inputs.copies_among(tensors, executable.overwritten)
                     graph = self._recorded_graph(copies) if copies or not executable.graph else executable.graph
-        return self._launch(tensors, graph)
+        results = self._launch(tensors, graph)
+        self._draw_unread()
+        return results
+
+    def _draw_unread(self) -> None:
+        if self.unread_draws and not draws_are_private():
+            for node in self.unread_draws:
+                call(node.op, node.args)
 
     def _recorded_graph(self, copies: Any) -> CudaGraph | None:
         if in_background():

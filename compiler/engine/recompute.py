@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from compiler.capture.fx_graphs import example_value, output_values, returned_in
 from compiler.capture.tracing_private import never_traced
 from compiler.engine.program import Program
 from compiler.support.autocast import Autocast, autocasting, current_autocast
+from compiler.support.draws import Drawing, private_draws
 from compiler.support.torch_private import apply_of
 
 
@@ -43,7 +45,8 @@ class Recomputation:
         if any(map(Tensor.is_inference, saved)):  # Autograd cannot save one, but eager may not have needed to.
             saved = [each.clone() if each.is_inference() else each for each in saved]
         statistics = [torch.cat([tensors[place] for place in group]) for group in self.statistics]
-        call = _Call(self, statistics, program.inputs.borrowed, program.inputs.storages(), current_autocast())
+        inputs = program.inputs
+        call = _Call(self, statistics, inputs.borrowed, inputs.storages(), current_autocast(), program.draws)
         made = _apply(call, [outputs[place] for place in self.places], *saved)
         for place, result in zip(self.places, made, strict=True):
             results[place] = result
@@ -56,6 +59,8 @@ class _Call(NamedTuple):
     weights: dict[int, Tensor]
     held: list[object]
     autocast: Autocast
+    draws: bool
+    """Whether the graph draws numbers that it does not read. Its second run must not advance the generator."""
 
 
 class _Recompute(torch.autograd.Function):
@@ -83,7 +88,7 @@ def _gradients(call: _Call, saved: Sequence[Tensor], gradients: Sequence[Tensor 
             inputs[place] = weight.detach().requires_grad_(inputs[place].requires_grad)
     for group, joined in zip(plan.statistics, call.statistics, strict=True):
         inputs.update(zip(group, joined.split(list(group.values())), strict=True))
-    with torch.enable_grad(), autocasting(call.autocast):
+    with torch.enable_grad(), autocasting(call.autocast), private_draws(), Drawing() if call.draws else nullcontext():
         # The gradient stops at these views, so the inputs' own hooks fire once, and their history counts once.
         inputs = {place: each.view_as(each) if each.requires_grad else each for place, each in inputs.items()}
         outputs = plan.graph(*(inputs[place] for place in sorted(inputs)))

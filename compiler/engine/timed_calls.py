@@ -40,7 +40,7 @@ def graph_calls(runners: Sequence[GraphRunner], reason: str) -> TimedCalls:
 def _calls_of(runner: GraphRunner) -> tuple[Callable[[], Any], Callable[[], Any]]:
     trial, backward, graph = runner.trial(), BackwardPass(), runner.graph
     with runner.modes():
-        if runner.program.executable.draws:
+        if runner.program.draws:
             graph = _drawing_privately(graph, trial.inputs()[0])
         inputs, leaves = trial.inputs()
     counters = [

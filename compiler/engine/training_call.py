@@ -53,7 +53,8 @@ class TrainingCall:
         self.program, self._graph, self._tensors, self._notes = program, graph, tensors, notes
         self._autocast, draws = current_autocast(), program.executable.draws
         self.is_repeatable = not (draws and (is_capturing() or not program.draws_as_eager))
-        self._draws = generator_states([program.inputs.device]) if draws and self.is_repeatable else {}
+        devices = [program.inputs.device] if draws else []
+        self._draws = generator_states(devices) if program.draws and self.is_repeatable else {}
         self._activations: Activations | None = None
         self._state: BackwardState | None = None
 

@@ -112,6 +112,7 @@ class TrainingProgram(Program):
                 self._follow_stream(passes.graphs[0].workspace)
             outputs = self._true_parts(passes.run(0, activations.saved, not activations.is_recorded), cut)
             self._write_back(tensors, outputs)
+            self._draw_unread()
             activations.known = self._gradients_among(outputs, cut, -1)
             return self._copy_out(outputs, self.joint.outputs, cut), activations
 
@@ -183,6 +184,7 @@ class TrainingProgram(Program):
             results = graph.replay() if graph else self._finishing(epilogue)(passes.results())
             outputs = self._true_parts(dict(enumerate(results[:count])), cut)
             self._write_back(tensors, outputs)
+            self._draw_unread()
             gradients = self._copy_out(outputs, [self.joint.gradients[place][0] for place in kept], cut)
             extras = [each.clone() for each in results[count:]]
             return self._copy_out(outputs, self.joint.outputs, cut), dict(zip(kept, gradients, strict=True)), extras

@@ -183,5 +183,5 @@ class Controller:
                     and not (peek.graph.trace.asks_if_compiling or peek.graph.trace.logs)
                 ):
                     written = [peek.tensors[place] for place in runner.written]
-                    return Effects(None, peek.graph.trace.changed, written, runner.program.executable.draws)
+                    return Effects(None, peek.graph.trace.changed, written, runner.program.draws)
             return find_effects(*call)

@@ -75,7 +75,7 @@ class Shortcut:
         self._weights = [each for each in wiring.inputs if each is not None] if is_modal else []
         self._flags = flags_of(self._weights)
         is_seen_by_autograd = is_modal and torch.is_grad_enabled()
-        self._is_harmless = not (is_seen_by_autograd or call.runner.written or call.runner.program.executable.draws)
+        self._is_harmless = not (is_seen_by_autograd or call.runner.written or call.runner.program.draws)
         self._is_harmless &= not (call.trace.logs or call.trace.warnings)
 
     def __call__(self, tensors: Sequence[Tensor], key: Hashable, inputs: list[Tensor] | None = None) -> Any:

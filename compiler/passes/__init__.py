@@ -9,5 +9,5 @@
 
 Some files only answer questions: `phases` which nodes depend on weights alone, `handwritten` where attention is spelled
 out, `likely_strides` how a tensor will lie in memory, and `narrow_weights` which GEMMs widen a weight as they load it.
-The engine applies `host_inputs` itself, before the rest.
+The engine applies `host_inputs` and `unread_draws` itself, before the rest.
 """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,10 @@ def private_generator(device: torch.device) -> torch.Generator:
 @functools.cache
 def _argument_names(op: Any) -> list[str]:
     return [] if is_higher_order(op) else [argument.name for argument in schema_of(op).arguments]
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_argument_names(op), args, strict=False)) | kwargs
 
 
 def op_draws(op: Any, named: dict[str, Any]) -> bool:
@@ -128,7 +132,7 @@ class Drawing(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         give_way()
-        named = dict(zip(_argument_names(func), args, strict=False)) | (kwargs or {})
+        named = named_arguments(func, args, kwargs or {})
         if not op_draws(func, named):
             return func(*args, **(kwargs or {}))
         self.count += 1

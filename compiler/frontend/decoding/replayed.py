@@ -104,7 +104,8 @@ class Bound:
     def cuda_graph(self) -> CudaGraph | None:
         """The one that the next call will replay, if it will do nothing else than that and its arguments' copies."""
         runner, trace = self.runner, self._graph.trace
-        if self._run is runner or runner.is_due or self.obstacle or trace.logs or trace.warnings or current_watcher():
+        needs_host = trace.logs or trace.warnings or runner.program.unread_draws or current_watcher()
+        if self._run is runner or runner.is_due or self.obstacle or needs_host:
             return None
         reads_in_place = len(runner.program.inputs.copied) == len(self._wiring.arguments)
         return runner.program.executable.graph if reads_in_place else None
