@@ -14,6 +14,7 @@ from typing import Any
 from autotune.search.budget import Budget
 from autotune.search.kernel_study import KernelStudy
 from autotune.workers import Outcome, Worker
+from compiler.engine.bench import SPILLS
 from compiler.fusion.spec import KernelSpec
 from compiler.kernels.candidate import Candidate
 from compiler.support.errors import summarize
@@ -153,7 +154,7 @@ class KernelSearch:
         kernel.study.tell(trial.candidate, outcome)
         kernel.seconds += _TIMING_SECONDS + outcome.build_seconds
         kernel.trials += 1
-        kernel.failures += outcome.time_us is None
+        kernel.failures += outcome.time_us is None and outcome.reason != SPILLS
         kernel.idle = False
         self._budget.count_trial()
 

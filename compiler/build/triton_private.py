@@ -170,6 +170,11 @@ def launcher(binary: Any, programs: int, pdl: bool) -> Callable[..., None]:
     return launch
 
 
+def local_bytes(binary: Any) -> int:
+    """Each thread's local memory, which holds what it spills. For a binary that has a launcher."""
+    return 4 * binary.n_spills
+
+
 def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], math: Callable[..., Any]) -> None:
     """Run a kernel on CPU tensors. `math(name, *arrays)` stands in for what the interpreter lacks."""
     import numpy as np

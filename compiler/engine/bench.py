@@ -25,6 +25,9 @@ from compiler.support.errors import KernelError
 from compiler.verify.checking import Expectation, run_poisoned
 from compiler.verify.domains import make_operands
 
+SPILLS = "it spills too many registers"
+# CUDA keeps this much for every thread that the GPU can hold. Each further kilobyte takes 270 MB of an H100, for good.
+_LOCAL_BYTES = 1024
 _MOST_COPIES = 128
 _PAST_THE_CACHE = 1.5  # The copies of the weights take this many times the L2 cache's size.
 
@@ -54,6 +57,8 @@ class Bench:
         if reason := registry.objection(self._spec, candidate, self._machine.device):
             raise KernelError(reason)
         kernel = Kernel(self._spec, candidate, self._machine)
+        if kernel.local_bytes > _LOCAL_BYTES and candidate != registry.suggestions(self._spec, self._machine.device)[0]:
+            raise KernelError(SPILLS)
         with _tf32(self._spec.tf32):
             outputs = run_poisoned(kernel, self._inputs, self._machine.torch_device)
         self._expectation.check(outputs)

@@ -67,6 +67,11 @@ class Kernel:
         return len(self._generated)
 
     @property
+    def local_bytes(self) -> int:
+        """The most that one of its threads spills."""
+        return max((generated.local_bytes for generated in self._generated), default=0)
+
+    @property
     def library_calls(self) -> int:
         if self.candidate == ATEN:
             return len(self.spec.op_names)
@@ -165,6 +170,13 @@ class Generated:
             for parameter in source.parameters
             if parameter.role == "counters"
         }
+
+    @property
+    def local_bytes(self) -> int:
+        from compiler.build.triton_private import local_bytes
+
+        machine = self._machine
+        return 0 if machine.interprets else local_bytes(_loaded(self._source, machine.device, machine.torch_device))
 
     def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: dict[str, Tensor]) -> None:
         """The launches of one candidate share their `scratch`, by name."""

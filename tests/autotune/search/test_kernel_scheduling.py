@@ -9,6 +9,7 @@ from autotune.search.kernel_search import KernelSearch, TunedKernel
 from autotune.search.kernel_study import KernelStudy
 from autotune.search.space import SearchSpace
 from autotune.workers import Outcome
+from compiler.engine.bench import SPILLS
 from compiler.kernels.candidate import Candidate
 from compiler.support.errors import KernelError
 from tests.autotune.search.simulation import BEST, DEFAULT, SPACES, SUGGESTIONS, Spec, bowl_us, done, objection
@@ -49,6 +50,17 @@ def test_the_deadline_holds_against_builds_that_never_end_and_cancels_the_queued
     assert 0.5 <= elapsed < 2.5
     assert [build.cancelled() for build in builds] == [False, False, True]
     assert not any(kernel.study.tried or kernel.study.pending for kernel in kernels)
+
+
+def test_a_candidate_that_spills_is_left_out_but_has_not_failed():
+    class SpillingWorker:
+        def submit(self, spec, candidate):
+            spills = candidate.knobs.get("warps") == 2
+            return done(Outcome(reason=SPILLS) if spills else Outcome(bowl_us(spec, candidate)))
+
+    (kernel,) = kernels = kernels_of(10)
+    KernelSearch(kernels, SpillingWorker(), lambda *_: [], 2, Budget(Limits(trials=30))).run()
+    assert len(kernel.study.times) < kernel.trials and kernel.failures == 0
 
 
 def test_a_build_that_fails_costs_its_trial_and_is_never_timed():

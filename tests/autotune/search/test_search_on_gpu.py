@@ -8,8 +8,10 @@ from torch import nn
 
 import nbtune
 from autotune.workers.local import LocalWorker
+from compiler.engine.bench import SPILLS, Bench
 from compiler.frontend import controller_of
 from compiler.kernels.candidate import Candidate
+from compiler.support.errors import KernelError
 from tests.processes import descendants_running
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +41,18 @@ def test_an_illegal_access_or_a_lack_of_memory_costs_one_trial_and_not_our_conte
     assert aten.time_us, aten.reason
     assert 1 < first.time_us < 100 and 1 < last.time_us < 100
     assert torch.equal(fast(x), before)
+
+
+def test_a_candidate_that_spills_much_is_not_launched():
+    model = nn.Sequential(nn.Conv2d(1024, 512, 1), nn.ReLU()).eval().cuda().half()
+    x = torch.randn(32, 1024, 14, 14, device="cuda", dtype=torch.half).contiguous(memory_format=torch.channels_last)
+    plan = controller_of(nbtune.compile(model, x, freeze=True, strict=True)).programs[0].executable.plan
+    bench = Bench(next(spec for spec, _ in plan.tunable() if spec.kind == "convolution"), x.device)
+    knobs = {"block_m": 128, "block_n": 32, "block_k": 256, "early_loads": 1, "split": 1, "stages": 1}
+    with pytest.raises(KernelError, match=SPILLS):
+        bench.load(Candidate.of("pointers", **knobs, warps=1))
+    bench.load(Candidate.of("pointers", **knobs, warps=8))()
+    bench.check_again()
 
 
 def test_a_search_keeps_its_budget_and_its_file_serves_again_and_for_a_deeper_model(tmp_path):
