@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 import nbtune
+from autotune.config.errors import ConfigWarning
 from autotune.config.store import update_file
 from autotune.report import progress
 from benchmarks.guards import guard_ms
@@ -88,7 +90,7 @@ def _start(
 def _measure_default_plan(job: Job, subject: Subject, meter: MemoryMeter | None) -> Any:
     if meter:
         meter.begin()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ConfigWarning):
         # With no config at all, `compile` would use what the user has tuned before.
         empty = Path(folder, "empty.tuned.json")
         update_file(empty, lambda config: None)

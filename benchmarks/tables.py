@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -207,8 +208,14 @@ def render(table: Table, results: Path) -> str:
     ]
     if any(means) and len(shown) > 1:
         lines.append(f"| Geometric mean | {' | '.join(means)} |")
-    sources = {"torch {versions[torch]}, Triton {versions[triton]}, commit {commit}".format_map(each) for each in shown}
-    return "\n".join([*lines, "", f"{device}; {'; '.join(sorted(sources))}.", ""])
+    return "\n".join([*lines, "", f"{device}; {_sources(shown)}.", ""])
+
+
+def _sources(entries: list[Entry]) -> str:
+    commits = defaultdict[str, set[str]](set)
+    for entry in entries:
+        commits["torch {torch}, Triton {triton}".format_map(entry["versions"])].add(entry["commit"])
+    return "; ".join(f"{versions}, commit {' or '.join(sorted(each))}" for versions, each in sorted(commits.items()))
 
 
 def render_headline(results: Path) -> str:
