@@ -6,12 +6,19 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from compiler.capture.fx_graphs import producer_of
 from compiler.capture.fx_import import recall
+from compiler.support.errors import UnsupportedGraphError
 
+_WRITES = (
+    "a checkpoint writes to a tensor, as a batch norm in train mode does, and eager writes again when it recomputes"
+)
 _RECOMPUTED = (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def recompute_checkpointed(graph: fx.Graph) -> None:
     """Give the backward pass its own copy of what it reads from within a checkpoint, just before its first use."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    if any(_region(write.all_input_nodes[-1]) is not None for write in writes):
+        raise UnsupportedGraphError(_WRITES)
     nodes = list(graph.nodes)
     place = {node: number for number, node in enumerate(nodes)}
     inner = {node for node in nodes if _is_inner(node)}

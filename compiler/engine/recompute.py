@@ -74,7 +74,8 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     @never_traced
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx.call, ctx.saved_tensors, gradients)
+        with private_draws(), Drawing() if ctx.call.draws else nullcontext():
+            return None, None, *_gradients(ctx.call, ctx.saved_tensors, gradients)
 
 
 _apply = apply_of(_Recompute)
@@ -88,7 +89,7 @@ def _gradients(call: _Call, saved: Sequence[Tensor], gradients: Sequence[Tensor 
             inputs[place] = weight.detach().requires_grad_(inputs[place].requires_grad)
     for group, joined in zip(plan.statistics, call.statistics, strict=True):
         inputs.update(zip(group, joined.split(list(group.values())), strict=True))
-    with torch.enable_grad(), autocasting(call.autocast), private_draws(), Drawing() if call.draws else nullcontext():
+    with torch.enable_grad(), autocasting(call.autocast):
         # The gradient stops at these views, so the inputs' own hooks fire once, and their history counts once.
         inputs = {place: each.view_as(each) if each.requires_grad else each for place, each in inputs.items()}
         outputs = plan.graph(*(inputs[place] for place in sorted(inputs)))

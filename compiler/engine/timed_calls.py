@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from compiler.capture.checkpoint_private import checkpointed
 from compiler.capture.fx_graphs import copied
 from compiler.engine.graph_runner import GraphRunner
 from compiler.runtime.copying import copy_all
@@ -69,6 +70,10 @@ def _drawing_privately(module: fx.GraphModule, tensors: Sequence[Tensor]) -> fx.
 
     class Marking(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
+            if node.target is checkpointed:  # Its body runs again in the backward pass.
+                body, *operands = self.fetch_args_kwargs_from_env(node)[0]
+                setattr(module, str(node.all_input_nodes[0].target), _drawing_privately(body, operands))
+                return super().run_node(node)
             before, result = drawing.count, super().run_node(node)
             if drawing.count > before:
                 node.op, node.target = (

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,16 +35,43 @@ _state = _State()
 @contextlib.contextmanager
 def private_draws() -> Iterator[None]:
     """Makes plans and `Drawing` use private generators in this thread. Each block starts from the same seed."""
-    outer = {generator: generator.get_state() for generator in _state.generators.values()}
-    for generator in outer:
-        generator.manual_seed(0)
     before, _state.is_private = _state.is_private, True
+    try:
+        with _drawing_from({}):
+            yield
+    finally:
+        _state.is_private = before
+
+
+def repeating_private_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its later calls draw the same private numbers as its first, which is to follow at once."""
+    states, calls = _states(), itertools.count()
+
+    def call(*args: Any) -> Any:
+        with _drawing_from(states) if next(calls) else contextlib.nullcontext():
+            return function(*args)
+
+    return call
+
+
+def _states() -> dict[torch.Generator, Tensor]:
+    return {generator: generator.get_state() for generator in _state.generators.values()}
+
+
+@contextlib.contextmanager
+def _drawing_from(states: dict[torch.Generator, Tensor]) -> Iterator[None]:
+    """A generator with no state there starts from the seed. Afterwards all go on where they were."""
+
+    def restore(states: dict[torch.Generator, Tensor]) -> None:
+        for generator in _state.generators.values():
+            generator.set_state(states[generator]) if generator in states else generator.manual_seed(0)
+
+    outer = _states()
+    restore(states)
     try:
         yield
     finally:
-        _state.is_private = before
-        for generator in _state.generators.values():  # An enclosing block goes on where it was.
-            generator.set_state(outer[generator]) if generator in outer else generator.manual_seed(0)
+        restore(outer)
 
 
 def draws_are_private() -> bool:

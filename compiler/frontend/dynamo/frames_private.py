@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
 
+from compiler.capture.checkpoint_private import make_checkpoints_runnable
 from compiler.capture.subclasses import unwrapped
 from compiler.capture.symbols_private import SYMBOLIC, hint_of
 from compiler.capture.tracing_private import sparing_generators
@@ -155,6 +156,7 @@ class _Backend:
         assert self.pending is not None
         trace, run = self.pending
         names = [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")]
+        make_checkpoints_runnable(graph)
         if plain := unwrapped(graph, inputs):
             graph, inputs, names = plain.graph, plain.inputs_of(inputs), [names[place] for place in plain.sources]
             run, trace.wraps_results = plain.around(run), plain.wraps_results

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import nbtune
@@ -114,3 +115,16 @@ def test_timing_saving_and_loading_draw_nothing(device, tmp_path):
         assert torch.equal(state, torch.get_rng_state())
         for _ in range(3):
             close(with_later_draws(lambda: loaded(x), device), with_later_draws(lambda: model(x), device))
+
+
+def test_generation_draws_for_its_own_steps_only():
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    model.model.norm = LayerDrop()
+    fast, prompt = nbtune.compile(model.eval(), strict=True), torch.randint(20, (1, 4))
+
+    def text(net):
+        return with_later_draws(lambda: net.generate(prompt, min_new_tokens=5, max_new_tokens=5), "cpu")
+
+    close(text(fast), text(model))
+    assert fast.report.calls == {"compiled": 5, "eager": 0}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from compiler.frontend.decoding.replayed import Bound, Refused
 from compiler.frontend.ledger import own_calls
 from compiler.frontend.libraries.transformers.step import Step
 from compiler.frontend.libraries.transformers.step_call import CACHE, StepCall
+from compiler.support.draws import Drawing, private_draws
 from compiler.support.quiet import silently
 from compiler.support.units import figure
 from compiler.verify.accuracy import judge
@@ -22,6 +24,7 @@ _TIMINGS = 3
 _NOISE, _CALL_MS = 1.1, 10.0  # Within these it is level with eager. Without a CUDA graph, each op costs some Python.
 
 
+@private_draws()
 def check_step(step: Step, bound: Bound, call: StepCall, is_strict: bool) -> Any:
     """The class of the model's output. Raises `Refused`. The step is to be cleared and loaded again afterwards.
 
@@ -33,7 +36,7 @@ def check_step(step: Step, bound: Bound, call: StepCall, is_strict: bool) -> Any
         raise Refused("It writes to other tensors than its cache.")
     step.load(call, 0)
     cursor, verdict = call.cursor(0), bound.runner.verdict
-    (output, eager_ms), (logits, ms) = _eagerly(step, call), _timed(lambda: bound(cursor), call)
+    (output, eager_ms), (logits, ms) = _eagerly(step, bound, call), _timed(lambda: bound(cursor), call)
     if extra := [name for name in output if name not in ("logits", CACHE) and not name.startswith("encoder_")]:
         raise Refused(f"It returns `{extra[0]}`.")
     difference = judge([logits[: call.batch]], [output.logits[:, -1]], [output.logits[:, -1]])
@@ -42,16 +45,16 @@ def check_step(step: Step, bound: Bound, call: StepCall, is_strict: bool) -> Any
         raise Refused("With a cache of a fixed size, the model gives other logits.")
     if not is_strict and _is_loss(ms, eager_ms):
         ms = min(_timed(lambda: bound(cursor), call)[1] for _ in range(_TIMINGS))
-        if _is_loss(ms, eager_ms := min(_eagerly(step, call)[1] for _ in range(_TIMINGS))):
+        if _is_loss(ms, eager_ms := min(_eagerly(step, bound, call)[1] for _ in range(_TIMINGS))):
             raise Refused(f"Ours was slower: {figure(ms)} ms against {figure(eager_ms)} ms.")
     if not _hides_old_tokens(step, lambda: bound(cursor)):
         raise Refused("It leaves its sliding window to the cache, and not to the mask.")
     return type(output)
 
 
-def _eagerly(step: Step, call: StepCall) -> tuple[Any, float]:
+def _eagerly(step: Step, bound: Bound, call: StepCall) -> tuple[Any, float]:
     kwargs = call.kwargs | {CACHE: copy.deepcopy(call.kwargs[CACHE])}
-    with own_calls(), silently():
+    with own_calls(), silently(), Drawing() if bound.runner.program.draws else contextlib.nullcontext():
         return _timed(lambda: step.call(**kwargs), call)
 
 
