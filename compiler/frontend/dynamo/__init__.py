@@ -5,8 +5,8 @@
 
 The rules are hooks on Dynamo's tracer, written with `hooks_private`:
 
-- `rules_private` applies to every trace. It draws on `logs_private`, `loops_private`, `leaves`, `changes_private` and
-  `real_calls_private`, which calls cached functions and the like for real.
+- `rules_private` applies to every trace. It draws on `logs_private`, `loops_private`, `leaves`, `changes_private`,
+  `custom_functions_private` and `real_calls_private`, which calls cached functions and the like for real.
 - `symbols_private` makes what is `varying` symbolic, unless `growth_private` finds that too slow.
 - `steps_private` traces through a training step.
 - `effects_private` goes past the graph breaks that are harmless, for `effects`.

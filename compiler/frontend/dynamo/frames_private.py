@@ -25,6 +25,7 @@ from compiler.capture.checkpoint_private import make_checkpoints_runnable
 from compiler.capture.subclasses import unwrapped
 from compiler.capture.symbols_private import SYMBOLIC, hint_of
 from compiler.capture.tracing_private import sparing_generators
+from compiler.frontend.dynamo.custom_functions_private import make_backwards_differentiable
 from compiler.frontend.dynamo.guards_private import explain
 from compiler.frontend.dynamo.loops_private import TUPLE_ITERATOR
 from compiler.frontend.dynamo.rules_private import Rules
@@ -157,6 +158,7 @@ class _Backend:
         trace, run = self.pending
         names = [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")]
         make_checkpoints_runnable(graph)
+        make_backwards_differentiable(graph)
         if plain := unwrapped(graph, inputs):
             graph, inputs, names = plain.graph, plain.inputs_of(inputs), [names[place] for place in plain.sources]
             run, trace.wraps_results = plain.around(run), plain.wraps_results

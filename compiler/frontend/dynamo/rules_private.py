@@ -27,6 +27,7 @@ from compiler.capture.origins import is_users
 from compiler.capture.writing_ops import objection, writing_overload
 from compiler.frontend.dynamo import leaves, loops_private
 from compiler.frontend.dynamo.changes_private import Changes
+from compiler.frontend.dynamo.custom_functions_private import check_custom_function, mark_if_under_no_grad
 from compiler.frontend.dynamo.hooks_private import (
     MISS,
     Hook,
@@ -203,9 +204,9 @@ class Rules:
             self.trace.catches |= op.startswith("call") and is_within_except(tracer.output_graph.current_tx)
         if writing_overload(target):
             self.check_writing_op(target, *fx.node.map_arg(rest[:2], example_value))
-        if getattr(target, "__name__", "") == "autograd_function_apply":
-            _check_custom_function(tracer.output_graph.nn_modules[operands[0].target])
+        check_custom_function(tracer, target, operands)
         node = original(tracer, op, target, *rest, **more)
+        mark_if_under_no_grad(tracer, node)
         if is_variable:
             self._variable_nodes.add(node)
         return node
@@ -322,17 +323,6 @@ def _is_reentrant_checkpoint(fn: Any, kwargs: dict[str, Any]) -> bool:
     if not type(fn.realize()).__name__.startswith("Checkpoint"):
         return False
     return "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() is not False
-
-
-def _check_custom_function(forward: fx.GraphModule) -> None:
-    """Torch 2.11 returns a tensor that was written to in place twice over, and then loses its gradient."""
-    results: list[fx.Node] = []
-    fx.node.map_arg(forward.graph.output_node().args[0][0], results.append)  # type: ignore[index]
-    if len({id(example_value(node)) for node in results}) < len(results):
-        leave_to_python(
-            "Custom autograd function",
-            "Its forward works in place, which the tracer gets wrong. Have it return a new tensor.",
-        )
 
 
 def _refuse_python_random(*args: Any, **kwargs: Any) -> NoReturn:
