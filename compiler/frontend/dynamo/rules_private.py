@@ -27,7 +27,7 @@ from compiler.capture.origins import is_users
 from compiler.capture.writing_ops import objection, writing_overload
 from compiler.frontend.dynamo import leaves, loops_private
 from compiler.frontend.dynamo.changes_private import Changes
-from compiler.frontend.dynamo.custom_functions_private import check_custom_function, mark_if_under_no_grad
+from compiler.frontend.dynamo.custom_functions_private import CustomFunctionRules
 from compiler.frontend.dynamo.hooks_private import (
     MISS,
     Hook,
@@ -105,6 +105,7 @@ class Rules:
             (misc.LoggingLoggerVariable, "call_method", self._logs.call_method),
             (misc.RandomVariable, "call_method", _refuse_python_random),
             (user_defined, "call_random_fn", _refuse_python_random),
+            *CustomFunctionRules().hooks(),
         ]
         with hooked(hooks):
             yield
@@ -204,9 +205,7 @@ class Rules:
             self.trace.catches |= op.startswith("call") and is_within_except(tracer.output_graph.current_tx)
         if writing_overload(target):
             self.check_writing_op(target, *fx.node.map_arg(rest[:2], example_value))
-        check_custom_function(tracer, target, operands)
         node = original(tracer, op, target, *rest, **more)
-        mark_if_under_no_grad(tracer, node)
         if is_variable:
             self._variable_nodes.add(node)
         return node
