@@ -16,9 +16,15 @@ from compiler.support.draws import draws_are_private, repeating_private_draws
 def checkpointed(body: fx.GraphModule, *operands: Any, **options: Any) -> Any:
     if active_fake_mode():
         return tag_activation_checkpoint(body, *operands, **options)
+
+    def run(*saved: Any) -> Any:
+        return body(*operands)
+
+    # Dynamo made operands of the buffers too, and a saved tensor may not be written to. The others name the device.
+    saved = [each for each in operands if getattr(each, "requires_grad", False)]
     if draws_are_private():
-        return checkpoint(repeating_private_draws(body), *operands, use_reentrant=False, preserve_rng_state=False)
-    return checkpoint(body, *operands, use_reentrant=False)
+        return checkpoint(repeating_private_draws(run), *saved, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(run, *saved, use_reentrant=False)
 
 
 def make_checkpoints_runnable(module: fx.GraphModule) -> None:

@@ -62,3 +62,19 @@ def test_a_batch_norm_is_updated_again_by_the_recomputation(device):
     close(seeded_step(fast, x), seeded_step(twin, x))
     close(model.state_dict(), twin.state_dict())
     assert "a checkpoint writes to a tensor" in fast.report.fallbacks[0].reason
+
+
+def test_a_fragment_in_eval_mode_that_writes_to_a_buffer(device):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.count.add_(1)
+
+    model, x = Checkpointed(Counting(), breaks=True).to(device).eval(), torch.randn(4, 8, device=device)
+    twin, fast = copy.deepcopy(model), nbtune.compile(model, strict=True)
+    close(seeded_step(fast, x), seeded_step(twin, x))
+    close(model.state_dict(), twin.state_dict())
+    assert any("With gradients enabled" in note for note in fast.report.notes)
