@@ -20,7 +20,7 @@ test-slow: .venv/has-test  ## Run the few tests that `test` leaves out.
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-oldest: .venv/has-test $(OLDEST)/installed  ## Run the contract tests on the oldest supported torch, whose Dynamo guards less.
-	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal -k "not ddp_and_fsdp" tests/contract \
+	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" -k "not ddp_and_fsdp" tests/contract \
 		tests/pipelines/test_changing_shapes.py::test_a_stream_of_sizes_is_traced_once_and_then_runs_compiled $(ARGS)
 
 test-lowest: .venv/has-test $(LOWEST)/installed  ## Run the magics, commands and files on the other requirements' lower bounds, as Colab has some.

@@ -13,6 +13,7 @@ def workloads_in(folder):
     return json.loads(path.read_text())["workloads"]
 
 
+@pytest.mark.slow
 def test_a_workload_is_tuned_timed_checked_and_replayed(tmp_path):
     options = ["--device", "cpu", "--replay", "--commit", "abc123", "--output", str(tmp_path)]
     assert main([f"{TINY}=2", *options]) == 0

@@ -98,6 +98,7 @@ def test_parts_can_be_compiled_by_hand(several, device, launches):
     assert not [each for part in (pipe.unet, pipe.controlnet, pipe.vae.decoder) for each in part.report.fallbacks]
 
 
+@pytest.mark.slow
 def test_a_third_and_fourth_resolution_and_scale_need_no_tracing(device, traces):
     pipe = pipeline(controlnet(), device)
     requests = [((8, 16), 0.5), ((16, 24), 0.8), ((24, 24), 0.3), ((40, 16), 1.0)]

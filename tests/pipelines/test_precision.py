@@ -73,7 +73,7 @@ def specs(fast):
     [
         ("int8", 1, "int8 weights", 0.02),
         ("float8", 6, "float8 weights", 0.1),
-        ("int4", 1, "int4 weights", 0.4),
+        pytest.param("int4", 1, "int4 weights", 0.4, marks=pytest.mark.slow),
         ("int4", 20, "int4 weights", 0.4),
         ("int8", 80, "int8", 0.03),
         ("float8", 80, "float8", 0.14),

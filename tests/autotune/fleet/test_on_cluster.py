@@ -172,6 +172,7 @@ def test_nodes_without_a_real_gpu_are_a_plain_error(tune, monkeypatch):
         tune("autotune.fleet.station:Station", workers="ray")
 
 
+@pytest.mark.slow
 def test_a_head_that_dies_under_ray_client_ends_the_search(tune, tmp_path):
     killed = []
 

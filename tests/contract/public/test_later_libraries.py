@@ -3,6 +3,7 @@
 import copy
 import math
 
+import pytest
 import torch
 from torch import nn
 
@@ -104,6 +105,7 @@ def test_padding_mask_after_a_full_example(compiled, device):
         close(got[mask.bool()], want[mask.bool()], 1e-3)
 
 
+@pytest.mark.parametrize("freeze", [pytest.param(False, marks=pytest.mark.slow), True], ids=["guarded", "frozen"])
 def test_generation_is_repeated_with_a_static_cache(compiled, device):
     """Padded prompts, sampling and beams give eager's tokens, one generate() after another."""
     model = tiny_llama(device)
