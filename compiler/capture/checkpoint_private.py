@@ -28,12 +28,12 @@ def checkpointed(body: fx.GraphModule, *operands: Any, **options: Any) -> Any:
 
 
 def make_checkpoints_runnable(module: fx.GraphModule) -> None:
-    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        nodes = each.graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
-        for node in nodes:
-            with each.graph.inserting_before(node):
-                runnable = each.graph.call_function(checkpointed, node.args, node.kwargs)
-            node.replace_all_uses_with(runnable, propagate_meta=True)
-            each.graph.erase_node(node)
-        if nodes:
-            each.recompile()
+    graph = module.graph
+    nodes = graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
+    for node in nodes:
+        with graph.inserting_before(node):
+            runnable = graph.call_function(checkpointed, node.args, node.kwargs)
+        node.replace_all_uses_with(runnable, propagate_meta=True)
+        graph.erase_node(node)
+    if nodes:
+        module.recompile()

@@ -2,6 +2,7 @@
 
 `capture` decides which frames are traced, `frames_private` runs Dynamo on one, and a `trace` holds what that found.
 `guards_private` words a guard that failed. `effects` makes a trace that only tells what a call would do.
+`runnable` mends a graph that is to be run, ours or one that `torch.compile` hands over.
 
 The rules are hooks on Dynamo's tracer, written with `hooks_private`:
 

@@ -133,9 +133,8 @@ def _is_under_no_grad(tx: Any) -> bool:
 
 def make_backwards_differentiable(module: fx.GraphModule) -> None:
     """Dynamo has each turn gradients off, so `create_graph=True` would take what it computes for a constant."""
-    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in each.graph.find_nodes(op="call_function", target=autograd_function_apply):
-            _follow_grad_mode(each.get_submodule(str(node.all_input_nodes[1].target)))  # type: ignore[arg-type]
+    for node in module.graph.find_nodes(op="call_function", target=autograd_function_apply):
+        _follow_grad_mode(module.get_submodule(str(node.all_input_nodes[1].target)))  # type: ignore[arg-type]
 
 
 def _follow_grad_mode(backward: fx.GraphModule) -> None:

@@ -21,14 +21,13 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import _disable_current_modes
 
-from compiler.capture.checkpoint_private import make_checkpoints_runnable
 from compiler.capture.subclasses import unwrapped
 from compiler.capture.symbols_private import SYMBOLIC, hint_of
 from compiler.capture.tracing_private import sparing_generators
-from compiler.frontend.dynamo.custom_functions_private import make_backwards_differentiable
 from compiler.frontend.dynamo.guards_private import explain
 from compiler.frontend.dynamo.loops_private import TUPLE_ITERATOR
 from compiler.frontend.dynamo.rules_private import Rules
+from compiler.frontend.dynamo.runnable import make_runnable
 from compiler.frontend.dynamo.steps_private import StepRules
 from compiler.frontend.dynamo.symbols_private import SymbolRules
 from compiler.frontend.dynamo.trace import GraphBreak, Trace
@@ -157,8 +156,7 @@ class _Backend:
         assert self.pending is not None
         trace, run = self.pending
         names = [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")]
-        make_checkpoints_runnable(graph)
-        make_backwards_differentiable(graph)
+        make_runnable(graph)
         if plain := unwrapped(graph, inputs):
             graph, inputs, names = plain.graph, plain.inputs_of(inputs), [names[place] for place in plain.sources]
             run, trace.wraps_results = plain.around(run), plain.wraps_results

@@ -12,6 +12,8 @@ import nbtune
 from compiler.engine.program import Program
 from nbtune.backend import FallbackWarning, backend, reports
 from tests.autotune.backend.support import compiled, gradients, make_net
+from tests.contract.public.test_checkpoints import Checkpointed
+from tests.contract.public.test_custom_functions import ACTIVATIONS, Net
 from tests.nbtune.test_import import run_python
 
 
@@ -175,3 +177,21 @@ def test_a_wrong_program_is_caught(monkeypatch):
 def test_a_bad_option_gets_a_short_error(keywords, words):
     with pytest.raises(nbtune.NbtuneError, match=words):
         torch.compile(lambda x: x + 1, backend=backend, **keywords)(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: Checkpointed(nn.Dropout()), lambda: Net(ACTIVATIONS["FromInput"])], ids=["checkpoint", "function"]
+)
+def test_a_gradient_penalty_through_what_dynamo_makes_a_subgraph_of(build):
+    model, x = build(), torch.randn(4, 8)
+    weights = list(model.parameters())
+
+    def penalized(net):
+        torch.manual_seed(0)
+        loss = net(x).sin().sum()
+        [gradient] = torch.autograd.grad(loss, weights[0], create_graph=True)
+        return gradient, torch.autograd.grad(loss + gradient.square().sum(), weights)
+
+    fast = torch.compile(model, backend=backend, options={"strict": True})
+    torch.testing.assert_close(penalized(fast), penalized(model), rtol=1e-4, atol=1e-4)
+    assert reports()[-1].calls == {"compiled": 1, "eager": 0} and reports()[-1].eager_error < 1e-5
