@@ -13,7 +13,7 @@ from compiler.engine.program import Program
 from nbtune.backend import FallbackWarning, backend, reports
 from tests.autotune.backend.support import compiled, gradients, make_net
 from tests.contract.public.test_checkpoints import Checkpointed
-from tests.contract.public.test_custom_functions import ACTIVATIONS, Net
+from tests.contract.public.test_custom_functions import ACTIVATIONS, Net, ReadsClass, Settings
 from tests.nbtune.test_import import run_python
 
 
@@ -180,7 +180,9 @@ def test_a_bad_option_gets_a_short_error(keywords, words):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: Checkpointed(nn.Dropout()), lambda: Net(ACTIVATIONS["FromInput"])], ids=["checkpoint", "function"]
+    "build",
+    [lambda: Checkpointed(nn.Dropout()), lambda: Net(ACTIVATIONS["PartlyConstant"])],
+    ids=["checkpoint", "function"],
 )
 def test_a_gradient_penalty_through_what_dynamo_makes_a_subgraph_of(build):
     model, x = build(), torch.randn(4, 8)
@@ -195,3 +197,13 @@ def test_a_gradient_penalty_through_what_dynamo_makes_a_subgraph_of(build):
     fast = torch.compile(model, backend=backend, options={"strict": True})
     torch.testing.assert_close(penalized(fast), penalized(model), rtol=1e-4, atol=1e-4)
     assert reports()[-1].calls == {"compiled": 1, "eager": 0} and reports()[-1].eager_error < 1e-5
+
+
+def test_a_custom_backward_reads_values_when_it_runs(monkeypatch):
+    model, x = Net(lambda x: ReadsClass.apply(x)), torch.randn(4, 8)
+    losses = [net(x).sum() for net in (torch.compile(model, backend=backend, options={"strict": True}), model)]
+    monkeypatch.setattr(Settings, "scale", 3.0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, model.first.weight) for loss in losses))
+    assert reports()[-1].calls == {"compiled": 1, "eager": 0}
+
+    torch.compile(model, backend="eager", fullgraph=True)(x)  # Other backends keep Dynamo's rules.
