@@ -167,7 +167,7 @@ _FIRST_PICTURE = {
 }
 TABLES = {
     "pipeline": Table("h100-pipeline.json", _PICTURE),
-    "pipeline-startup": Table("h100-pipeline-startup.json", _FIRST_PICTURE),
+    "pipeline-startup": Table("h100-pipeline.json", _FIRST_PICTURE),
     "frozen": Table("h100.json", _FROZEN, WORKLOADS),
     "other": Table("h100.json", _FROZEN, OTHER_WORKLOADS),
     "field": Table("h100-field.json", _FROZEN),
