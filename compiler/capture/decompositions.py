@@ -51,6 +51,7 @@ def decompositions() -> dict[Any, Decomposition]:
         aten.baddbmm.default: _unless(_skips_product, table[aten.baddbmm.default]),
         aten.frac.default: lambda x: x - x.trunc(),
         aten.linspace.default: _unless(_has_no_finite_step, table[aten.linspace.default]),
+        aten.native_dropout.default: _dropout_of_all,
         aten.softshrink.default: _softshrink,
         OUT_DTYPE: _out_dtype,
     }
@@ -88,6 +89,11 @@ def _skips_product(*tensors: Tensor, beta: float = 1, alpha: float = 1) -> bool:
 
 def _has_no_finite_step(start: complex, end: complex, steps: int, **options: Any) -> bool:
     return not abs(end - start) <= torch.finfo(torch.float32).max
+
+
+def _dropout_of_all(x: Tensor, p: float, train: bool | None) -> Any:
+    """Eager's `dropout` multiplies by zero there, and draws nothing."""
+    return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if train and p == 1 else NotImplemented
 
 
 def _out_dtype(op: Any, dtype: torch.dtype, *operands: Tensor) -> Any:

@@ -58,6 +58,16 @@ def test_a_later_draw_of_the_same_call(compiled, device):
 
 
 @unfrozen_only
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_dropout_of_everything_draws_nothing(compiled, device, with_gradients):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout(1.0)).to(device), torch.randn(4, 8, device=device)
+    with torch.set_grad_enabled(with_gradients):
+        fast = compiled(model, x)
+        close(with_later_draws(lambda: fast(x), device), with_later_draws(lambda: model(x), device))
+    assert fast.report.calls["eager"] == 0
+
+
+@unfrozen_only
 def test_other_sizes(compiled, device):
     fast = compiled(model := LayerDrop().to(device).eval())
     for x in (torch.randn(rows, 8, device=device) for rows in (3, 5, 7)):
