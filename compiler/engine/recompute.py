@@ -97,6 +97,6 @@ def _gradients(call: _Call, saved: Sequence[Tensor], gradients: Sequence[Tensor 
     if not pairs:
         return [None] * len(saved)
     ends, seeds = zip(*pairs, strict=True)
-    wanted = [inputs[place] for place in plan.saved if inputs[place].requires_grad]
-    found = iter(torch.autograd.grad(ends, wanted, seeds, create_graph=create_graph, allow_unused=True))
-    return [next(found) if inputs[place].requires_grad else None for place in plan.saved]
+    wanted = {place: inputs[place] for place in plan.saved if inputs[place].requires_grad}
+    found = torch.autograd.grad(ends, [*wanted.values()], seeds, create_graph=create_graph, allow_unused=True)
+    return list(map(dict(zip(wanted, found, strict=True)).get, plan.saved))

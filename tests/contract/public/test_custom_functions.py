@@ -102,6 +102,30 @@ def test_a_gradient_penalty(device, name, mode):
     assert fast.report.calls == {"compiled": 1, "eager": 0} and not fast.report.fallbacks
 
 
+class CountsGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.total.add_(gradient.abs().sum())
+        return 2 * gradient, None
+
+
+def test_a_backward_that_writes_to_a_buffer_under_create_graph(device):
+    model, x = Net(lambda x: CountsGradients.apply(x, model.total)).to(device).eval(), torch.randn(4, 8, device=device)
+
+    def gradient_and_total(net):
+        model.total = torch.zeros((), device=device)
+        return torch.autograd.grad(net(x).sum(), model.first.weight, create_graph=True), model.total
+
+    fast = nbtune.compile(model, strict=True)
+    close(gradient_and_total(fast), gradient_and_total(model))
+    assert fast.report.calls == {"compiled": 1, "eager": 0}
+
+
 class Settings:
     scale = 1.0
 
