@@ -178,6 +178,14 @@ def local_bytes(binary: Any) -> int:
 def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], math: Callable[..., Any]) -> None:
     """Run a kernel on CPU tensors. `math(name, *arrays)` stands in for what the interpreter lacks."""
     import numpy as np
+
+    with _patch_lock, _patched_interpreter(math), np.errstate(all="ignore"):
+        _interpreted(name, text, math)[(programs,)](*arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _interpreted(name: str, text: str, math: Callable[..., Any]) -> Any:
+    """Cached, since parsing a kernel can take as long as running it."""
     from triton.runtime import interpreter
 
     class Library:
@@ -192,10 +200,9 @@ def interpret(name: str, text: str, programs: int, arguments: Sequence[Any], mat
 
     stand_ins = {"libdevice": Library(), "gdc_wait": lambda: None, "gdc_launch_dependents": lambda: None}
     stand_ins["fast_exp2"] = lambda x: tl.where(x < -126, 0, tl.exp2(x))
-    with _patch_lock, _patched_interpreter(math), np.errstate(all="ignore"):
-        function = define(name, text, **stand_ins).fn
-        interpreter.InterpretedFunction(function)[(programs,)](*arguments)
-        interpreter.InterpretedFunction.rewritten_fn.pop(function, None)
+    kernel = interpreter.InterpretedFunction(define(name, text, **stand_ins).fn)
+    kernel.rewritten_fn = {}  # The class's own cache has no bound.
+    return kernel
 
 
 @contextlib.contextmanager
