@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, convert_frame, symbolic_convert, utils
+from torch._dynamo import config, convert_frame, guards, symbolic_convert, utils
 from torch._dynamo.exc import InternalTorchDynamoError
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -90,6 +90,8 @@ class Frame:
                 _noting_refusals(refusals),
                 # For a log's sake, it would tokenize each source file that has an op.
                 mock.patch.object(symbolic_convert, "get_funcname", lambda file, line: None),
+                # For another's, it would flush the CPU's caches and time the guards.
+                mock.patch.object(guards, "profile_guard_manager", lambda *args: 0.0),
             ):
                 self._result = self._convert()
         except Exception as error:  # If the fault is the model's, running the frame eagerly raises it again.
