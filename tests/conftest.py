@@ -1,6 +1,7 @@
 """What every test shares: a throwaway cache folder, one thread, and no GPU tests without a GPU."""
 
 import gc
+import logging
 import math
 import signal
 import weakref
@@ -88,6 +89,12 @@ def cuda_graphs(monkeypatch):
         monkeypatch.setattr(
             Executable, "_record", lambda self, *args: record(self, *args) if self.inputs.trains else None
         )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """Given pytest's handlers, this logger would have torch print every graph and guard."""
+    logging.getLogger("torch.__trace").handlers.clear()
 
 
 def pytest_collectstart():
