@@ -24,7 +24,7 @@ GROUPS = {
     "bounds": """
         F.hardshrink(x, 0.3); F.hardshrink(x, 0.7); F.softshrink(x, 0.3); F.softshrink(x, 0.7); F.hardsigmoid(x)
         F.hardswish(x); F.hardtanh(x, -0.7, 0.7); F.hardtanh(x, -0.3, 0.3); F.relu6(x) + 1
-        F.threshold(x, 0.3, 2); F.threshold(x, 0.7, 2); x.relu() + 1
+        F.threshold(x, 0.3, 2); F.threshold(x, 0.7, 2); x.relu() + 1; F.dropout(x, 1.0)
     """,
     "arithmetic": """
         x.deg2rad(); x.rad2deg(); x.frac(); x.detach().heaviside(y.detach()); x.isneginf(); x.isposinf()
@@ -54,8 +54,8 @@ GROUPS = {
 CASES = {name: [case.strip() for case in text.strip().replace("\n", ";").split(";")] for name, text in GROUPS.items()}
 # These only move values or scale them by a mask, or eager has them on a GPU only.
 WITHOUT_A_CASE = """
-    _fused_rms_norm _fused_rms_norm_backward _unsafe_index channel_shuffle eye native_dropout_backward pixel_shuffle
-    pixel_unshuffle rot90 stack
+    _fused_rms_norm _fused_rms_norm_backward _unsafe_index channel_shuffle eye native_dropout native_dropout_backward
+    pixel_shuffle pixel_unshuffle rot90 stack
 """
 
 
