@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 
+from compiler.engine.background import background
 from compiler.engine.executable import Executable
 from compiler.runtime.cuda_graph import CudaGraph
 
@@ -42,6 +43,13 @@ def without_verified_plans(monkeypatch):
 def keeping_slow_plans(monkeypatch):
     """A busy machine must not turn a test's compiled model into an eager one."""
     monkeypatch.setattr("autotune.measure.speedup._CALL_MS", {"cpu": math.inf, "cuda": math.inf})
+
+
+@pytest.fixture(autouse=True)
+def finishing_plans():
+    """A plan that is still being built would run within later tests, and be counted there."""
+    yield
+    background.wait()
 
 
 @pytest.fixture(autouse=True)
