@@ -99,4 +99,5 @@ def _gradients(call: _Call, saved: Sequence[Tensor], gradients: Sequence[Tensor 
     ends, seeds = zip(*pairs, strict=True)
     wanted = {place: inputs[place] for place in plan.saved if inputs[place].requires_grad}
     found = torch.autograd.grad(ends, [*wanted.values()], seeds, create_graph=create_graph, allow_unused=True)
-    return list(map(dict(zip(wanted, found, strict=True)).get, plan.saved))
+    by_place = dict(zip(wanted, found, strict=True))
+    return [by_place.get(place) for place in plan.saved]
