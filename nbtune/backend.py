@@ -9,7 +9,6 @@ from torch import fx
 
 from autotune.backend.compiled_graph import CompiledGraph
 from autotune.backend.telling import FallbackWarning, reports
-from compiler.frontend.dynamo.backend_private import apply_rules_for
 
 __all__ = ["FallbackWarning", "backend", "reports"]
 
@@ -19,6 +18,3 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `nbtune.compile`, and `autotune`'s `budget`. `reports()` says what was compiled."""
     return CompiledGraph(graph, inputs, options, mode).call
-
-
-apply_rules_for(backend)

@@ -18,6 +18,7 @@ from autotune.backend.telling import tell_eager
 from compiler.engine.background import background
 from compiler.engine.padded_runner import SizedGraph
 from compiler.frontend.dispatch import CHECKPOINTED, OBSERVED
+from compiler.frontend.dynamo.backend_private import retrace_custom_functions
 from compiler.frontend.dynamo.runnable import make_runnable
 from compiler.frontend.dynamo.varying import NotGeneral
 from compiler.frontend.key import call_key
@@ -52,6 +53,7 @@ class CompiledGraph:
     def __init__(
         self, graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None, mode: str | None
     ) -> None:
+        retrace_custom_functions(graph)
         make_runnable(graph)
         self._traced = DynamoGraph(graph, inputs)
         self._given = options, mode

@@ -199,9 +199,12 @@ def test_a_gradient_penalty_through_what_dynamo_makes_a_subgraph_of(build):
     assert reports()[-1].calls == {"compiled": 1, "eager": 0} and reports()[-1].eager_error < 1e-5
 
 
-def test_a_custom_backward_reads_values_when_it_runs(monkeypatch):
+@pytest.mark.parametrize(
+    "ours", [backend, lambda *args, **kwargs: backend(*args, **kwargs)], ids=["itself", "within another"]
+)
+def test_a_custom_backward_reads_values_when_it_runs(ours, monkeypatch):
     model, x = Net(lambda x: ReadsClass.apply(x)), torch.randn(4, 8)
-    losses = [net(x).sum() for net in (torch.compile(model, backend=backend, options={"strict": True}), model)]
+    losses = [net(x).sum() for net in (torch.compile(model, backend=ours, options={"strict": True}), model)]
     monkeypatch.setattr(Settings, "scale", 3.0)
     torch.testing.assert_close(*(torch.autograd.grad(loss, model.first.weight) for loss in losses))
     assert reports()[-1].calls == {"compiled": 1, "eager": 0}
