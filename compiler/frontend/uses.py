@@ -41,12 +41,16 @@ def may_edit(frame: FrameType, is_generating: bool = False) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _harmless_loads(code: CodeType) -> set[int]:
-    """The offsets of the instructions that load an attribute only to call it, or to read its description."""
+    """The offsets within the instructions that load an attribute only to call it, or to read its description.
+
+    Once Python 3.12 has specialized a load, a frame's `f_lasti` is at the end of that instruction's inline cache.
+    """
     pairs = itertools.pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     return {
-        load.offset
+        offset
         for load, use in pairs
         if _loads_to_call(load) or (load.opname == use.opname == "LOAD_ATTR" and use.argval in _DESCRIPTIONS)
+        for offset in range(load.offset, use.offset, 2)
     }
 
 
