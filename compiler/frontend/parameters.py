@@ -101,8 +101,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
             yield "BINARY_SUBSCR", None
         elif op.startswith("STORE_FAST") and type(value) is tuple:
             yield from (("STORE_FAST", name) for name in value)
-        elif op == "LOAD_CONST":
-            yield op, None  # Text is not to be taken for a variable's name.
+        elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            yield "LOAD_CONST", None  # Text is not to be taken for a variable's name.
         elif op not in ("MAKE_CELL", "LOAD_CLOSURE", "EXTENDED_ARG"):
             yield op, value
     for inner in code.co_consts:
